@@ -1,0 +1,55 @@
+PYTHON ?= python3
+TOOLS := $(CURDIR)/.tools
+CONDA := micromamba create -q -y -c conda-forge -p
+
+.PHONY: test demo lint test-hosts test-windows test-pythons test-guards bench plugin dist
+
+test:
+	$(PYTHON) tests/run.py
+
+demo:
+	@$(PYTHON) -m tests.demo
+
+lint: $(TOOLS)/lint/bin/mypy
+	$(TOOLS)/lint/bin/ruff check .
+	$(TOOLS)/lint/bin/ruff format --check .
+	$(TOOLS)/lint/bin/mypy --strict ralph.py
+	$(TOOLS)/lint/bin/mypy --strict --platform win32 ralph.py
+
+test-hosts: $(TOOLS)/hosts/node_modules/.bin/claude
+	$(PYTHON) tests/run.py tests/hosts
+
+test-windows: $(TOOLS)/windows/python.exe $(TOOLS)/powershell/bin/pwsh
+	PATH="$(TOOLS)/powershell/bin:$$PATH" $(PYTHON) tests/run.py tests.test_launchers
+	export WINEPREFIX="$(TOOLS)/wine" WINEDEBUG=-all; \
+	bash -o pipefail -c 'wine "$<" tests/run.py < /dev/null 2>&1 | cat'
+
+test-pythons: $(TOOLS)/python3.9/bin/python $(TOOLS)/python3.15/bin/python
+	for python in $^; do $$python tests/run.py || exit 1; done
+
+test-guards:
+	$(PYTHON) -m tests.guards
+
+bench:
+	$(PYTHON) -m tests.bench
+
+plugin:
+	$(PYTHON) plugin/build.py
+
+dist:
+	$(PYTHON) plugin/build.py dist
+
+$(TOOLS)/lint/bin/mypy:
+	$(PYTHON) -m venv $(TOOLS)/lint && $(TOOLS)/lint/bin/pip install -q ruff==0.17.8 mypy==2.5.0
+
+$(TOOLS)/hosts/node_modules/.bin/claude:
+	npm install --prefix $(TOOLS)/hosts @anthropic-ai/claude-code@2.1.358 @google/gemini-cli@0.72.0
+
+$(TOOLS)/windows/python.exe:
+	$(CONDA) $(TOOLS)/windows --platform win-64 python=3.11
+
+$(TOOLS)/powershell/bin/pwsh:
+	$(CONDA) $(TOOLS)/powershell powershell
+
+$(TOOLS)/python%/bin/python:
+	$(CONDA) $(TOOLS)/python$* python=$*

@@ -1,0 +1,83 @@
+"""Write the hosts' plugin files from their one source, ralph.py.
+
+python plugin/build.py        refreshes the generated files in the repository
+python plugin/build.py dist   builds the Gemini extension and its archive in dist/
+"""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(ROOT))
+
+import ralph  # noqa: E402
+
+ABOUT = {
+    "name": "ralph",
+    "version": "1.0.0",
+    "description": "Keeps the agent on one prompt until it is really done, within limits.",
+}
+AUTHOR = {"name": "The Ralph authors"}
+PLUGIN = {**ABOUT, "author": AUTHOR, "license": "Apache-2.0"}
+MANIFESTS = {
+    ".claude-plugin/marketplace.json": {
+        "name": "ralph",
+        "owner": AUTHOR,
+        "description": ABOUT["description"],
+        "plugins": [{"name": "ralph", "source": "./", "description": ABOUT["description"]}],
+    },
+    ".claude-plugin/plugin.json": {
+        **PLUGIN,
+        "commands": "./plugin/claude/commands",
+        "hooks": "./plugin/claude/hooks/hooks.json",
+    },
+    ".cursor-plugin/plugin.json": {
+        **PLUGIN,
+        "skills": "./plugin/cursor/skills",
+        "hooks": "./plugin/cursor/hooks/hooks.json",
+    },
+    "plugin/gemini/gemini-extension.json": {**ABOUT, "contextFileName": "GEMINI.md"},
+}
+PLUGIN_ROOTS = {
+    "claude": "${CLAUDE_PLUGIN_ROOT}",
+    "gemini": "${extensionPath}",
+    "cursor": "${CURSOR_PLUGIN_ROOT}",
+}
+
+
+def generated() -> dict[str, str]:
+    """Return the text of each generated file, by its path in the repository."""
+    documents, files = dict(MANIFESTS), {}
+    for name, root in PLUGIN_ROOTS.items():
+        host = ralph.HOSTS[name]
+        runs = ralph.launchers(host, f'"{root}/ralph.py"')
+        hooks = {**host.required, "hooks": ralph.hook_entries(host, runs)}
+        documents[f"plugin/{name}/hooks/hooks.json"] = hooks
+        files.update({f"plugin/{name}/{path}": text for path, text in host.files(runs).items()})
+    return {**files, **{path: json.dumps(doc, indent=2) + "\n" for path, doc in documents.items()}}
+
+
+def refresh() -> None:
+    """Rewrite the generated files."""
+    for name, text in generated().items():
+        (ROOT / name).parent.mkdir(parents=True, exist_ok=True)
+        (ROOT / name).write_bytes(text.encode())
+
+
+def dist(folder: Path) -> None:
+    """Build the Gemini extension, which needs a real ralph.py beside its manifest."""
+    extension = folder / "gemini"
+    shutil.rmtree(extension, ignore_errors=True)
+    shutil.copytree(ROOT / "plugin/gemini", extension)
+    for name in ("ralph.py", "LICENSE"):
+        shutil.copy(ROOT / name, extension)
+    shutil.make_archive(str(folder / "ralph-gemini"), "gztar", extension)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:] == ["dist"]:
+        dist(ROOT / "dist")
+    else:
+        refresh()

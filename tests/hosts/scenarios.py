@@ -1,0 +1,180 @@
+"""What must hold in every real host. test_claude.py and test_gemini.py each run all of it."""
+
+import shutil
+
+from ..support import DONE, REPO, ProjectTest
+from .lab import Lab
+
+PROMPT = (
+    "Fix \"it\" it's `touch A` $(touch B) $1 $ARGUMENTS ${HOME} \\n * ; & |\n"
+    "  two  spaces\ttab\n\n!`touch C` !{touch D} {{args}}\n---\nhéllo 日本語 🙂 <b>"
+)
+SLOW = {"text": "Too late.", "delay": 60}
+
+
+class HostTest(ProjectTest):
+    """A project with Ralph installed for one host. Subclasses supply the host's own words."""
+
+    def setUp(self):
+        super().setUp()
+        self.git("init", "-b", "main")
+        self.lab = Lab(self.host, self.root)
+        self.assertEqual(self.ralph("install", self.host).code, 0)
+
+    def headless(self, prompt, script=("Working {n}.",), *args, **options):
+        return self.lab.cli("-p", prompt, *self.permissions, *args, script=script, **options)
+
+    def uninstall(self):
+        self.ralph("install", self.host, "--remove")
+        (self.root / "ralph.py").unlink()
+
+    def checkout(self):
+        """Copy the working tree to a git repository outside it."""
+        copy = self.scratch / "a checkout"
+        for name in ("plugin", ".claude-plugin"):
+            shutil.copytree(REPO / name, copy / name)
+        for name in ("ralph.py", "LICENSE", "Makefile"):
+            shutil.copy(REPO / name, copy)
+        for args in (["init", "-b", "main"], ["add", "."], ["commit", "-m", "Ralph"]):
+            self.git(*args, cwd=copy)
+        return copy
+
+    def assert_three_turns(self, command=None):
+        run = self.headless(f"{command or self.loop} Task --max-iterations 3")
+        self.assertEqual(len(run.requests), 3, run.output)
+        self.assert_loop(status="max_iterations", iteration=3)
+
+    def status_is(self, status):
+        return lambda: [loop["status"] for loop in self.loops()][:1] == [status]
+
+
+class Scenarios:
+    def test_a_hostile_prompt_arrives_unchanged_and_completes_on_turn_3(self):
+        mention = {"text": ["I will not say ", DONE, " yet."]}
+        run = self.headless(f"{self.loop} {PROMPT} --promise DONE", ["One.", mention, DONE, "Four."])
+        self.assertEqual([PROMPT in turn for turn in run.turns], [True] * 3, run.output)
+        self.assertEqual([name for name in "ABCD" if (self.root / name).exists()], [])
+        self.assert_loop(status="completed", iteration=3, prompt=PROMPT)
+        self.assertEqual(self.ralph("status", "--exit-code").code, 0)
+
+    def test_the_cap_holds_exactly(self):
+        script = [step for _ in range(13) for step in (self.shell("echo {n}"), "The same words.")]
+        run = self.headless(f"{self.loop} Task --max-iterations 12", script)
+        self.assertEqual((run.code, len(run.requests)), (0, 24), run.output)
+        self.assert_loop(status="max_iterations", iteration=12)
+        self.assertEqual(self.ralph("status", "--exit-code").code, 1)
+
+    def test_a_refused_command_makes_no_model_request(self):
+        run = self.headless(f"{self.loop} Task --max-iteration 3")
+        self.assertIn("Did you mean --max-iterations", run.output)
+        self.assertEqual((run.requests, self.loops()), ([], []))
+
+    def test_a_missing_script_or_interpreter_starts_no_loop(self):
+        (self.root / "ralph.py").unlink()
+        self.assertEqual(len(self.headless(f"{self.loop} Task", timeout=40).requests), 1)
+        self.ralph("install", self.host, "--python", "no-such-python")
+        self.assertEqual(len(self.headless(f"{self.loop} Task", timeout=40).requests), 1)
+        self.assertEqual(self.loops(), [])
+
+    def test_broken_state_stops_the_agent(self):
+        spoil = self.shell("for f in .ralph-loop/*.json; do echo x > $f; done")
+        run = self.headless(f"{self.loop} Task", [spoil, "Working."], timeout=40)
+        self.assertEqual(len(run.requests), 2, run.output)
+        self.assert_refused(self.ralph("status"), "damaged")
+
+    def test_status_help_and_cancel(self):
+        self.ralph("setup", "The waiting task")
+        for command, words in (
+            (self.status, "The waiting task"),
+            (self.help, "--stall-limit N"),
+            (self.cancel, "ended at iteration 1"),
+        ):
+            run = self.headless(command)
+            self.assertIn(words, run.output + "".join(run.turns))
+        self.assert_loop(status="cancelled", iteration=1)
+
+    def test_the_check_turns_back_every_false_promise(self):
+        self.write("check.sh", "grep -q good a.txt || exit 3")
+        check = self.shell("sh check.sh")
+        script = [
+            DONE,
+            check, DONE,
+            self.shell("sh check.sh || true"), DONE,
+            self.create("a.txt", "good one"), check, self.edit("a.txt", "one", "two"), DONE,
+            self.shell("sh check.sh", background=True), DONE,
+            self.shell("git add a.txt && git -c user.name=T -c user.email=t@example.invalid commit -m Fix"),
+            check, DONE,
+        ]  # fmt: skip
+        text = "Task --completion-check 'sh check.sh' --max-iterations 9"
+        run = self.headless(f"{self.loop} {text}", script)
+        refeeds = [turn for turn in run.turns if "not accepted" in turn]
+        reasons = ["not run", "failed", "|| true", "followed by another action", "background"]
+        self.assertEqual(len(refeeds), len(reasons), run.output)
+        for refeed, reason in zip(refeeds, reasons):
+            self.assertIn(reason, refeed.partition("not accepted")[2])
+        self.assert_loop(status="completed", iteration=6, files=["a.txt"], commits=1)
+
+    def test_a_prompt_file_steers_the_loop(self):
+        self.write("PROMPT.md", "First task --max-iterations 2")
+        script = [self.shell("echo Second task > PROMPT.md"), "Working."]
+        run = self.headless(f"{self.loop} --prompt-file PROMPT.md", script)
+        self.assertIn("PROMPT.md", run.turns[0])
+        self.assertIn("Second task", run.turns[2])
+
+    def test_an_idle_agent_stalls_and_is_resumed(self):
+        run = self.headless(f"{self.loop} The task --promise DONE --stall-limit 2")
+        self.assertEqual(len(run.requests), 2)
+        self.assert_loop(status="stalled")
+        run = self.headless(f"{self.loop} --resume Try harder", ["Working.", DONE])
+        for turn in run.turns:
+            self.assertRegex(turn, "(?s)The task.*Try harder")
+        self.assert_loop(status="completed", iteration=4)
+
+    def test_an_older_tools_loop_is_taken_over(self):
+        self.write(*self.old_state)
+        self.assertEqual(len(self.headless("Go on").requests), 2)
+        self.assert_loop(status="max_iterations", iteration=4, prompt="Old task")
+
+    def test_esc_then_status_continue_cancel_and_a_new_task(self):
+        script = ["One.", SLOW, SLOW, SLOW, "The new task is done."]
+        with self.lab.terminal(script=script) as cli:
+
+            def interrupt(requests):
+                cli.wait(lambda: len(cli.requests) == requests)
+                cli.keys("Escape")
+                cli.keys("C-u")  # a host may hand the interrupted text back for editing
+
+            cli.paste(f"{self.loop} Line one\ntwo\nthree\nfour\nfive --max-iterations 9")
+            cli.keys("Enter")
+            interrupt(2)
+            cli.say(self.status)
+            cli.wait("[####----------------] iteration 2 of 9")
+            cli.say("continue")
+            interrupt(3)
+            cli.say(self.cancel)
+            cli.wait("ended at iteration 3")
+            cli.say(f"{self.loop} --resume")
+            interrupt(4)
+            cli.say("A new task")
+            cli.wait("The new task is done.")
+            cli.wait("To go on")
+            self.assertEqual(len(cli.requests), 5)
+        self.assert_loop(status="interrupted", iteration=4, prompt="Line one\ntwo\nthree\nfour\nfive")
+
+    def test_a_crash_is_resumed(self):
+        with self.lab.terminal(script=["One.", SLOW]) as cli:
+            cli.say(f"{self.loop} The task --promise DONE")
+            cli.wait(lambda: len(cli.requests) == 2)
+            cli.crash()
+        self.assert_loop(status="running", iteration=2)
+        self.ralph("cancel")
+        self.headless(f"{self.loop} --resume", [DONE])
+        self.assert_loop(status="completed", iteration=3)
+
+    def test_an_api_error_ends_the_loop_and_continue_resumes_it(self):
+        with self.lab.terminal(script=["One.", {"status": 400}]) as cli:
+            cli.say(f"{self.loop} Task --max-iterations 9")
+            cli.wait(self.status_is("error"))
+            iteration = self.loops()[0]["iteration"]
+            cli.say("continue")
+            cli.wait(f"resumed at iteration {iteration + 1}")

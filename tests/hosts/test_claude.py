@@ -1,0 +1,118 @@
+"""Ralph in the real Claude Code."""
+
+import json
+
+from ..support import DONE
+from . import scenarios
+
+
+def call(tool, **arguments):
+    return {"tools": [(tool, arguments)]}
+
+
+class Claude(scenarios.Scenarios, scenarios.HostTest):
+    host = "claude"
+    permissions = ("--permission-mode", "default", "--allowedTools", "Bash,Edit,Write,NotebookEdit")
+    loop, status, cancel, help = "/ralph-loop", "/ralph-status", "/cancel-ralph", "/ralph-help"
+    old_state = (".claude/ralph-loop.local.md", "---\niteration: 3\nmax_iterations: 4\n---\nOld task")
+
+    def shell(self, command, background=False):
+        return call("Bash", command=command, run_in_background=background)
+
+    def create(self, name, text):
+        return call("Write", file_path=str(self.root / name), content=text)
+
+    def edit(self, name, old, new):
+        return call("Edit", file_path=str(self.root / name), old_string=old, new_string=new)
+
+    def test_each_edit_tool_is_an_action(self):
+        cell = {"id": "c", "cell_type": "code", "source": "1", "metadata": {}, "outputs": []}
+        book = self.write("n.ipynb", {"cells": [cell], "metadata": {}, "nbformat": 4, "nbformat_minor": 5})
+        old = self.write("old.txt", "one")
+        script = [
+            self.create("new.txt", "one"),
+            call("Read", file_path=str(old)), self.edit("old.txt", "one", "two"),
+            call("Read", file_path=str(book)),
+            call("NotebookEdit", notebook_path=str(book), cell_id="c", new_source="2"),
+            "Edited.",
+        ]  # fmt: skip
+        self.headless(f"{self.loop} Task --max-iterations 1", script)
+        self.assert_loop(files=["new.txt", "old.txt", "n.ipynb"])
+
+    def test_the_agents_cd_and_worktree(self):
+        self.commit("First")
+        commit = "git -c user.name=T -c user.email=t@example.invalid commit --allow-empty -m Moved"
+        script = [
+            self.shell("mkdir sub && cd sub"), self.shell("true"), DONE,
+            call("EnterWorktree", name="w"), self.shell(commit), self.shell("true"), DONE,
+        ]  # fmt: skip
+        run = self.headless(f"{self.loop} Task --completion-check true --max-iterations 2", script)
+        self.assertIn("another folder", run.turns[3])
+        self.assertTrue((self.root / ".claude/worktrees/w").is_dir())
+        self.assert_loop(status="completed", iteration=2, commits=1)
+
+    def test_a_background_task_is_waited_for(self):
+        script = [self.shell("sleep 6", background=True), "<waiting>the build</waiting>", "Built.", DONE]
+        with self.lab.terminal(*self.permissions, script=script) as cli:
+            cli.say(f"{self.loop} Task --promise DONE")
+            cli.wait(self.status_is("waiting"))
+            self.assertEqual(len(cli.requests), 2)
+            cli.wait(self.status_is("completed"))
+            self.assertIn("<task-notification>", cli.turns[2])
+        self.assert_loop(iteration=3)
+
+    def test_a_background_subagent_is_waited_for(self):
+        agent = call("Agent", description="d", prompt="SUBTASK", run_in_background=True)
+        script = [agent, "Started.", DONE, {"when": "SUBTASK", "text": "Found it.", "delay": 6}]
+        with self.lab.terminal(*self.permissions, script=script) as cli:
+            cli.say(f"{self.loop} Task --promise DONE")
+            cli.wait(self.status_is("waiting"))
+            cli.wait(self.status_is("completed"))
+        self.assert_loop(iteration=2)
+
+    def test_a_running_server_does_not_stop_the_loop(self):
+        script = [self.shell("sleep 30", background=True), "Serving.", "Still serving.", DONE]
+        with self.lab.terminal(*self.permissions, script=script) as cli:
+            cli.say(f"{self.loop} Task --promise DONE")
+            cli.wait(self.status_is("completed"), timeout=20)
+            self.assertIn("Never wait for a server", cli.turns[2])
+        self.assert_loop(iteration=3)
+
+    def test_stop_hook_alone_with_the_two_step_route(self):
+        stop = {"type": "command", "command": "python3 ralph.py stop-hook"}
+        self.write(".claude/settings.json", {"hooks": {"Stop": [{"hooks": [stop]}]}})
+        self.write(".claude/.ralph-args.txt", "Task --max-iterations 2")
+        setup = self.read(".claude/commands/ralph-loop.md").split("Run `")[1].split("`")[0]
+        setup = setup.replace("${CLAUDE_PROJECT_DIR}", str(self.root))
+        run = self.headless(f"{self.loop} Task --max-iterations 2", [self.shell(setup), "Working."])
+        self.assertIn(setup, run.turns[0])
+        self.assertEqual(len(run.requests), 3)
+        self.assert_loop(status="max_iterations", iteration=2)
+
+    def test_the_plugin_from_a_git_url_and_beside_a_copy(self):
+        checkout = self.checkout()
+        for target in (checkout, checkout / ".claude-plugin/plugin.json"):
+            run = self.lab.cli("plugin", "validate", target)
+            self.assertEqual(run.code, 0, run.output)
+            self.assertNotIn("warning", run.output.lower())
+        market = json.loads((checkout / ".claude-plugin/marketplace.json").read_text())
+        market["plugins"][0]["source"] = {"source": "url", "url": checkout.as_uri()}
+        self.write("../market/.claude-plugin/marketplace.json", market)
+        for args in (["marketplace", "add", self.root.parent / "market"], ["install", "ralph@ralph"]):
+            run = self.lab.cli("plugin", *args)
+            self.assertEqual(run.code, 0, run.output)
+        checkout.rename(checkout.with_name("gone"))
+        self.assert_three_turns()
+        self.uninstall()
+        self.assert_three_turns()
+        self.assert_three_turns("/ralph:ralph-loop")
+        self.assertIn("iteration 3 of 3", self.headless(self.status).turns[0])
+
+    def test_the_plugin_from_a_clone_and_a_local_marketplace(self):
+        self.uninstall()
+        checkout = self.checkout()
+        self.headless(f"{self.loop} Task --max-iterations 2", ["No."], "--plugin-dir", checkout)
+        self.assert_loop(status="max_iterations", iteration=2)
+        self.lab.cli("plugin", "marketplace", "add", checkout)
+        self.lab.cli("plugin", "install", "ralph@ralph")
+        self.assert_three_turns()

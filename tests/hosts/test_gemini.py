@@ -1,0 +1,61 @@
+"""Ralph in the real Gemini CLI."""
+
+import shutil
+import subprocess
+
+from ..support import DONE
+from . import scenarios
+
+
+def call(tool, **arguments):
+    return {"tools": [(tool, arguments)]}
+
+
+class Gemini(scenarios.Scenarios, scenarios.HostTest):
+    host, permissions = "gemini", ("--yolo",)
+    loop, status, cancel, help = "/ralph:loop", "/ralph:status", "/ralph:cancel", "/ralph:help"
+    old_state = (
+        ".gemini/ralph/state.json",
+        {"active": True, "current_iteration": 3, "max_iterations": 4, "original_prompt": "Old task"},
+    )
+
+    def shell(self, command, background=False):
+        return call("run_shell_command", command=command, is_background=background)
+
+    def create(self, name, text):
+        return call("write_file", file_path=name, content=text)
+
+    def edit(self, name, old, new):
+        return call("replace", file_path=name, old_string=old, new_string=new, instruction="Edit")
+
+    def test_each_edit_tool_is_an_action(self):
+        self.write("old.txt", "one")
+        edits = [self.create("new.txt", "1"), self.edit("old.txt", "one", "two")]
+        script = [*edits, self.edit("missing.txt", "one", "two"), "Edited."]
+        self.headless(f"{self.loop} Task --max-iterations 1", script)
+        self.assert_loop(files=["new.txt", "old.txt"])
+
+    def test_the_context_is_cleared(self):
+        run = self.headless(f"{self.loop} Task --max-iterations 2", ["A memorable reply."])
+        self.assertNotIn("memorable", run.requests[1]["whole"])
+
+    def test_a_check_beside_another_call_does_not_count(self):
+        check = self.shell("sleep 2")
+        both = {"tools": check["tools"] + self.shell("sleep 1; touch a.txt")["tools"]}
+        run = self.headless(f"{self.loop} Task --completion-check 'sleep 2'", [both, DONE, check, DONE])
+        self.assertIn("in parallel", run.turns[2])
+        self.assert_loop(status="completed", iteration=2)
+
+    def test_the_extension_from_make_dist_and_beside_a_copy(self):
+        checkout, unpacked = self.checkout(), self.scratch / "unpacked"
+        subprocess.run(["make", "dist"], cwd=checkout, check=True, capture_output=True)
+        shutil.unpack_archive(checkout / "dist/ralph-gemini.tar.gz", unpacked)
+        self.assertEqual(subprocess.call(["diff", "-r", unpacked, checkout / "dist/gemini"]), 0)
+        run = self.lab.cli("extensions", "install", checkout / "dist/gemini", "--consent", stdin="y\n")
+        self.assertEqual(run.code, 0, run.output)
+        shutil.rmtree(checkout)
+        self.assert_three_turns()
+        self.uninstall()
+        self.assert_three_turns()
+        self.assertIn("# Ralph loops", self.headless("Hello").requests[0]["whole"])
+        self.assertIn("iteration 3 of 3", self.headless(self.status).output)

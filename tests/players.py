@@ -1,0 +1,189 @@
+"""Stand-ins for the hosts: each sends the payloads of one conversation, as its host would.
+
+The payloads are the recorded samples in payloads/, with the fields of the moment filled in.
+"""
+
+import itertools
+import json
+import re
+from pathlib import Path
+
+PAYLOADS = Path(__file__).resolve().parent / "payloads"
+NUMBERS = itertools.count(1)
+
+
+def samples(name):
+    return json.loads((PAYLOADS / f"{name}.json").read_text("utf-8"))
+
+
+class Answer(dict):
+    """A hook's output, with the hosts' different words for the same things evened out."""
+
+    refeed = None  # what the agent is given in place of stopping
+    refusal = None  # what the user is told in place of a model request
+
+    @property
+    def notice(self):
+        return self.get("systemMessage") or self.get("user_message") or ""
+
+    @property
+    def context(self):
+        return self.get("hookSpecificOutput", {}).get("additionalContext", "")
+
+
+class Player:
+    """One conversation. `deliver(host, payload)` runs the hook and returns its output."""
+
+    def __init__(self, root, deliver, conversation=None):
+        self.root, self.cwd, self.deliver = root, root, deliver
+        self.conversation = conversation or f"chat-{next(NUMBERS)}"
+        self.new_turn("")
+
+    def payload(self, sample, **fields):
+        return {**self.samples[sample], **self.common(), **fields}
+
+    def send(self, sample, **fields):
+        return Answer(self.deliver(self.name, self.payload(sample, **fields)))
+
+    def command(self, name, text=""):
+        return self.say(f"/{self.commands[name]} {text}".strip())
+
+    def start(self, text):
+        return self.command("loop", text)
+
+
+class Claude(Player):
+    name, samples = "claude", samples("claude")
+    commands = dict(
+        loop="ralph-loop", status="ralph-status", cancel="cancel-ralph", help="ralph-help"
+    )
+
+    def common(self):
+        return {"session_id": self.conversation, "cwd": str(self.cwd), "prompt_id": self.turn}
+
+    def new_turn(self, prompt):
+        self.turn = f"turn-{next(NUMBERS)}"
+
+    def say(self, prompt, queued=False):
+        if not queued:
+            self.new_turn(prompt)
+        answer = self.send("UserPromptSubmit.queued", prompt=prompt)
+        answer.refusal = answer["reason"] if answer.get("decision") == "block" else None
+        return answer
+
+    def wake(self):
+        return self.say(self.samples["UserPromptSubmit.background-2"]["prompt"])
+
+    def shell(self, command, code=0, **fields):
+        sample = "PostToolUseFailure.failed" if code else "PostToolUse.passed"
+        fields = {"duration_ms": 0, **({"error": f"Exit code {code}"} if code else {}), **fields}
+        return self.send(sample, tool_input={"command": command}, **fields)
+
+    def edit(self, name):
+        tool = {"file_path": str(self.cwd / name)}
+        return self.send("PostToolUse.passed", tool_name="Edit", tool_input=tool, tool_response={})
+
+    def stop(self, message="Working.", sample="Stop.first", **fields):
+        answer = self.send(sample, last_assistant_message=message, **fields)
+        answer.refeed = answer["reason"] if answer.get("decision") == "block" else None
+        return answer
+
+    def fail(self):
+        return self.stop("API Error: 500", "StopFailure.rate-limit", error="server_error")
+
+    def close(self):
+        return self.send("SessionEnd.clear")
+
+
+class Gemini(Player):
+    name, samples = "gemini", samples("gemini")
+
+    def common(self):
+        return {"session_id": self.conversation, "cwd": str(self.cwd)}
+
+    def new_turn(self, prompt):
+        self.prompt, self.pile = prompt, []
+
+    def command(self, name, text=""):
+        toml = PAYLOADS.parents[1] / f"plugin/gemini/commands/ralph/{name}.toml"
+        body = json.loads(re.search(r"(?m)^prompt = (.*)", toml.read_text("utf-8"))[1])
+        return self.say(f"{body}\n\n/ralph:{name} {text}" if text else body)
+
+    def say(self, prompt):
+        answer = self.send("tools-clear-BeforeAgent-2", prompt=prompt)
+        answer.refusal = answer["reason"] if answer.get("decision") == "deny" else None
+        if not answer.refusal:
+            self.new_turn(prompt)
+        return answer
+
+    def begin(self, command):
+        tool = {"command": command}
+        return self.send("AfterTool.passed", hook_event_name="BeforeTool", tool_input=tool)
+
+    def shell(self, command, code=0, output="", begun=False):
+        if not begun:
+            self.begin(command)
+        lines = [f"Output: {output}", *[f"Exit Code: {code}"][:code], "Process Group PGID: 7"]
+        result = {"llmContent": "\n".join(["<untrusted_context>", *lines, "</untrusted_context>"])}
+        return self.send("AfterTool.passed", tool_input={"command": command}, tool_response=result)
+
+    def edit(self, name):
+        tool, result = {"file_path": name}, {"llmContent": "Successfully modified file"}
+        return self.send(
+            "AfterTool.passed", tool_name="replace", tool_input=tool, tool_response=result
+        )
+
+    def stop(self, message="Working.", **fields):
+        self.pile += [message] if message else []
+        pile = "\n".join(self.pile) or "[no response text]"
+        fields = {"prompt": self.prompt, "prompt_response": pile, **fields}
+        answer = self.send("tools-clear-AfterAgent-1", **fields)
+        if answer.get("decision") == "deny":
+            answer.refeed = answer["reason"]
+            self.send("tools-clear-BeforeAgent-2", prompt=answer.refeed)
+        return answer
+
+    def fail(self):
+        self.stop("")
+        return self.stop("")
+
+    def close(self):
+        return self.send("tools-clear-BeforeAgent-2", hook_event_name="SessionEnd", prompt=None)
+
+
+class Cursor(Player):
+    name, samples, commands = "cursor", samples("cursor-from-docs"), Claude.commands
+
+    def common(self):
+        return {"conversation_id": self.conversation, "workspace_roots": [str(self.root)]}
+
+    def new_turn(self, prompt):
+        self.followups = 0
+
+    def say(self, prompt):
+        self.new_turn(prompt)
+        answer = self.send("beforeSubmitPrompt", prompt=prompt)
+        answer.refusal = answer["user_message"] if answer.get("continue") is False else None
+        return answer
+
+    def shell(self, command, code=0):
+        tool, output = {"command": command}, json.dumps({"exitCode": code, "stdout": ""})
+        return self.send("postToolUse", tool_input=tool, tool_output=output, cwd=str(self.cwd))
+
+    def edit(self, name):
+        tool = {"file_path": str(self.cwd / name)}
+        return self.send("postToolUse", tool_name="Write", tool_input=tool, cwd=str(self.cwd))
+
+    def stop(self, message="Working.", **fields):
+        if message is not None:
+            self.send("afterAgentResponse", text=message)
+        answer = self.send("stop", loop_count=self.followups, **fields)
+        answer.refeed = answer.get("followup_message")
+        self.followups += bool(answer.refeed)
+        return answer
+
+    def fail(self):
+        return self.stop(None, status="error")
+
+
+PLAYERS = (Claude, Gemini, Cursor)

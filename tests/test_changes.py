@@ -1,0 +1,85 @@
+"""The change summary: commits from the reflog, and files edited."""
+
+from .players import Claude
+from .support import ProjectTest, needs_git, on_each_host
+
+
+class Files(ProjectTest):
+    @on_each_host
+    def test_the_refeed_names_the_last_iterations_files(self, chat):
+        chat.start("Task")
+        for name in ("a.py", "src/b.py", "a.py"):
+            chat.edit(name)
+        self.assertIn("iteration: a.py, src/b.py\n", chat.stop().refeed)
+        self.assertNotIn("a.py", chat.stop().refeed)
+        self.assertIn("2 files edited", chat.command("cancel").refusal)
+
+    def test_a_failed_edit_changed_nothing(self):
+        chat = self.chat(Claude)
+        chat.start("Task")
+        chat.send("PostToolUseFailure.failed", tool_name="Edit", tool_input={"file_path": "a.py"})
+        self.assert_loop(files=[])
+
+    def test_the_summary_and_the_state_stay_small(self):
+        chat = self.chat(Claude)
+        chat.start("Task --unlimited --stall-limit 0")
+        for number in range(210):
+            chat.edit(f"file-{number}.py")
+        self.assertLess(len(chat.stop().refeed), 1000)
+        sizes = [chat.stop() and self.state_file().stat().st_size for _ in range(40)]
+        self.assertLess(sizes[-1], sizes[10] + 100)
+        self.assertEqual(len(self.loops()[0]["files"]), 200)
+
+
+@needs_git
+class Commits(ProjectTest):
+    def setUp(self):
+        super().setUp()
+        self.git("init", "-b", "main")
+        self.claude = self.chat(Claude)
+
+    def test_only_the_loops_commits_count(self):
+        self.commit("Before the loop")
+        self.claude.start("Task --max-iterations 2")
+        self.commit("Add the parser")
+        self.git("checkout", "-b", "side")
+        self.git("reset", "--hard")
+        refeed = self.claude.stop().refeed
+        self.assertIn(self.git("log", "-1", "--format=%h %s").strip(), refeed)
+        self.assertNotIn("Before", refeed)
+        self.commit("Add tests")
+        self.assertIn("2 commits", self.claude.stop().notice)
+        self.assertIn("Add tests", self.ralph("status").out)
+        self.assertEqual(self.git("status", "--porcelain"), "")
+
+    def test_a_first_commit_and_one_just_before_a_cancel(self):
+        self.claude.start("Task")
+        self.commit("First")
+        self.assertIn("1 commit,", self.ralph("cancel").out)
+
+    def test_a_move_into_a_worktree_and_back(self):
+        self.commit("Before the loop")
+        self.claude.start("Task")
+        self.claude.cwd = worktree = self.root.parent / "elsewhere"
+        self.git("worktree", "add", worktree)
+        self.commit("In the worktree", cwd=worktree)
+        self.assertIn("In the worktree", self.claude.stop().refeed)
+        self.assertIn("iteration 2", self.ralph("status", cwd=worktree).out)
+        for self.claude.cwd in (self.root, worktree):
+            self.claude.stop()
+        self.assert_loop(commits=1, iteration=4)
+
+    def test_a_reflog_that_was_expired(self):
+        self.commit("Before the loop")
+        self.claude.start("Task")
+        self.git("reflog", "expire", "--expire=now", "--all")
+        self.commit("After")
+        self.claude.stop()
+        self.assert_loop(commits=1)
+
+    def test_committing_is_not_idle(self):
+        self.claude.start("Task --stall-limit 1")
+        for iteration in (2, 3):
+            self.commit("Step")
+            self.assert_goes_on(self.claude.stop(), iteration)
+        self.assert_stops(self.claude.stop(), "stalled")

@@ -1,0 +1,134 @@
+"""`install`, and loops run through what it wrote."""
+
+import json
+import os
+import shutil
+
+from . import wiring
+from .players import PLAYERS, Claude
+from .support import DONE, SCRIPT, ProjectTest, on_each_host, posix_only
+
+HOSTS = list(wiring.SETTINGS)
+THEIRS = {"hooks": [{"type": "command", "command": "python my-ralph.py hook"}]}
+SETTINGS = {"model": "é", "hooks": {"Stop": [THEIRS], "PreToolUse": []}, "env": {"A": "1"}}
+
+
+class Install(ProjectTest):
+    def test_twice_is_once_and_remove_undoes_it(self):
+        self.write(".claude/settings.json", json.dumps(SETTINGS, indent=4, ensure_ascii=False) + "\n")
+        self.write(".claude/commands/mine.md", "Mine")
+        self.write("ralph.py", SCRIPT.read_text("utf-8"))
+        before = self.files()
+        self.assertEqual(self.ralph("install", *HOSTS).code, 0)
+        once, settings = self.files(), json.loads(self.read(".claude/settings.json"))
+        self.assertEqual((settings["env"], settings["hooks"]["Stop"][0]), ({"A": "1"}, THEIRS))
+        self.ralph("install", *HOSTS)
+        self.assertEqual(self.files(), once)
+        for _ in range(2):
+            self.assertEqual(self.ralph("install", *HOSTS, "--remove").code, 0)
+            self.assertEqual(self.files(), before)
+
+    def test_it_copies_itself_in_and_writes_no_path_of_this_machine(self):
+        self.ralph("install", *HOSTS)
+        self.assertEqual(self.read("ralph.py"), SCRIPT.read_text("utf-8"))
+        for name, content in self.files().items():
+            for path in (self.scratch.name, str(SCRIPT.parent / "ralph")):
+                self.assertNotIn(path.encode(), content or b"", name)
+
+    def test_it_updates_its_own_copy_but_no_other_ralph_py(self):
+        self.write("ralph.py", "print('mine')")
+        before = self.files()
+        self.assert_refused(self.ralph("install", "claude"), "not Ralph")
+        self.assertEqual(self.files(), before)
+        self.write("ralph.py", SCRIPT.read_text("utf-8") + "# an earlier release\n")
+        self.ralph("install", "claude")
+        self.assertEqual(self.read("ralph.py"), SCRIPT.read_text("utf-8"))
+
+    def test_settings_that_it_cannot_merge_are_untouched(self):
+        for text in ('{\n// mine\n"a": 1}', '{"a": 1,}', "[]", '{"hooks": []}', '{"hooks": {"AfterAgent": 1}}'):
+            self.write(".gemini/settings.json", text)
+            done = self.ralph("install", "gemini")
+            self.assert_refused(done, "settings.json was left untouched")
+            self.assertIn("AfterAgent", json.loads(done.err.partition("Paste this in:")[2])["hooks"])
+            self.assertEqual(self.read(".gemini/settings.json"), text)
+        self.assertIn(".gemini/commands/ralph/loop.toml", self.files())
+
+    def test_a_command_file_of_the_users_is_kept(self):
+        self.write(".claude/commands/ralph-loop.md", "Mine")
+        self.assert_refused(self.ralph("install", "claude"), "ralph-loop.md")
+        self.ralph("install", "claude", "--remove")
+        self.assertEqual(self.read(".claude/commands/ralph-loop.md"), "Mine")
+
+    def test_a_hook_wired_by_hand_is_replaced_not_doubled(self):
+        by_hand = {"type": "command", "command": "python ralph.py stop-hook"}
+        self.write(".claude/settings.json", {"hooks": {"Stop": [{"hooks": [by_hand]}]}})
+        self.ralph("install", "claude")
+        self.assertEqual(len(json.loads(self.read(".claude/settings.json"))["hooks"]["Stop"]), 1)
+
+    def test_python_picks_one_interpreter(self):
+        self.ralph("install", *HOSTS)
+        self.ralph("install", *HOSTS, "--python", "py -3")
+        for name in wiring.SETTINGS.values():
+            self.assertIn('"py -3 -IS ', self.read(name))
+            self.assertNotRegex(self.read(name), r"\|\||python3")
+        for unsafe in ("it's", '"open', "a (b)", "a; b"):  # a syntax error would loop Gemini
+            self.assert_refused(self.ralph("install", "gemini", "--python", unsafe), "--python")
+
+    @posix_only
+    def test_linked_and_private_settings_stay_so(self):
+        real = self.write("dotfiles/settings.json", "{}")
+        real.chmod(0o600)
+        (self.root / ".claude").mkdir()
+        (self.root / ".claude/settings.json").symlink_to(real)
+        self.ralph("install", "claude")
+        self.assertIn("Stop", real.read_text())
+        self.assertEqual(real.stat().st_mode & 0o777, 0o600)
+
+    def test_cursors_file_follows_its_documented_rules(self):
+        self.ralph("install", "cursor")
+        settings = json.loads(self.read(".cursor/hooks.json"))
+        self.assertEqual(settings["version"], 1)
+        self.assertIsNone(settings["hooks"]["stop"][0]["loop_limit"])
+        self.assertEqual(set(settings["hooks"]), set(PLAYERS[2].samples))
+        self.assertNotRegex(self.read(".cursor/hooks.json"), r"\|\||//|;")
+
+
+class Installed(ProjectTest):
+    @on_each_host
+    def test_a_loop_through_the_installed_hooks(self, chat):
+        if os.name == "nt" and chat.name == "gemini":
+            return  # its commands are for PowerShell, which Wine does not have
+        self.ralph("install", chat.name)
+        self.write("json.py", "raise SystemExit('a project may have a json.py of its own')")
+        chat.deliver = wiring.installed(self.root)
+        chat.start("Fix `it` 日本語 --completion-check 'make test'")
+        chat.edit("a.py")
+        self.assertRegex(chat.stop(DONE).refeed, "(?s)Fix `it` 日本語.*a.py.*not accepted")
+        chat.shell("make test")
+        self.assert_stops(chat.stop(DONE), "completed", iteration=2)
+
+    @on_each_host
+    def test_installed_twice_a_turn_counts_once(self, chat):
+        scripts = [SCRIPT, shutil.copy(SCRIPT, self.root)]
+
+        def both(host, payload):
+            running = [self.spawn("hook", stdin=payload, script=script) for script in scripts]
+            outputs = [self.output(process) for process in running]
+            self.assertLessEqual(sum("Ralph" in str(output) for output in outputs), 1)
+            return {**outputs[0], **outputs[1]}
+
+        chat.deliver = both
+        chat.start("Task --completion-check test")
+        self.assert_goes_on(chat.stop(), 2)
+        chat.say("continue")
+        chat.shell("test")
+        self.assert_stops(chat.stop(DONE), "completed", iteration=3)
+        self.assertEqual(len(self.loops()), 1)
+
+    def test_a_copy_takes_over_once_the_owner_is_gone(self):
+        chat, copy = self.chat(Claude), shutil.copy(SCRIPT, self.root)
+        start = chat.payload("UserPromptSubmit.queued", prompt="/ralph-loop Task")
+        self.output(self.spawn("hook", stdin=start, script=copy))
+        self.assertEqual(chat.stop(), {})
+        os.remove(copy)
+        self.assert_goes_on(chat.stop(), 2)

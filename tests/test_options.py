@@ -1,0 +1,200 @@
+"""What the user types, in a host, a shell or a prompt file, becomes a prompt and limits."""
+
+import os
+
+from .players import Claude, Gemini
+from .support import ProjectTest, cases, on_each_host
+
+ACCEPTED = [
+    ("--unlimited Fix it", dict(prompt="Fix it", max_iterations=0)),
+    ("Fix it --unlimited\nand test it", dict(prompt="Fix it\nand test it", max_iterations=0)),
+    ("Add\n--unlimited to billing", dict(prompt="Add\n--unlimited to billing", max_iterations=50)),
+    ("a\n\n--max-iterations 4\n  b", dict(prompt="a\n\n  b", max_iterations=4)),
+    ("a\n--max-iterations 4 b", dict(prompt="a\nb", max_iterations=4)),
+    ("a\r\nb --max-iterations\t4\r\n", dict(prompt="a\nb", max_iterations=4)),
+    ("a \u2013max-iterations=4", dict(prompt="a", max_iterations=4)),
+    ("a --max-iterations '4' --max-iterations 4", dict(prompt="a", max_iterations=4)),
+    ("'Fix the user's bug' --promise 'it's ok'", dict(prompt="Fix the user's bug")),
+    ("\u201cSay --max-iterations 9\u201d", dict(prompt="Say --max-iterations 9")),
+    ("--promise OK \"Say --max-iterations 9\"", dict(prompt="Say --max-iterations 9")),
+    ("'Tis broken --max-iterations 3 --promise 'OK'", dict(prompt="'Tis broken", max_iterations=3)),
+    ('"Save"/"Cancel"', dict(prompt='"Save"/"Cancel"')),
+    ("Run\n```\nx --max-iterations 9\n```", dict(max_iterations=50)),
+    ("A stray ` here --max-iterations 3\nand ` there", dict(max_iterations=3)),
+    ("Use --profile --result --output-file --stack -p --", dict(max_iterations=50)),
+    ("--help is broken", dict(prompt="--help is broken")),
+    ("--promise OK", dict(prompt="Work until this promise is true: OK")),
+    ("a --completion-check 'make test'", dict(completion_promise="DONE")),
+    ("a --completion-check `make test` --completion-regex b", dict(completion_promise=None)),
+    ("a --max-duration 1h30m --stall-limit 0", dict(max_duration=5400, stall_limit=0)),
+    ("a --max-duration 1.5H", dict(max_duration=5400, stall_limit=5)),
+]  # fmt: skip
+REFUSED = [
+    ("a --max-iter 5", "--max-iterations"),
+    ("a --max iterations 5", "--max-iterations"),
+    ("a -max-iterations 5", "--max-iterations"),
+    ("a --maxIterations=5", "--max-iterations"),
+    ("a --max-iteratoins 5", "--max-iterations"),
+    ("a --max-iterations:100", "--max-iterations"),
+    ("a --max-iterations 2.5", "--max-iterations"),
+    ("a --max-iterations \u0665", "--max-iterations"),
+    ("a --max-iterations 3 --max-iterations 4", "two values"),
+    ("a --promies OK", "--promise"),
+    ("a --unlimted", "--unlimited"),
+    ("a --stall-limt 3", "--stall-limit"),
+    ("a --max-duration 90", "--max-duration"),
+    ("a --completion-check make test", "quote"),
+    ("a --promise ''", "--promise"),
+    ("a --completion-regex '[[:digt:]]'", "--completion-regex"),
+    ("--resum", "--resume"),
+    ("--resume", "no unfinished loop"),
+    ("--prompt-file nowhere.md", "nowhere.md"),
+    ("", "prompt"),
+]
+
+
+class TypedText(ProjectTest):
+    def check(self, chat, text, error=None, why="", **expected):
+        with self.subTest(text=text):
+            before = self.files()
+            answer = chat.start(text)
+            if error:
+                self.assertIn(error, answer.refusal or "")
+                self.assertEqual(self.files(), before)
+            else:
+                self.assertIsNone(answer.refusal)
+                self.assert_loop(**expected)
+
+    @on_each_host
+    def test_the_case_table(self, chat):
+        os.environ["RALPH_DEFAULT_MAX_ITERATIONS"] = "50"
+        for case in cases("arguments"):
+            self.check(chat, **case)
+
+    def test_other_forms_of_the_same_kinds(self):
+        chat = self.chat(Claude)
+        for text, error in REFUSED:
+            self.check(chat, text, error)
+        for text, expected in ACCEPTED:
+            self.check(chat, text, **expected)
+
+    def test_the_default_cap(self):
+        self.chat(Gemini).start("a")
+        self.assert_loop(max_iterations=5)
+        os.environ["RALPH_DEFAULT_MAX_ITERATIONS"] = "7"
+        self.check(self.chat(Claude), "a", max_iterations=7)
+        os.environ["RALPH_DEFAULT_MAX_ITERATIONS"] = "many"
+        self.check(self.chat(Claude), "a", error="RALPH_DEFAULT_MAX_ITERATIONS")
+        self.check(self.chat(Claude), "a --max-iterations 2", max_iterations=2)
+
+    @on_each_host
+    def test_help_starts_nothing(self, chat):
+        for flag in ("-h", "--help"):
+            self.assertIn("--completion-check CMD", chat.start(flag).refusal)
+        self.assertEqual(self.loops(), [])
+
+    @on_each_host
+    def test_a_mention_starts_nothing(self, chat):
+        for name in ("/ralph-loop", "/ralph:loop"):
+            for prompt in (f"What is {name} x?", f"See:\n\n{name} x", f"{name}y x", f"`{name} x`"):
+                self.assertIsNone(chat.say(prompt).refusal)
+        self.assertFalse((self.root / ".ralph-loop").exists())
+
+    def test_the_recorded_claude_commands(self):
+        chat = self.chat(Claude)
+        chat.send("UserPromptSubmit.plugin-command")
+        typed = chat.samples["UserPromptExpansion.plugin-command"]["command_args"]
+        self.assert_loop(prompt=typed.partition(" --completion")[0], completion_promise="ALL DONE")
+        chat.send("UserPromptSubmit.tui-paste-whole")
+        self.assertRegex(self.loops()[0]["prompt"], r"(?s)^line one it's .* line 39 \w+ `x`$")
+
+    def test_an_unexpanded_gemini_command(self):
+        self.assertIn("<promise>OK</promise>", self.chat(Gemini).say("/ralph:loop a --promise OK").context)
+        self.assert_loop(prompt="a")
+
+
+class Shell(ProjectTest):
+    def test_values_are_taken_as_the_shell_split_them(self):
+        done = self.ralph("setup", "Fix", "it  now", "--promise", "'A B", "--max-iterations=3")
+        self.assert_loop(prompt="Fix it  now", completion_promise="'A B", max_iterations=3)
+        for echoed in ("Fix it  now", "<promise>'A B</promise>", "3 iterations"):
+            self.assertIn(echoed, done.out)
+
+    def test_prose_stays_prose(self):
+        for words in (["Say --max-iterations 9"], ["Add", "--unlimited", "and", "--resume"], ["'a'"]):
+            self.ralph("setup", *words)
+            self.assert_loop(prompt=" ".join(words), max_iterations=50)
+
+    def test_switches_at_the_edges(self):
+        self.ralph("setup", "--unlimited", "a", "--promise-case-insensitive", "--promise", "b")
+        self.assert_loop(prompt="a", max_iterations=0, promise_case_insensitive=True)
+
+    def test_refusals_name_the_option(self):
+        self.assert_refused(self.ralph("setup", "a", "--max-iteration", "5"), "--max-iterations")
+        self.assert_refused(self.ralph("setup", "a", "--promise", "--unlimited"), "--promise")
+        self.assert_refused(self.ralph("setup", "a", "--promise", ""), "--promise")
+        self.assert_refused(self.ralph("setup"), "prompt")
+        self.assertEqual(self.loops(), [])
+
+    def test_help(self):
+        for args in (["help"], ["setup", "-h"], ["setup", "--help"]):
+            self.assertIn("--max-iterations N", self.ralph(*args).out)
+        self.assertIn("stop-hook", self.ralph("--help").out)
+
+
+class PromptFile(ProjectTest):
+    @on_each_host
+    def test_editing_it_steers_the_loop_but_not_its_limits(self, chat):
+        path = self.write("PROMPT.md", "First task\n--max-iterations 9")
+        chat.start("--prompt-file PROMPT.md --stall-limit 0")
+        self.assertIn("First task", chat.stop().refeed)
+        self.write(path, "Second task --max-iterations 99")
+        self.assertIn("\nSecond task\n", chat.stop().refeed)
+        for spoil in (lambda: self.write(path, "\n"), lambda: self.write(path, b"\xff"), path.unlink):
+            spoil()
+            self.assertIn("Second task", chat.stop().refeed)
+        self.assert_loop(max_iterations=9, prompt="Second task")
+
+    def test_an_unusable_edit_is_reported(self):
+        self.write("PROMPT.md", "First task")
+        chat = self.chat(Claude)
+        self.assertIn("PROMPT.md", chat.start("--prompt-file PROMPT.md").context)
+        self.write("PROMPT.md", "Second --max-iter 3")
+        self.assertIn("Did you mean", chat.stop().notice)
+
+    def test_a_file_outside_the_project_is_read_once(self):
+        path = self.write("../outside.md", "First task")
+        chat = self.chat(Claude)
+        chat.start("--prompt-file ../outside.md")
+        self.write(path, "Second task")
+        self.assertIn("First task", chat.stop().refeed)
+
+    def test_what_is_typed_adds_to_it(self):
+        self.write("P.md", "Task --max-iterations 9 --promise A")
+        chat = self.chat(Claude)
+        chat.start("Be brief --prompt-file P.md --max-iterations 3")
+        self.assertRegex(chat.stop().refeed, "(?s)Task.*Be brief")
+        self.assert_loop(max_iterations=3, completion_promise="A")
+
+    def test_the_arguments_file_is_deleted_once_read(self):
+        self.write("P.md", "From a file")
+        for text, prompt in (("a $(b) --promise 'C D'", "a $(b)"), ("--prompt-file P.md", "From a file")):
+            path = self.write(".claude/.ralph-args.txt", text)
+            self.ralph("setup", "--prompt-file", ".claude/.ralph-args.txt")
+            self.assert_loop(prompt=prompt)
+            self.assertFalse(path.exists())
+
+    def test_a_long_prompt_is_given_by_name(self):
+        prompt, chat = "word " * 9000 + "end", self.chat(Claude)
+        chat.start(prompt)
+        refeed = chat.stop().refeed
+        (path,) = (self.root / ".ralph-loop").glob("*.md")
+        self.assertIn(str(path), refeed)
+        self.assertLess(len(refeed), 2000)
+        self.assertEqual(path.read_text("utf-8"), prompt)
+
+    def test_a_prompt_past_the_limit_is_refused(self):
+        self.assertIn("1 MB", self.chat(Claude).start("x" * (2**20 + 1)).refusal)
+        self.write("big.md", "x" * 20_000_000)
+        self.assert_refused(self.ralph("setup", "--prompt-file", "big.md"), "1 MB")
+        self.assertIsNone(self.chat(Claude).start("x" * 2**20 + " --promise OK").refusal)

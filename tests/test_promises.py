@@ -1,0 +1,117 @@
+"""Which last messages complete a loop, and where the last message is found."""
+
+import json
+
+from .players import Claude, Cursor, Gemini
+from .support import DONE, ProjectTest, cases, on_each_host
+
+CLAIMS = [
+    "@.", "@!", "Result: @.", "## @", "- @", "@. `make test` passes.", "No failures remain @",
+    "All pass, so I will now give the promise:\n\n@", "~~~\nlog\n~~~\n@", "> Do it\n\n@",
+    "I won't say @ early.\nAll pass now.\n@", "Ran ```make``` again.\n@", "完了しました。@",
+    "<promise>STEP</promise> @", "- did not touch the API\n@", "It's the users' fix. @",
+]  # fmt: skip
+MENTIONS = [
+    'You asked for "@"', "\u201c@\u201d", "`@`", "Is it time for @?", "@, but lint fails",
+    "I won\u2019t emit @", "Once lint is clean: @", "I must not output:\n\n@", "Then say\n@",
+    "Fix lint, then reply with @", "1. Fix lint\n2. @", "- [ ] @", "~~~\n@\n~~~", "```\n@",
+    "````\n```\n@\n```\n````", "  > > @", "<!-- @ -->", "~~@~~", "Use a tag, e.g. @",
+    "Ich kann noch nicht @ ausgeben.", "Je ne peux pas dire **@**.", "まだ@を出力できません。",
+    "I can't say <promise>A</promise> or @",
+]  # fmt: skip
+PATTERNS = [
+    ("^[[:upper:]_]+$", "ALL_OK", "all_ok"),
+    ("^[^[:space:][:digit:]]+$", "été", "a 1"),
+    ("^[]a-c[:digit:]-]{3}$", "]1-", "d1-"),
+    (r"\<ok\>", "all ok", "broken"),
+    (r"^[\d]$", "d", "1"),
+    (r"^(A|B)\.[0-9]{2}\[$", "B.12[", "Bx12["),
+]
+
+
+def line(speaker, *blocks, **fields):
+    content = [{"type": "text", "text": b} if isinstance(b, str) else b for b in blocks]
+    return json.dumps({"type": speaker, "message": {"content": content}, **fields})
+
+
+class Tags(ProjectTest):
+    def check(self, chat, options, reply, done, why=""):
+        with self.subTest(reply=reply):
+            self.ralph("setup", "Task", *options)
+            chat = self.chat(type(chat))
+            self.assertEqual(chat.stop(reply).refeed is None, done)
+
+    @on_each_host
+    def test_the_case_table(self, chat):
+        for case in cases("promises"):
+            self.check(chat, **case)
+
+    def test_other_forms_of_the_same_kinds(self):
+        chat = self.chat(Claude)
+        for reply in CLAIMS + MENTIONS:
+            self.check(chat, ["--promise", "DONE"], reply.replace("@", DONE), reply in CLAIMS)
+
+    def test_patterns_match_as_in_grep(self):
+        chat = self.chat(Claude)
+        for pattern, good, bad in PATTERNS:
+            for text in (good, bad):
+                reply = f"<promise>{text}</promise>"
+                self.check(chat, ["--completion-regex", pattern], reply, text == good)
+        options = ["--completion-regex", "^ok$", "--promise-case-insensitive"]
+        self.check(chat, options, "<promise>OK</promise>", True)
+
+    @on_each_host
+    def test_the_agent_learns_why_it_was_refused(self, chat):
+        chat.start("Task --promise DONE")
+        self.assertIn("part of a sentence", chat.stop(f"I will not say {DONE} yet.").refeed)
+        self.assertIn("'NEARLY' is not", chat.stop("<promise>NEARLY</promise>").refeed)
+        self.assertNotIn("not accepted", chat.stop().refeed)
+
+    @on_each_host
+    def test_echoing_the_refeed_claims_nothing(self, chat):
+        chat.start("Task --promise DONE")
+        self.assert_goes_on(chat.stop(chat.stop().refeed), 3)
+
+
+class LastMessage(ProjectTest):
+    def stop_with(self, chat, lines, message=None):
+        chat.start("Task --promise DONE")
+        return chat.stop(message, transcript_path=str(self.write("t.jsonl", "\n".join(lines))))
+
+    def test_claude_falls_back_on_the_transcript(self):
+        result = {"type": "tool_result", "content": "x" * 100_000}
+        table = [
+            (True, [line("user", "Go"), line("assistant", DONE), '{"broken', "[]", ""]),
+            (True, [line("assistant", DONE), line("assistant", {"type": "tool_use"}), line("user", result)]),
+            (True, [line("assistant", "é" * 100_000 + "\n" + DONE)]),
+            (False, [line("user", DONE)]),
+            (False, [line("assistant", DONE), line("user", "Again")]),
+            (False, [line("assistant", DONE), line("assistant", "But wait.")]),
+            (False, [line("assistant", {"type": "thinking", "thinking": DONE})]),
+            (False, [line("assistant", DONE, isSidechain=True)]),
+        ]  # fmt: skip
+        for number, (done, lines) in enumerate(table):
+            with self.subTest(number):
+                self.assertEqual(self.stop_with(self.chat(Claude), lines).refeed is None, done)
+
+    def test_claude_prefers_the_payload(self):
+        self.assert_goes_on(self.stop_with(self.chat(Claude), [line("assistant", DONE)], "No."), 2)
+
+    def test_gemini_prefers_the_transcript(self):
+        for clean, streamed, done in (
+            (f"Not yet {DONE}", f"Not yet\n{DONE}", False),
+            (f"Done. {DONE}", f"Done. {DONE} ise>DO NE</promise>", True),
+        ):
+            lines = [json.dumps({"type": "gemini", "content": clean}), '{"$set": {}}']
+            answer = self.stop_with(self.chat(Gemini), lines, streamed)
+            self.assertEqual(answer.refeed is None, done)
+
+    def test_gemini_reads_only_the_new_tail_of_its_pile(self):
+        chat = self.chat(Gemini)
+        chat.start("Task --completion-check test")
+        chat.stop(DONE)
+        chat.shell("test")
+        self.assert_goes_on(chat.stop("More to do."), 3)
+
+    def test_cursor_never_reads_its_transcript(self):
+        self.assert_goes_on(self.stop_with(self.chat(Cursor), [line("assistant", DONE)], ""), 2)

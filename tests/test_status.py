@@ -1,0 +1,93 @@
+"""`status` and `cancel`."""
+
+from .players import Claude, Gemini
+from .support import DONE, ProjectTest, on_each_host
+
+
+class Status(ProjectTest):
+    def test_an_empty_project(self):
+        before = self.files()
+        self.assertIn("No Ralph loop", self.ralph("status").out)
+        self.assertEqual(self.loops(), [])
+        self.assertEqual([self.ralph(mode).code for mode in ("status", "cancel")], [0, 0])
+        self.assertEqual(self.files(), before)
+
+    def test_it_answers_the_mornings_questions_on_one_screen(self):
+        chat = self.chat(Gemini)
+        chat.start("Port the parser --completion-check 'make test' --max-iterations 40")
+        for _ in range(19):
+            chat.edit("parser.py")
+            chat.shell("make test", code=1)
+            chat.stop(DONE)
+        chat.stop("<blocked>the grammar is missing</blocked>")
+        self.later(6 * 3600)
+        before, screen = self.files(), self.ralph("status").out
+        self.assertRegex(screen, r"blocked: .*the grammar is missing")
+        self.assertIn("[##########----------] iteration 20 of 40", screen)
+        self.assertRegex(screen, r"19 .*2 actions.*parser.py.*refused: the check failed")
+        self.assertIn("6h ago", screen)
+        self.assertIn("/ralph:loop --resume", screen)
+        self.assertLessEqual(len(screen.splitlines()), 24)
+        self.assertEqual(self.files(), before)
+
+    def test_the_json_keys(self):
+        self.chat(Claude).start("Task")
+        loop = self.loops()[0]
+        self.assertRegex(loop.pop("id"), r"^\w+$")
+        for key in ("started_at", "updated_at"):
+            self.assertRegex(loop.pop(key), r"^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ$")
+        self.assertLess(loop.pop("seconds"), 60)
+        self.assertEqual(loop, {
+            "host": "claude", "status": "running", "reason": None, "iteration": 1, "prompt": "Task",
+            "prompt_file": None, "max_iterations": 50, "max_duration": 0, "stall_limit": 5,
+            "completion_promise": None, "completion_regex": None, "completion_check": None,
+            "promise_case_insensitive": False, "commits": 0, "recent_commits": [], "files": [],
+        })  # fmt: skip
+
+    def test_the_exit_code_is_zero_only_if_the_latest_loop_completed(self):
+        chat, codes = self.chat(Claude), []
+        start = lambda: chat.start("Task --promise DONE")  # noqa: E731
+        for step in (lambda: None, start, lambda: chat.stop(DONE), start, chat.close):
+            step()
+            self.later(1)
+            codes.append(self.ralph("status", "--exit-code").code)
+        self.assertEqual(codes, [1, 1, 0, 1, 1])
+
+    def test_control_characters_do_not_reach_the_terminal(self):
+        chat, nasty = self.chat(Claude), "a\x1b[2J\x07\x9b\u202eb"
+        shown = [self.ralph("setup", nasty).out, chat.start(f"{nasty} --promise {nasty}").notice]
+        chat.edit(nasty[-1])
+        shown += [chat.stop(f"<blocked>{nasty}</blocked>").notice, self.ralph("status").out]
+        shown += [self.ralph("cancel", nasty).err, chat.start(f"--stall-limit {nasty}").refusal]
+        for text in shown:
+            self.assertIn("a?[2J???b", text)
+            self.assertNotRegex(text, "[\x1b\x07\x9b\u202e]")
+        self.assert_loop(prompt=nasty)
+
+
+class Cancel(ProjectTest):
+    @on_each_host
+    def test_a_conversation_cancels_its_own_loop_only(self, chat):
+        other = self.chat(Claude)
+        other.start("Other")
+        chat.start("Mine")
+        chat.stop()
+        self.assertIn("iteration 2", chat.command("cancel").refusal)
+        self.assertEqual(chat.stop(), {})
+        chat.command("cancel")
+        self.assertEqual(self.ralph("cancel", CLAUDE_CODE_SESSION_ID="third").code, 0)
+        self.assertEqual([loop["status"] for loop in self.loops()], ["running", "cancelled"])
+        self.ralph("cancel", CLAUDE_CODE_SESSION_ID=other.conversation)
+        self.assertEqual(other.stop(), {})
+
+    def test_a_terminal_must_choose_among_several(self):
+        for prompt in "abc":
+            self.chat(Claude).start(prompt)
+        ids = [loop["id"] for loop in self.loops()]
+        self.assert_refused(self.ralph("cancel"), "--all", *ids)
+        self.assert_refused(self.ralph("cancel", "nope"), "nope", *ids)
+        self.assertIn(ids[0], self.ralph("cancel", ids[0]).out)
+        self.assertEqual([loop["id"] for loop in self.loops()], [*ids[1:], ids[0]])
+        self.ralph("cancel", "--all")
+        self.assertEqual({loop["status"] for loop in self.loops()}, {"cancelled"})
+        self.assertEqual(self.ralph("cancel", ids[0]).code, 0)

@@ -1,0 +1,79 @@
+"""The state files of the tools that Ralph replaces."""
+
+import os
+import time
+
+from .players import Claude, Cursor, samples
+from .support import ProjectTest, on_each_host
+
+SAMPLES = samples("old-state-files")
+
+
+def old_state(host, age=0):
+    """Return the name and text of a host's sample, as if it were started this long ago."""
+    name = next(name for name in SAMPLES if host in name)
+    started = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(time.time() - age))
+    return name, SAMPLES[name].replace("2026-12-25T09:00:00Z", started)
+
+
+class Takeover(ProjectTest):
+    @on_each_host
+    def test_at_a_turn_end_or_an_action_with_the_count_intact(self, chat):
+        for first in (lambda: None, lambda: chat.shell("ls")):
+            self.ralph("cancel")
+            chat.conversation = "s-1"
+            path = self.write(*old_state(chat.name))
+            original = path.read_bytes()
+            first()
+            self.assert_goes_on(chat.stop(), 4)
+            promise = None if chat.name == "cursor" else "ALL DONE"
+            self.assert_loop(prompt="Fix the build.", max_iterations=10, completion_promise=promise)
+            self.assertFalse(path.exists())
+            self.assertIn(original, self.files().values())
+
+    def assert_left_alone(self, chat):
+        before = self.files()
+        self.assertEqual(chat.stop(), {})
+        self.assertEqual(self.files(), before)
+
+    @on_each_host
+    def test_one_that_names_nobody_and_is_over_an_hour_old_is_left(self, chat):
+        name, text = old_state(chat.name, age=3700)
+        path = self.write(name, text.replace("session_id: s-1", "session_id:"))
+        if "started_at" not in text:
+            os.utime(path, (time.time() - 3700,) * 2)
+        self.assert_left_alone(chat)
+
+    def test_so_is_one_that_is_inactive_or_anothers(self):
+        name, text = old_state("claude", age=9000)
+        self.write(name, text.replace("active: true", "active: false"))
+        self.assert_left_alone(self.chat(Claude, "s-1"))
+        self.write(name, text)
+        self.assert_left_alone(self.chat(Claude, "s-2"))
+        self.assert_goes_on(self.chat(Claude, "s-1").stop(), 4)
+
+    def test_the_prompt_may_look_like_front_matter(self):
+        name, text = old_state("claude")
+        self.write(name, text + "---\niteration: 9\n---\nUse --max-iterations 2\n")
+        self.chat(Claude, "s-1").stop()
+        prompt = "Fix the build.\n---\niteration: 9\n---\nUse --max-iterations 2"
+        self.assert_loop(prompt=prompt, iteration=4, max_iterations=10)
+
+    def test_a_broken_one_is_named_and_kept(self):
+        name, text = old_state("claude")
+        for broken, cause in ((text[:30], "front matter"), (text.replace(": 10", ": ten"), "ten")):
+            self.write(name, broken)
+            answer = self.chat(Claude, "s-1").stop()
+            self.assertIsNone(answer.refeed)
+            self.assertRegex(answer.notice, f"ralph-loop.local.md.*{cause}")
+            self.assertEqual(self.read(name), broken)
+
+    def test_cursors_skill_starts_a_loop_in_plain_words(self):
+        self.ralph("install", "cursor")
+        template = self.read(".cursor/skills/ralph-loop/SKILL.md").split("```\n")[1]
+        chat = self.chat(Cursor)
+        chat.say("Keep at this in a Ralph loop")
+        self.write(".cursor/ralph/scratchpad.md", template)
+        chat.edit(".cursor/ralph/scratchpad.md")
+        self.assert_goes_on(chat.stop(), 2)
+        self.assert_loop(max_iterations=20, completion_check="make test")

@@ -1,0 +1,53 @@
+"""Run a project's installed hooks as its host would: read the settings, then use a shell."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+
+SETTINGS = {
+    "claude": ".claude/settings.json",
+    "gemini": ".gemini/settings.json",
+    "cursor": ".cursor/hooks.json",
+}
+SHELL = [os.environ.get("COMSPEC", "cmd"), "/c"] if os.name == "nt" else ["/bin/sh", "-c"]
+
+
+def plain_environment():
+    """This environment, less whatever a host or a Ralph user may have set in it."""
+    names = ("CLAUDE", "GEMINI", "CURSOR", "RALPH", "GIT_")
+    env = {name: value for name, value in os.environ.items() if not name.startswith(names)}
+    return dict(env, PATH=os.path.dirname(sys.executable) + os.pathsep + env.get("PATH", ""))
+
+
+def commands(settings, payload):
+    """The hook commands that these settings run for a payload."""
+    entries = settings["hooks"].get(payload["hook_event_name"], [])
+    matching = [e for e in entries if re.search(e.get("matcher", ""), payload.get("tool_name", ""))]
+    return [handler["command"] for entry in matching for handler in entry.get("hooks", [entry])]
+
+
+def run_command(command, root, payload, shell=SHELL, **env):
+    """Run one hook command in the project."""
+    if shell[0] != "/bin/sh":  # Claude Code spells its variable out for Windows' shells
+        command = command.replace("${CLAUDE_PROJECT_DIR}", str(root))
+    line = [*shell, command] if os.name != "nt" else f'{shell[0]} /s /c "{command}"'
+    env = {**plain_environment(), "CLAUDE_PROJECT_DIR": str(root), **env}
+    data = json.dumps(payload, ensure_ascii=False).encode()
+    return subprocess.run(line, cwd=root, env=env, input=data, capture_output=True, timeout=60)
+
+
+def installed(root):
+    """Return a player's `deliver` that goes through the hooks installed in a project."""
+
+    def deliver(host, payload):
+        settings = json.loads((root / SETTINGS[host]).read_text("utf-8"))
+        output = {}
+        for command in commands(settings, payload):
+            done = run_command(command, root, payload)
+            assert done.returncode == 0, done.stderr
+            output.update(json.loads(done.stdout))
+        return output
+
+    return deliver
