@@ -27,6 +27,7 @@ import time
 FORMAT = 1  # of the state files
 STATE_FOLDER = ".ralph-loop"
 ARGUMENTS_FILE = ".ralph-args.txt"
+CAP_VARIABLE = "RALPH_DEFAULT_MAX_ITERATIONS"
 SCRIPT = os.path.realpath(__file__)
 
 DEFAULT_STALL_LIMIT = 5
@@ -38,7 +39,7 @@ KEPT_LOOPS = 20
 KEPT_FILES = 200
 KEPT_LINES = 8  # of recent iterations, and of recent commits
 CLAIM_SECONDS = 3600
-LOCK_SECONDS = 10
+BUSY_SECONDS = 10
 REPLY_SECONDS = 2
 
 LIVE = ("running", "waiting")
@@ -49,11 +50,11 @@ ENDED = (
 
 REFEED_MARK = "[Ralph loop iteration"
 PROMISE_RULE = (
-    "When the task is completely done, end your last message with {tag} on a line of its own. "
+    "When the task is completely done, end your last message with {} on a line of its own. "
     "Never give this promise falsely: not to leave the loop, and not because you are stuck."
 )
 CHECK_RULE = (
-    "Before you promise, run exactly `{check}` with your shell tool: in the project's folder, in "
+    "Before you promise, run exactly `{}` with your shell tool: in the project's folder, in "
     "the foreground, by itself, and as your last action. It must pass."
 )
 NO_PROMISE_RULE = "This loop has no promise: it goes on until a limit or the user ends it."
@@ -65,16 +66,20 @@ WAITING_HINT = (
     "To wait for a background task to finish, end your message with <waiting>what for</waiting> "
     "on a line of its own. Never wait for a server or anything else that does not end."
 )
+TASK_FILE = "The exact text of your task is in {} (if your file tool refuses it, use the shell)."
 MENTION = "the tag was quoted or part of a sentence"
-NOTHING_TO_RESUME = "There is no unfinished loop to resume."
+NOTHING_TO_CANCEL = "No Ralph loop to cancel here."
+INSTALLED = "Installed. Start {} in this folder and type: {} YOUR TASK"
+REMOVED = "Removed Ralph from {}. ralph.py and .ralph-loop are yours to delete."
+TOO_LONG = "The prompt is over 1 MB. Shorten it, and let it name files to read."
+IF_PROSE = "If it is part of the task, put it in `backticks`."
 
 USAGE = """\
-Usage: {command} PROMPT [options]
-       {command} --resume [MORE INSTRUCTIONS] [options]
+Usage: {loop} PROMPT [options]
 
 Hands the agent the same prompt each time it stops, until it is done or a limit is reached.
 
-  --max-iterations N          At most N turns (default {cap}; 0 is unlimited)
+  --max-iterations N          At most N turns (default 50, on Gemini 5; 0 is unlimited)
   --unlimited                 Drop the default cap
   --completion-promise TEXT   Done when the agent outputs <promise>TEXT</promise> (or --promise)
   --completion-regex ERE      Done when the text in that tag matches
@@ -83,55 +88,10 @@ Hands the agent the same prompt each time it stops, until it is done or a limit 
   --max-duration 90m          No new iteration after this long (s, m, h)
   --stall-limit N             End after N idle iterations in a row (default 5; 0 is off)
   --prompt-file PATH          Read prompt and options from a file; edit it to steer the loop
+  --resume [TEXT]             As the first word: continue an unfinished loop, and add TEXT
 
-Example: {command} Fix the failing tests --completion-check "make test" --max-iterations 20
+Example: {loop} Fix the failing tests --completion-check "make test" --max-iterations 20
 See also: {status}, {cancel}"""
-
-# The texts of the hosts' command files. {run} is filled in by `install`.
-SIGNATURE = "# Written by ralph.py. Delete this line to keep your edits."
-DESCRIPTIONS = {
-    "loop": "Start a Ralph loop, which repeats a task until it is done",
-    "status": "Show the running Ralph loops and how the latest one ended",
-    "cancel": "Cancel this conversation's Ralph loop",
-    "help": "Show the options of a Ralph loop",
-}
-LOOP_TEXT = """\
-The user is starting a Ralph loop: each time you stop, you are given the same task again. Work on \
-the task now. Options such as --max-iterations are for the loop, not for you. If the loop has a \
-promise, then once the task is completely done, and never before, end your last message with \
-<promise>THE PROMISE</promise> on a line of its own."""
-CLAUDE_LOOP_TEXT = """
-
-A hook has normally announced the loop, in a note that starts "[Ralph loop iteration". Only if \
-there is no such note for this command:
-
-1. Write the command's arguments, exactly as typed, to `.claude/.ralph-args.txt`.
-2. Run `{run} setup --prompt-file .claude/.ralph-args.txt` and follow what it prints.
-3. Warn the user that Ralph's hooks may not be loaded, and that without them nothing repeats."""
-CURSOR_LOOP_TEXT = """
-
-If the user's message starts with /ralph-loop, a hook has started the loop already. With \
---prompt-file the task is in that file; with --resume it is in the newest `.ralph-loop/*.md`. With \
---completion-check, run exactly that command as your last action before you promise (the promise \
-is DONE unless another is given).
-
-If the user asked for a loop in plain words, first write `.cursor/ralph/scratchpad.md` like this, \
-leaving out the settings that they did not ask for. Ralph takes the file over and moves it.
-
-```
----
-iteration: 1
-max_iterations: 20
-completion_promise: "DONE"
-completion_check: "make test"
----
-
-The task, in the user's own words.
-```"""
-RELAY_TEXT = "Show the user this output as it is, and do nothing else.\n\n!`{run}`"
-UNANSWERED_TEXT = """\
-Ralph's prompt hook answers this command before it reaches you, so the hooks may not be loaded. \
-Tell the user so, and that `python ralph.py {mode}` does the same from a terminal."""
 
 
 # ==================================================================================================
@@ -174,7 +134,7 @@ def list_at(value: object, *keys: str) -> list[object]:
 def number_at(value: object, key: str) -> float:
     """Return the number under this key, or -1."""
     found = dig(value, key)
-    return found if isinstance(found, (int, float)) and 0 <= found < 1e12 else -1
+    return found if isinstance(found, (int, float)) else -1
 
 
 def parse_object(text: str) -> Json | None:
@@ -196,6 +156,13 @@ def printable(text: str) -> str:
     return re.sub("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", "?", text)
 
 
+def say(text: str, error: bool = False) -> None:
+    """Print text in whatever encoding the console has."""
+    stream = sys.stderr if error else sys.stdout
+    data = printable(text).encode(stream.encoding, "backslashreplace")
+    print(data.decode(stream.encoding), file=stream)
+
+
 def squeeze(text: str) -> str:
     """Reduce each run of whitespace to one space."""
     return " ".join(text.split())
@@ -214,15 +181,15 @@ def count(number: int, noun: str) -> str:
 
 def listing(names: list[str], most: int) -> str:
     """Name the first few, and count the rest."""
-    rest = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(brief(name) for name in names[:most]) + rest
+    return joined(", ", *map(brief, names[:most]), names[most:] and f"{len(names) - most} more")
 
 
 def duration(seconds: float) -> str:
     """Say "45s", "12m" or "1h30m"."""
     minutes, rest = divmod(max(0, round(seconds)), 60)
-    parts = [(minutes // 60, "h"), (minutes % 60, "m"), (rest if minutes < 10 else 0, "s")]
-    return "".join(f"{number}{unit}" for number, unit in parts if number) or "0s"
+    if not minutes:
+        return f"{rest}s"
+    return re.sub(r"^0h|(?<=h)0m", "", f"{minutes // 60}h{minutes % 60}m")
 
 
 def timestamp(seconds: float) -> str:
@@ -230,66 +197,85 @@ def timestamp(seconds: float) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
 
 
+def joined(separator: str, *parts: object) -> str:
+    """Join the parts that apply: those that are not empty, zero or false."""
+    return separator.join(map(str, filter(None, parts)))
+
+
 def resolve(folder: str, path: str = "") -> str:
     """Return the real path of `path` as seen from `folder`."""
     if os.name == "nt":  # Cursor writes /c:/work, and Git Bash /c/work
-        folder, path = (re.sub(r"^/([A-Za-z]):?(/|$)", r"\1:/", part) for part in (folder, path))
+        folder, path = (re.sub(r"^/([A-Za-z]):?/", r"\1:/", part) for part in (folder, path))
     return os.path.realpath(os.path.join(folder, os.path.expanduser(path)))
+
+
+def upward(path: str) -> list[str]:
+    """Return a path and the folders above it."""
+    parent = os.path.dirname(path)
+    return [path, *upward(parent)] if parent != path else [path]
 
 
 def inside(root: str, path: str) -> str:
     """Return a real path relative to `root`, or an empty string if it lies outside."""
-    prefix = os.path.join(root, "")
-    within = os.path.normcase(os.path.join(path, "")).startswith(os.path.normcase(prefix))
-    return (path[len(prefix) :].replace(os.sep, "/") or ".") if within else ""
+    return os.path.relpath(path, root).replace(os.sep, "/") if root in upward(path) else ""
 
 
-def decode(data: bytes, errors: str = "strict") -> str:
+def decode(data: bytes, errors: str = "replace") -> str:
     """Decode UTF-8, or UTF-16 with a BOM, and drop any BOMs and carriage returns."""
     encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8"
     text = data.decode(encoding, errors).lstrip("\ufeff")
     return text.replace("\r\n", "\n") if "\n" in text else text.replace("\r", "\n")
 
 
-def read_text(path: str, limit: int = 16 * MAX_PROMPT_BYTES) -> str:
+def wait_if_busy(error: OSError, since: float) -> None:
+    """Pause before another try at a file that another process holds. Raise any other error."""
+    on_windows = os.name == "nt" and isinstance(error, (PermissionError, FileExistsError))
+    if not (on_windows or isinstance(error, BlockingIOError)) or time.time() > since + BUSY_SECONDS:
+        raise error
+    time.sleep(0.01)
+
+
+def read_bytes(path: str, tail: int = 1 << 24) -> bytes:
+    """Return a file's last bytes, which is all of a small one. A missing file has none."""
+    since = time.time()
+    while os.path.isfile(path):
+        try:
+            with open(path, "rb") as file:
+                file.seek(max(0, file.seek(0, os.SEEK_END) - tail))
+                return file.read()
+        except FileNotFoundError:
+            break
+        except OSError as error:
+            wait_if_busy(error, since)
+    return b""
+
+
+def read_text(path: str) -> str:
     """Read a text file as people save it."""
-    if not os.path.isfile(path):
-        raise RalphError(f"{path} is not a file. Check the path.")
-    if os.path.getsize(path) > limit:
-        raise RalphError(f"{path} is too large: a prompt can be up to 1 MB.")
-    with open(path, "rb") as file:
-        data = file.read()
     try:
-        text = decode(data)
+        if "\0" not in (text := decode(read_bytes(path), "strict")):
+            return text
     except UnicodeError:
-        text = "\0"
-    if "\0" in text:
-        raise RalphError(f"{path} is not UTF-8 text. Save it as UTF-8.")
-    return text
+        pass
+    raise RalphError(f"{path} is not UTF-8 text. Save it as UTF-8.")
 
 
-def read_tail(path: str, size: int) -> list[bytes]:
-    """Return the lines in a file's last bytes, newest first. A missing file has none."""
+def last_lines(path: str, size: int) -> list[bytes]:
+    """Return the lines in the tail of a file that Ralph can do without, newest first."""
     try:
-        if not os.path.isfile(path):
-            return []
-        with open(path, "rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - size))
-            return file.readlines()[::-1]
+        return read_bytes(path, size).splitlines()[::-1]
     except OSError:
         return []
 
 
 def move(source: str, target: str) -> None:
     """Rename in one step. Windows refuses while another process has either file open."""
-    deadline = time.monotonic() + (3 if os.name == "nt" else 0)
+    since = time.time()
     while True:
         try:
             return os.replace(source, target)
-        except PermissionError:
-            if time.monotonic() >= deadline:
-                raise
-            time.sleep(0.02)
+        except OSError as error:
+            wait_if_busy(error, since)
 
 
 def write_text(path: str, text: str) -> None:
@@ -316,7 +302,7 @@ VALUE_OPTIONS = (*NUMBER_OPTIONS, "--max-duration", *TEXT_OPTIONS, "--prompt-fil
 SWITCHES = ("--unlimited", "--promise-case-insensitive")
 
 FLAG = r"[-\u2013\u2014]{1,3}[A-Za-z][A-Za-z0-9_-]*"  # editors turn -- into a long dash
-CODE = r"```[\s\S]*?```|`{1,2}[^`\n]+`{1,2}"
+TOKEN = r"```[\s\S]*?```|`{1,2}[^`\n]+`{1,2}|(?<!\S)" + FLAG  # code protects what is in it
 QUOTES = {'"': '"', "'": "'", "\u201c": "\u201d", "\u2018": "\u2019"}
 POSIX_CLASSES = {
     "alpha": r"[^\W\d_]", "alnum": r"[^\W_]", "digit": "[0-9]", "xdigit": "[0-9A-Fa-f]",
@@ -365,33 +351,36 @@ def set_option(options: Json, flag: str, value: str) -> None:
     """Check an option's value, and keep it under the name that a loop has for it."""
     name = flag.replace("--promise", "--completion-promise")[2:].replace("-", "_")
     if name == "completion_promise":
-        value = squeeze(value.strip().removeprefix("<promise>").removesuffix("</promise>"))
-    parsed: object = value
-    if not value.strip():
-        raise RalphError(f"{flag} needs a value. If it is part of the task, put it in `backticks`.")
-    if len(value) > MAX_VALUE:
-        raise RalphError(f"{flag} takes at most {MAX_VALUE} characters. Shorten its value.")
+        value = squeeze(re.sub("</?promise>", "", value))
+    if not 0 < len(value.strip()) <= MAX_VALUE:
+        raise RalphError(f"{flag} needs a value, of up to {MAX_VALUE} characters. {IF_PROSE}")
+    parsed: object = value.strip()
     if flag in NUMBER_OPTIONS:
         parsed = parse_number(flag, value)
     elif flag == "--max-duration":
         parsed = parse_duration(value)
     elif flag == "--completion-regex":
-        compile_ere(value)
+        parsed = compile_ere(value) and value
     if options.setdefault(name, parsed) != parsed:
-        raise RalphError(f"{flag} has two values. Drop one, or put it in `backticks`.")
+        raise RalphError(f"{flag} has two values. {IF_PROSE}")
 
 
 def within_edits(word: str, other: str, edits: int) -> bool:
     """Tell whether this many added, dropped or changed letters turn one word into the other."""
-    if abs(len(word) - len(other)) > edits or not edits:
+    if abs(len(word) - len(other)) > edits or not edits or word == other:
         return word == other
-    same = len(os.path.commonprefix([word, other]))
-    steps = ((same + 1, same + 1), (same + 1, same), (same, same + 1))
-    return any(within_edits(word[left:], other[right:], edits - 1) for left, right in steps)
+    if word[:1] == other[:1]:
+        return within_edits(word[1:], other[1:], edits)
+    shorter = ((word[1:], other[1:]), (word[1:], other), (word, other[1:]))
+    return any(within_edits(*pair, edits - 1) for pair in shorter)
 
 
-def recognise(word: str, known: tuple[str, ...]) -> str:
-    """Return the option that a word names, or nothing if it is prose. Refuse a near miss."""
+def recognise(word: str, at_edge: bool, first: bool) -> str:
+    """Return the option that a word names, or nothing if it is prose. Refuse a near miss.
+
+    In the middle of a sentence a switch is prose, and so is --resume after the first word.
+    """
+    known = VALUE_OPTIONS + SWITCHES * at_edge + ("--resume",) * (first and at_edge)
     flag = re.sub("^-?[\u2013\u2014]+-?", "--", word)
     if flag in known:
         return flag
@@ -402,22 +391,13 @@ def recognise(word: str, known: tuple[str, ...]) -> str:
         if related and (within_edits(flag, option, 2) or (flag[4:] and option.startswith(flag))):
             meant.append(option)
     if meant:
-        raise RalphError(
-            f"{word} is not an option. Did you mean {' or '.join(meant)}? "
-            "If it is part of the task, put it in `backticks`."
-        )
+        raise RalphError(f"{word} is not an option. Did you mean {' or '.join(meant)}? {IF_PROSE}")
     return ""
 
 
-def options_here(first: bool, at_edge: bool) -> tuple[str, ...]:
-    """Return the options that count at a place. In the middle of a sentence a switch is prose."""
-    return VALUE_OPTIONS + (SWITCHES if at_edge else ()) + (("--resume",) if first else ())
-
-
 def ends_prose(rest: str) -> bool:
-    """Tell whether the end of the line, or an option, comes next."""
-    ahead = re.match(r"[ \t]*(?:\n|$|[-\u2013\u2014]{1,2}([a-z-]+))", rest)
-    return ahead is not None and (not ahead[1] or "--" + ahead[1] in VALUE_OPTIONS + SWITCHES)
+    """Tell whether the end of the line, or something like an option, comes next."""
+    return bool(re.match(r"[ \t]*(\n|$|(--|[\u2013\u2014])(max|unli|prom|comp|stal))", rest))
 
 
 def take_value(text: str, start: int, flag: str) -> tuple[str, int]:
@@ -432,7 +412,6 @@ def take_value(text: str, start: int, flag: str) -> tuple[str, int]:
         return quoted[1], quoted.end()
     rest = text[word.end() : word.end() + 200]
     if flag in TEXT_OPTIONS and not ends_prose(rest) and rest.lstrip()[:1] not in QUOTES:
-        recognise(rest.split()[0] if rest.strip() else "", VALUE_OPTIONS + SWITCHES)
         raise RalphError(f"It is unclear where the value of {flag} ends. Put it in quotes.")
     return word[1], word.end()
 
@@ -453,7 +432,7 @@ def take_options(text: str, start: int, options: Json) -> int:
     while word := re.compile(rf"[ \t]*({FLAG})").match(text, end):
         follows = text[word.end() : word.end() + 200]
         at_edge = not follows[:1].strip() and (end > start or not start or ends_prose(follows))
-        flag = recognise(word[1], options_here(end == 0 and at_edge, at_edge))
+        flag = recognise(word[1], at_edge, first=not end)
         if not flag:
             break
         if flag in VALUE_OPTIONS:
@@ -467,13 +446,7 @@ def take_options(text: str, start: int, options: Json) -> int:
 def check_size(text: str, slack: int = 0) -> None:
     """Refuse a prompt that is past the limit."""
     if len(text.encode("utf-8", "replace")) > MAX_PROMPT_BYTES + slack:
-        raise RalphError("The prompt is over 1 MB. Shorten it, and let it name files to read.")
-
-
-def skip(pattern: str, text: str, start: int) -> int:
-    """Return the place after what the pattern matches at `start`."""
-    match = re.compile(pattern).match(text, start)
-    return match.end() if match else start
+        raise RalphError(TOO_LONG)
 
 
 def parse_text(text: str) -> tuple[str, Json]:
@@ -481,47 +454,50 @@ def parse_text(text: str) -> tuple[str, Json]:
     check_size(text, slack=5 * MAX_VALUE)
     text = text.replace("\r\n", "\n").strip()
     options: Json = {}
-    kept = 0
-    while (end := take_options(text, kept, options)) > kept:
-        kept = skip(r"\s*", text, end)
-    quoted = text[kept : end_of_quote(text, kept)]
-    pieces, place = [], kept + len(quoted)
-    while found := re.compile(rf"{CODE}|(?<!\S)({FLAG})").search(text, place):
-        place = found.end()
-        if found[1] and (end := take_options(text, found.start(), options)) > found.start():
-            before = text[kept : found.start()].rstrip(" \t")
-            starts_line = not before or before.endswith("\n")
-            pieces.append(before)
-            kept = place = skip(r"[ \t]*\n?", text, end) if starts_line else end
+    pieces: list[str] = []
+    kept, place, quoted = 0, 0, None
+    while found := re.compile(r"\S" if quoted is None else TOKEN).search(text, place):
+        start = found.start()
+        if (end := take_options(text, start, options)) > start:
+            pieces.append(text[kept:start].rstrip(" \t"))
+            blank = re.compile(r"[ \t]*\n?").match(text, end)
+            starts_line = pieces[-1][-1:] in "\n"
+            kept = place = blank.end() if blank and starts_line else end
+        elif quoted is None:  # the first prose: if it is in quotes, they protect it
+            place = end_of_quote(text, start)
+            quoted = text[start:place]
+        else:
+            place = found.end()
     prompt = ("".join(pieces) + text[kept:]).strip()
     return (prompt[1:-1].strip() if prompt == quoted else prompt), options
 
 
 def parse_words(words: list[str]) -> tuple[str, Json]:
-    """Split a shell's words into the prompt and the options. After `--`, all is prompt."""
+    """Split a shell's words into the prompt and the options."""
     options: Json = {}
-    prose, rest, after_prose = [], words[::-1], False
-    while rest and (word := rest.pop()) != "--":
-        name, equals, value = word.partition("=")
-        at_edge = not equals and (not after_prose or not rest or ends_prose(rest[-1]))
-        known = options_here(len(rest) == len(words) - 1, at_edge)
-        flag = recognise(name, known) if re.fullmatch(FLAG, name) else ""
+    prose, rest, flag = [], list(words), "start"
+    while rest:
+        name, equals, value = (word := rest.pop(0)).partition("=")
+        at_edge = not equals and bool(flag or ends_prose("".join(rest[:1])))
+        flag = recognise(name, at_edge, flag == "start") if re.fullmatch(FLAG, name) else ""
         if flag in VALUE_OPTIONS:
-            if not equals and rest and not re.match(r"--[a-z]\S*$", rest[-1]):
-                value = rest.pop()
-            set_option(options, flag, value)
+            has_next = rest and not equals and not re.fullmatch(r"--[a-z]\S*", rest[0])
+            set_option(options, flag, rest.pop(0) if has_next else value)
         elif flag:
             options[flag[2:].replace("-", "_")] = True
         else:
             prose.append(word)
-        after_prose = not flag
-    return " ".join(prose + rest[::-1]).replace("\r\n", "\n").strip(), options
+    return " ".join(prose).replace("\r\n", "\n").strip(), options
 
 
 def read_prompt_file(path: str) -> tuple[str, Json]:
     """Read the prompt and the options in a file."""
-    text = read_text(path, limit=3 * MAX_PROMPT_BYTES)
-    if os.path.basename(path) == ARGUMENTS_FILE:
+    if not os.path.isfile(path):
+        raise RalphError(f"{path} is not a file. Check the path after --prompt-file.")
+    if os.path.getsize(path) > 3 * MAX_PROMPT_BYTES:  # too long in any encoding
+        raise RalphError(TOO_LONG)
+    text = read_text(path)
+    if path.endswith(ARGUMENTS_FILE):
         os.remove(path)
     return parse_text(text)
 
@@ -558,14 +534,12 @@ def claims(message: str, tag: str) -> list[str]:
     if f"</{tag}>" not in message:
         return []
     message = re.sub(FENCE, "-", message.replace("\r\n", "\n"))
-    marks = list(re.finditer(f"<(/?){tag}>", message))
     found = []
-    for opening, closing in zip(marks, marks[1:]):
-        if not opening[1] and closing[1]:
-            before = message[max(0, opening.start() - 300) : opening.start()]
-            if not is_mention(before, message[closing.end() : closing.end() + 100]):
-                found.append(squeeze(message[opening.end() : closing.start()]))
-    return [text for text in found if text]
+    for match in re.finditer(f"(?s)<{tag}>((?:(?!<{tag}>).)*?)</{tag}>", message):
+        start, end = match.span()
+        if not is_mention(message[max(0, start - 300) : start], message[end : end + 100]):
+            found.append(squeeze(match[1]))
+    return list(filter(None, found))
 
 
 # ==================================================================================================
@@ -601,11 +575,10 @@ class Loop(Record):
     resumed_at: float = 0.0  # or started: the time limit runs from here
     iteration_at: float = 0.0
     updated_at: float = 0.0
-    earlier_seconds: float = 0.0  # spent before the latest resume
+    seconds: float = 0.0  # spent live
 
     # Whose turn it is.
     owner: str = ""  # the copy of this script that drives the loop
-    request: str = ""  # a digest of the command that started or resumed it
     turn: str = ""  # the host's name for the prompt that the loop answers
     followups: int = 0  # the fewest that the host can report at the next turn's end
     watched: bool = False  # whether prompt or tool events arrive at all
@@ -627,13 +600,14 @@ class Loop(Record):
     # The iterations so far.
     idle: int = 0
     silent: int = 0
-    reflogs: dict[str, str] = {}  # a digest of the newest line seen in each
+    reflog_mark: str = ""  # a digest of the newest entry seen
     commits: int = 0
     recent_commits: list[str] = []
     files: list[str] = []
     history: list[str] = []
 
-    path = ""  # of the file that it was read from
+    path = ""  # of its state file
+    old_path = ""  # of the older tool's file that it comes from
 
     @property
     def live(self) -> bool:
@@ -646,33 +620,33 @@ class Loop(Record):
         later = [f"Later instruction from the user: {text}" for text in self.instructions]
         return "\n\n".join([self.task, *later])
 
-    @property
-    def seconds(self) -> float:
-        """How long it has worked."""
-        return self.earlier_seconds + self.updated_at - self.resumed_at
+    def touch(self) -> None:
+        """Note that it is active now."""
+        self.seconds += max(0.0, time.time() - self.updated_at)
+        self.updated_at = time.time()
+
+
+FIELDS = Loop.__annotations__
 
 
 def fits(value: object, default: object) -> bool:
     """Tell whether a value from a state file is of its field's kind."""
-    if isinstance(value, (list, dict)):
-        members = value.values() if isinstance(value, dict) else value
-        return type(value) is type(default) and all(isinstance(item, str) for item in members)
-    if isinstance(value, (int, float)) and not isinstance(value, bool):
+    if isinstance(value, list):
+        return default == [] and all(isinstance(item, str) for item in value)
+    if isinstance(value, (int, float)):
         return type(default) in (type(value), float) and 0 <= value < 1e10
     return type(value) is type(default)
 
 
 def load_loop(path: str) -> Loop | None:
     """Read a state file, if there is one. A missing field is damage: it may have been a limit."""
-    try:
-        with open(path, "rb") as file:
-            state = parse_object(decode(file.read(), "replace")) or {}
-    except (FileNotFoundError, NotADirectoryError):
+    state = parse_object(decode(read_bytes(path)))
+    if not state and not os.path.exists(path):
         return None
     if number_at(state, "version") > FORMAT:
         raise RalphError(f"{path} was written by a newer ralph.py. Update this copy.")
-    loop = Loop(path=path, **{name: state.get(name) for name in Loop.__annotations__})
-    whole = all(fits(getattr(loop, name), getattr(Loop, name)) for name in Loop.__annotations__)
+    loop = Loop(path=path, **{name: dig(state, name) for name in FIELDS})
+    whole = all(fits(getattr(loop, name), getattr(Loop, name)) for name in FIELDS)
     if not (whole and loop.id.isalnum() and loop.status in LIVE + ENDED):
         raise RalphError(f"{path} is damaged. Repair or delete it, or start a new loop.")
     if loop.live and not loop.conversation and time.time() - loop.resumed_at > CLAIM_SECONDS:
@@ -707,53 +681,47 @@ class Store:
 
     def __enter__(self) -> None:
         os.makedirs(self.folder, exist_ok=True)
-        deadline = time.monotonic() + LOCK_SECONDS
-        while True:
+        since, self.lock = time.time(), -1
+        while self.lock < 0:
             try:
-                self.lock = try_lock(os.path.join(self.folder, "lock"))
-                break
+                self.lock = try_lock(self.file("lock"))
             except OSError as error:
-                held = os.name == "nt" or isinstance(error, BlockingIOError)
-                if not held or time.monotonic() > deadline:
-                    raise RalphError(f"Cannot lock {self.folder} ({error}). Try again.") from None
-                time.sleep(0.005)
-        if not os.path.exists(ignore := os.path.join(self.folder, ".gitignore")):
-            write_text(ignore, "*\n")
+                wait_if_busy(error, since)
+        if not os.path.exists(self.file(".gitignore")):
+            write_text(self.file(".gitignore"), "*\n")
 
     def __exit__(self, *error: object) -> None:
         os.close(self.lock)
 
-    def slot(self, host: str, conversation: str) -> str:
-        """Return the path of a conversation's loop, or of the loop that waits for one."""
-        name = digest(f"{host} {conversation}") if conversation else "unclaimed"
-        return os.path.join(self.folder, f"slot-{name}.json")
+    def file(self, name: str) -> str:
+        """Return the path of a file in the store."""
+        return os.path.join(self.folder, name)
 
-    def occupant(self, host: str, conversation: str) -> Loop | None:
+    def slot(self, host: str = "", conversation: str = "") -> str:
+        """Return the path of a conversation's loop, or of the loop that waits for one."""
+        return self.file(f"slot-{digest(host + conversation) if conversation else 'free'}.json")
+
+    def occupant(self, host: str = "", conversation: str = "") -> Loop | None:
         """Return the loop in a slot, unless there is none that can be read."""
         try:
             return load_loop(self.slot(host, conversation))
         except RalphError:
             return None
 
-    def side_file(self, loop: Loop, suffix: str) -> str:
-        """Return the path of a file named after a loop."""
-        return os.path.join(self.folder, loop.id + suffix)
-
     def loops(self) -> tuple[list[Loop], list[str]]:
         """Return every loop, live first and then newest first, and the faults of unread files."""
         loops, faults = [], []
         for name in sorted(os.listdir(self.folder)) if os.path.isdir(self.folder) else []:
             try:
-                if name.endswith(".json") and (loop := load_loop(os.path.join(self.folder, name))):
+                if name.endswith(".json") and (loop := load_loop(self.file(name))):
                     loops.append(loop)
             except (RalphError, OSError) as error:
                 faults.append(str(error))
         return sorted(loops, key=lambda loop: (not loop.live, -loop.resumed_at)), faults
 
-    def save(self, loop: Loop, active: bool = True) -> None:
-        """Write a loop's state, as a sign of its activity or only as bookkeeping."""
-        loop.updated_at = time.time() if active else loop.updated_at
-        state = {name: getattr(loop, name) for name in Loop.__annotations__}
+    def save(self, loop: Loop) -> None:
+        """Write a loop's state."""
+        state = {name: getattr(loop, name) for name in FIELDS}
         write_text(loop.path, json.dumps({"version": FORMAT, **state}) + "\n")
 
     def seat(self, loop: Loop) -> None:
@@ -762,7 +730,7 @@ class Store:
         if loop.path == slot:
             return
         if earlier := self.occupant(loop.host, loop.conversation):
-            move(slot, self.side_file(earlier, ".json"))
+            move(slot, self.file(earlier.id + ".json"))
         elif os.path.exists(slot):
             move(slot, f"{slot}.{loop.id}.unread")
         if loop.path:
@@ -770,34 +738,26 @@ class Store:
         loop.path = slot
 
     def prune(self) -> None:
-        """Delete all but the loops that ended last. Housekeeping never fails a hook."""
-        ended = [loop for loop in self.loops()[0] if not loop.live]
-        for loop in sorted(ended, key=lambda loop: -loop.updated_at)[KEPT_LOOPS:]:
-            for path in (loop.path, self.side_file(loop, ".md"), self.side_file(loop, ".old")):
-                try:
-                    os.remove(path)
-                except OSError:
-                    continue
+        """Delete all but the loops that ended last, with the files named after them."""
+        ended = sorted(
+            (one.updated_at, one.id, one.path) for one in self.loops()[0] if not one.live
+        )
+        for _, name, state in ended[:-KEPT_LOOPS]:
+            for path in filter(
+                os.path.exists, (state, self.file(name + ".md"), self.file(name + ".old"))
+            ):
+                os.remove(path)
 
     def log(self, event: str, loop: Loop, **details: object) -> None:
         """Add a line to the user's log, if there is one. A failure to log never ends a loop."""
         if name := os.environ.get("RALPH_LOG_FILE"):
-            entry = {"event": event, "iteration": loop.iteration, "id": loop.id, **details}
-            line = json.dumps({"time": timestamp(time.time()), **entry}) + "\n"
+            details.update(iteration=loop.iteration, id=loop.id, time=timestamp(time.time()))
             try:
-                path = resolve(self.root, name)
-                os.makedirs(os.path.dirname(path), exist_ok=True)
-                flags = os.O_CREAT | os.O_WRONLY | os.O_APPEND | getattr(os, "O_NONBLOCK", 0)
-                with open(os.open(path, flags, 0o666), "w", encoding="ascii") as file:
-                    file.write(line)
+                os.makedirs(os.path.dirname(path := resolve(self.root, name)), exist_ok=True)
+                with open(path, "a", encoding="ascii") as file:
+                    file.write(json.dumps({"event": event, **details}) + "\n")
             except OSError:
                 return
-
-
-def upward(folder: str) -> list[str]:
-    """Return a folder and those above it."""
-    parent = os.path.dirname(folder)
-    return [folder] + (upward(parent) if parent != folder else [])
 
 
 def nearest(folder: str, *names: str) -> str:
@@ -806,28 +766,27 @@ def nearest(folder: str, *names: str) -> str:
     return next(holders, folder)
 
 
-def git_folder(worktree: str) -> str:
-    """Return where git keeps a worktree's HEAD. In a linked worktree, `.git` points there."""
-    lines = read_tail(os.path.join(worktree, ".git"), 4096)
-    pointer = decode(lines[-1], "replace").removeprefix("gitdir:").strip() if lines else ".git"
-    return resolve(worktree, pointer)
+def git_folder(folder: str) -> str:
+    """Return where git keeps the HEAD of a folder's worktree. A `.git` file points there."""
+    worktree = nearest(folder, ".git")
+    pointer = decode(read_bytes(worktree + "/.git")).removeprefix("gitdir:").strip()
+    return resolve(worktree, pointer or ".git")
 
 
 def main_worktree(folder: str) -> str:
     """Return the top of the checkout that a folder belongs to, from any of its worktrees."""
-    worktree = nearest(folder, ".git")
-    linked = os.path.dirname(git_folder(worktree))
-    return resolve(linked, "../..") if os.path.basename(linked) == "worktrees" else worktree
+    above = os.path.dirname(git_folder(folder))
+    return resolve(above, "../..") if above.endswith(os.sep + "worktrees") else above
 
 
 def find_store(folders: list[str], host: str, conversation: str) -> Store:
     """Return the store that has a conversation's loop, wherever its agent has gone since."""
-    starts = folders + [main_worktree(folder) for folder in folders]
-    for store in (Store(up) for start in starts for up in upward(start)):
-        if conversation and os.path.exists(store.slot(host, conversation)):
-            return store
+    for start in (*folders, *map(main_worktree, folders)) if conversation else ():
+        for store in map(Store, upward(start)):
+            if os.path.exists(store.slot(host, conversation)):
+                return store
     stores = [Store(nearest(folder, STATE_FOLDER, ".git")) for folder in folders]
-    return next((store for store in stores if os.path.exists(store.slot("", ""))), stores[0])
+    return max(stores, key=lambda store: os.path.exists(store.slot()))
 
 
 # ==================================================================================================
@@ -849,7 +808,7 @@ class Event(Record):
     # A prompt.
     command = ""  # loop, status, cancel or help
     automatic = False  # a wake-up, a re-feed or the host's own continuation
-    queued = False  # whether this host delivers text in the middle of a turn
+    may_be_queued = False  # whether its host delivers text in the middle of a turn
 
     # An action.
     shell = ""
@@ -865,52 +824,41 @@ class Event(Record):
     transcript = ""
     message_id = ""  # set if the message comes as an event of its own
     pile: str | None = None  # all that the agent has said since the user's last message
-    silent = False
 
 
-def split_cd(command: str) -> tuple[str, str]:
-    """Split a shell command into the folder of a leading `cd` and the rest, less a `2>&1`."""
-    command = command.strip().removesuffix(" 2>&1").rstrip()
-    cd = re.match(r"""cd +(?:"([^"]+)"|'([^']+)'|((?:\\ |[^\s;&|])+)) *(?:&&|;|\n)\s*""", command)
-    if not cd:
-        return "", command
-    return cd[1] or cd[2] or cd[3].replace("\\ ", " "), command[cd.end() :]
+LEADING_CD = r"(?:cd +([^;&|\n]+)(?:&&|;|\n)\s*)?"
+SPOILERS = {
+    "||": "had `|| true` or the like after it, which hides its result",
+    "|": "ran in a pipe, which hides its result",
+    "&&": "was not run exactly and by itself",
+    "&": "was sent to the background",
+    "": "was not run exactly and by itself",
+}
 
 
 def ran_in_project(root: str, loop: Loop, cwd: str, cd: str) -> bool:
-    """Tell whether the check ran at the top of the project, or of one of its worktrees."""
-    place, started = resolve(cwd, cd), resolve(root, loop.folder)
-    top = nearest(place, ".git")
-    homes = [root, started]
+    """Tell whether the check ran where the loop started, or at the top of one of its worktrees."""
+    place, homes = resolve(cwd, cd), [root, resolve(root, loop.folder)]
     if main_worktree(place) == main_worktree(root):
-        homes.append(resolve(top, inside(nearest(started, ".git"), started)))
-    # Claude reports the folder after the command, so a relative `cd` is sure only from the top,
-    # and a check with a `cd` of its own can only be placed somewhere in the project.
-    if re.search(r"(?:^|[;&] *)cd ", loop.completion_check):
+        homes.append(nearest(place, ".git"))
+    # Claude reports the folder after the command. So a check with a `cd` of its own can only be
+    # placed somewhere in the project, and a relative `cd` before a check is sure only from the top.
+    if re.search(r"\bcd ", loop.completion_check):
         return any(inside(home, place) for home in homes)
     return place in homes and (cwd in homes or resolve(os.sep, cd) == place)
 
 
 def judge_check(root: str, loop: Loop, event: Event) -> str:
     """Return the state of the check after an action: "passed", or why not."""
-    check = loop.completion_check.strip().removesuffix(" 2>&1")
-    cd, command = split_cd(event.shell)
-    if split_cd(event.shell) == split_cd(check):
-        cd, command = "", check
-    if command != check:
-        if check not in command:
-            return "was followed by another action" if loop.check == "passed" else loop.check
-        extra = command.partition(check)[2].replace("2>&1", "").strip()
-        if extra == "&":
-            return "was sent to the background"
-        if "||" in extra:
-            return f"had `{brief(extra, 30)}` after it, which hides its result"
-        if "|" in extra:
-            return "ran in a pipe, which hides its result"
-        return f"was not run exactly and by itself, but as `{brief(command, 60)}`"
+    before, check, after = event.shell.strip().rpartition(loop.completion_check)
+    if not check:
+        return "was followed by another action" if loop.check == "passed" else loop.check
+    cd, after = re.fullmatch(LEADING_CD, before), after.replace(" 2>&1", "")
+    if after or not cd:
+        return next(why for sign, why in SPOILERS.items() if sign in after)
     if event.failure:
         return event.failure
-    if not ran_in_project(root, loop, event.cwd, cd):
+    if not ran_in_project(root, loop, event.cwd, (cd[1] or "").strip("\"' ").replace("\\ ", " ")):
         return "ran in another folder than the project's"
     began = time.time() - event.seconds if event.seconds >= 0 else loop.check_began_at
     return "ran in parallel with another action" if 0 < began < loop.acted_at else "passed"
@@ -926,26 +874,28 @@ def record_action(root: str, loop: Loop, event: Event) -> None:
         loop.edited = list(dict.fromkeys([*loop.edited, name]))[:KEPT_FILES]
         loop.files = list(dict.fromkeys([*loop.files, name]))[:KEPT_FILES]
     loop.actions, loop.acted_at = loop.actions + 1, time.time()
+    loop.message_id = ""  # what was said before an action is not the last message
 
 
-REFLOG_LINE = r"\w+ (\w{7})\w* [^\t]* (\d{1,12}) [-+]\d+\t(.*)"
-COMMIT = r"(?:commit[^:]*|cherry-pick|revert|am): (.*)|merge [^:]*: (Merge made.*)"
+COMMIT_ENTRY = (
+    r"\w+ (\w{7})[^\t]* (\d{1,12}) [-+]\d+\t"
+    r"(?:commit[^:]*|cherry-pick|revert|am|merge [^:]*(?=: Merge made)): (.*)"
+)
 
 
 def read_commits(loop: Loop) -> list[str]:
     """Return the commits in the worktree's reflog since the last look, and mark the place."""
-    path = os.path.join(git_folder(nearest(loop.cwd, ".git")), "logs", "HEAD")
-    lines, mark = read_tail(path, 1 << 17), loop.reflogs.get(path)
-    loop.reflogs = {**loop.reflogs, path: digest(repr(lines[0])) if lines else ""}
-    new = next((place for place, line in enumerate(lines) if digest(repr(line)) == mark), None)
-    # With no mark to find (another worktree, an expired reflog), the entries' times must do.
-    since = int(loop.iteration_at) if new is None and mark != "" else 0
-    commits = []
-    for line in reversed(lines[:new]):
-        entry = re.match(REFLOG_LINE, decode(line, "replace"))
-        if entry and int(entry[2]) >= since and (subject := re.match(COMMIT, entry[3])):
-            commits.append(f"{entry[1]} {brief(subject[1] or subject[2] or '')}")
-    return commits
+    path, mark = git_folder(loop.cwd) + "/logs/HEAD", loop.reflog_mark
+    lines = [*last_lines(path, 1 << 17), b""]
+    loop.reflog_mark, commits, since = digest(path + decode(lines[0])), [], 0
+    for line in map(decode, lines):
+        if digest(path + line) == mark:
+            break
+        if entry := re.match(COMMIT_ENTRY, line):
+            commits.append((int(entry[2]), f"{entry[1]} {brief(entry[3])}"))
+    else:  # With no mark (another worktree, an expired reflog), the entries' times must do.
+        since = int(loop.iteration_at)
+    return [text for at, text in commits[::-1] if at >= since and text not in loop.recent_commits]
 
 
 def record_commits(loop: Loop) -> None:
@@ -958,32 +908,35 @@ def record_commits(loop: Loop) -> None:
 
 def read_transcript(path: str) -> str:
     """Return the agent's last text since the user's, from the tail of a JSONL transcript."""
-    for size in (1 << 15, 1 << 19, 1 << 22):
-        for line in read_tail(path, size):
-            entry = parse_object(decode(line, "replace"))
-            content = dig(entry, "message", "content") or dig(entry, "content")
-            blocks = content if isinstance(content, list) else [{"text": content}]
-            texts = [text_at(block, "text") for block in blocks if not dig(block, "thought")]
-            text = next((text for text in reversed(texts) if text.strip()), "")
-            speaker = dig(entry, "type") or dig(entry, "message", "role") or dig(entry, "role")
+    for size in (1 << 15, 1 << 21):
+        for entry in map(parse_object, map(decode, last_lines(path, size))):
+            message = dig(entry, "message") or entry
+            speaker = dig(entry, "type") or dig(message, "role") or dig(entry, "role")
+            blocks = [text_at(block, "text") for block in list_at(message, "content")]
+            texts = list(filter(str.strip, [text_at(message, "content"), *blocks]))
             if (
-                text
+                texts
                 and speaker in ("user", "assistant", "gemini")
                 and not dig(entry, "isSidechain")
             ):
-                return "" if speaker == "user" else text
+                return "" if speaker == "user" else texts[-1]
     return ""
 
 
-def record_message(loop: Loop, event: Event) -> None:
-    """Settle the agent's last message of this turn, for the hosts that make it hard."""
+def record_turn(loop: Loop, event: Event) -> None:
+    """Take stock at a turn's end: settle its last message, and count its commits or idleness."""
+    silent = False
     if event.message_id and event.message_id == loop.message_id:
         event.text = loop.message
     if event.pile is not None:
         piled = digest(event.pile[: loop.heard]) == loop.heard_digest
         fresh = event.pile[loop.heard :] if piled else event.pile
-        event.text, event.silent = event.text or fresh, not fresh.strip()
+        event.text, silent = event.text or fresh, not fresh.strip()
         loop.heard, loop.heard_digest = len(event.pile), digest(event.pile)
+    loop.cwd = event.cwd
+    record_commits(loop)
+    loop.idle = 0 if loop.actions or loop.new_commits else loop.idle + 1
+    loop.silent = loop.silent + 1 if loop.idle and silent else 0
 
 
 # ==================================================================================================
@@ -1065,451 +1018,362 @@ def objection(loop: Loop, message: str) -> str:
 
 
 # ==================================================================================================
-# Wording: what the agent and the user are told
+# Hosts: each is its command files, a reader for its quirks, and one entry in HOSTS
 # ==================================================================================================
 
-
-def position(loop: Loop) -> str:
-    """Say "3 of 20"."""
-    return f"{loop.iteration} of {loop.max_iterations or 'unlimited'}"
-
-
-def finishing_rule(loop: Loop) -> str:
-    """Tell the agent how the loop ends."""
-    tags = [f"<promise>{loop.completion_promise}</promise>"] if loop.completion_promise else []
-    if loop.completion_regex:
-        tags.append(f"<promise>text that matches /{loop.completion_regex}/</promise>")
-    rules = [PROMISE_RULE.format(tag=" or ".join(tags)) if tags else NO_PROMISE_RULE]
-    if loop.completion_check:
-        rules.append(CHECK_RULE.format(check=loop.completion_check))
-    return "\n".join(rules)
-
-
-def advice(loop: Loop, event: Event) -> list[str]:
-    """Tell the agent what it may have forgotten, and what applies after this turn."""
-    lines = []
-    if loop.recent_commits:
-        lines.append("Recent commits: " + "; ".join(loop.recent_commits[-5:]))
-    if loop.edited:
-        lines.append("Edited in the last iteration: " + listing(loop.edited, 10))
-    if refused := objection(loop, event.text):
-        lines.append(f"Your promise was not accepted: {refused}.")
-    if refused or (loop.idle and loop.watched):
-        lines.append(BLOCKED_HINT)
-    if event.background:
-        lines.append(WAITING_HINT)
-    return lines
+SIGNATURE = "# Written by ralph.py. Delete this line to keep your edits."
+DESCRIPTIONS = {
+    "loop": "Start a Ralph loop, which repeats a task until it is done",
+    "status": "Show the running Ralph loops and how the latest one ended",
+    "cancel": "Cancel this conversation's Ralph loop",
+    "help": "Show the options of a Ralph loop",
+}
+LOOP_TEXT = """\
+The user is starting a Ralph loop: each time you stop, you are given the same task again. Work on \
+the task now. Options such as --max-iterations are for the loop, not for you. If the loop has a \
+promise, then once the task is completely done, and never before, end your last message with \
+<promise>THE PROMISE</promise> on a line of its own."""
+UNANSWERED_TEXT = """\
+Ralph's prompt hook answers this command before it reaches you, so the hooks may not be loaded. \
+Tell the user so, and that `python ralph.py {mode}` does the same from a terminal."""
+FRONT_MATTER = "---\n{signature}\nname: {name}\ndescription: {description}\n"
 
 
-def briefing(loop: Loop, task: str, notes: list[str]) -> str:
-    """Put together all that the agent needs for an iteration, even with no other context."""
-    parts = [f"{REFEED_MARK} {position(loop)}]", task, "\n".join([*notes, finishing_rule(loop)])]
-    return "\n\n".join(part for part in parts if part)
+class Host(Record):
+    """All that differs between hosts."""
+
+    name = ""
+    default_cap = 50
+    old_state = ""  # the state file of the tool that Ralph replaces there
+    shell_variable = ""  # set in its agent's shell
+    conversation_variable = ""
+
+    # Payloads in, and replies out: for each field of a Reply, the JSON that carries it.
+    marker = ""  # a key that sets its payloads apart, where an event's name does not
+    events: dict[str, str] = {}  # the kind of each
+    shell_tools = edit_tools = mcp_tools = ""  # patterns
+    prompt_replies: dict[str, str] = {}
+    other_replies: dict[str, str] = {}
+
+    # Its commands, and their files beside the settings.
+    commands = {
+        "loop": "ralph-loop", "status": "ralph-status", "cancel": "cancel-ralph",
+        "help": "ralph-help",
+    }  # fmt: skip
+    command_path = loop_file = other_file = ""
+
+    # Its settings.
+    settings = ""
+    required: Json = {}  # what that file needs besides hooks
+    handler: Json = {}  # what a handler needs besides its command
+    stop_entry: Json = {}
+    nested = True  # whether an event's entry holds a list of handlers, or is one
+    script = "ralph.py"  # a project's copy, as a hook command finds it
+    guard = ""  # ends a hook command, so that a missing script is not taken for a decision
+
+    def read(self, payload: Json, event: Event) -> None:
+        """Fill in what only this host's payloads tell. Each entry brings its own."""
+
+    @property
+    def tools(self) -> str:
+        """The pattern for the tools whose calls are actions."""
+        return f"^({self.shell_tools}|{self.edit_tools}|{self.mcp_tools})$"
 
 
-def terms(loop: Loop) -> list[str]:
-    """Say what ends a loop, as Ralph understood it."""
-    goals = [f"<promise>{loop.completion_promise}</promise>"] if loop.completion_promise else []
-    goals += [f"a promise matching /{loop.completion_regex}/"] if loop.completion_regex else []
-    goal = " or ".join(goals) or "never: there is no promise, so it runs until a limit"
-    goal += " (in any case)" if loop.promise_case_insensitive else ""
-    goal += f", after `{loop.completion_check}` passes" if loop.completion_check else ""
-    limits = [count(loop.max_iterations, "iteration") if loop.max_iterations else "unlimited turns"]
-    limits += [duration(loop.max_duration)] if loop.max_duration else []
-    limits += [f"{loop.stall_limit} idle in a row"] if loop.stall_limit else []
-    return [f"Done:    {goal}", f"Limits:  {', '.join(limits)}"]
+HOSTS: dict[str, Host] = {}
+
+# --- Claude Code ----------------------------------------------------------------------------------
+
+CLAUDE_LOOP_FILE = """\
+disable-model-invocation: true
+argument-hint: "PROMPT [--max-iterations N] [--completion-promise TEXT]"
+---
+
+{loop_text}
+
+A hook has normally announced the loop, in a note that starts "[Ralph loop iteration". Only if \
+there is no such note for this command:
+
+1. Write the command's arguments, exactly as typed, to `.claude/.ralph-args.txt`.
+2. Run `{run} setup --prompt-file .claude/.ralph-args.txt` and follow what it prints.
+3. Warn the user that Ralph's hooks may not be loaded, and that without them nothing repeats.
+"""
+CLAUDE_OTHER_FILE = """\
+disable-model-invocation: true
+allowed-tools: {allowed}
+---
+
+Show the user this output as it is, and do nothing else.
+
+!`{call}`
+"""
+UNFINISHED = (None, "running", "pending")
+CLAUDE_WAKE_UPS = ("<task-notification>", "Your claude.ai usage limit has reset")
+PASTE_MARKS = r'^<pasted_content id="\w+">\s*|\n?</pasted_content id="\w+">'
 
 
-def achievements(loop: Loop) -> str:
-    """Say how long a loop worked and what it changed."""
-    files = count(len(loop.files), "file") + (" or more" if len(loop.files) == KEPT_FILES else "")
-    return f"{duration(loop.seconds)}, {count(loop.commits, 'commit')}, {files} edited"
+def claude_failure(result: object, error: str) -> str:
+    """Say why a tool call did not succeed. Claude reports some of those as successes."""
+    if dig(result, "timedOutAfterMs") or "timed out" in error:
+        return "timed out"
+    if dig(result, "backgroundTaskId"):
+        return "was sent to the background"
+    if dig(result, "interrupted") or error in ("Exit code 130", "Exit code 137", "Exit code 143"):
+        return "was interrupted by a signal"
+    error = error or text_at(result, "returnCodeInterpretation")
+    return error and f"failed ({brief(error)})"
 
 
-def history_line(loop: Loop, message: str) -> str:
-    """Say on one line what the iteration under way has done."""
-    deeds = [count(loop.actions, "action")] if loop.watched else []
-    deeds += [count(loop.new_commits, "commit")] if loop.new_commits else []
-    deeds += [f"edited {listing(loop.edited, 2)}"] if loop.edited else []
-    if refused := objection(loop, message):
-        deeds.append(f"promise refused: {refused}")
+def read_claude(payload: Json, event: Event) -> None:
+    """Read Claude Code's quirks."""
+    error, message = text_at(payload, "error"), text_at(payload, "last_assistant_message")
+    failed = text_at(payload, "hook_event_name").endswith("Failure")
+    event.turn = text_at(payload, "prompt_id")
+    event.folders = [os.environ.get("CLAUDE_PROJECT_DIR", ""), *event.folders]
+    if event.kind == "prompt":
+        event.automatic, event.may_be_queued = event.text.startswith(CLAUDE_WAKE_UPS), True
+        if event.text.startswith("<pasted_content"):
+            event.text = re.sub(PASTE_MARKS, "", event.text)
+    elif event.kind == "action":
+        error = (error.partition("\n")[0] or "no cause given") if failed else ""
+        event.failure = claude_failure(payload.get("tool_response"), error)
+        event.seconds = number_at(payload, "duration_ms") / 1000
+    elif failed:
+        event.failure, event.usage_limit = f"{error} {message}", error == "rate_limit"
     else:
-        deeds += [f"check {loop.check}"] if loop.check else []
-        deeds += [f'"{brief(message, 50)}"'] if message.strip() else []
-    return f"{loop.iteration:>4} {duration(time.time() - loop.iteration_at):>6}  {', '.join(deeds)}"
+        event.text, event.transcript = message, text_at(payload, "transcript_path")
+        tasks = list_at(payload, "background_tasks")
+        event.background = [text_at(t, "type") for t in tasks if dig(t, "status") in UNFINISHED]
 
 
-def resume_command(loop: Loop, command: str) -> str:
-    """Return what to type to resume a loop, with a higher cap if its own is used up."""
-    higher = f" --max-iterations {loop.iteration * 2}" if cap_used_up(loop) else ""
-    return f"{command} --resume{higher}"
+# fmt: off
+HOSTS["claude"] = Host(
+    name="claude", read=read_claude, old_state=".claude/ralph-loop.local.md",
+    shell_variable="CLAUDE_CODE_SESSION_ID", conversation_variable="CLAUDE_CODE_SESSION_ID",
+    events={
+        "UserPromptSubmit": "prompt", "PostToolUse": "action", "PostToolUseFailure": "action",
+        "Stop": "stop", "StopFailure": "stop", "SessionEnd": "close",
+    },
+    shell_tools="Bash|PowerShell", edit_tools="Edit|MultiEdit|Write|NotebookEdit",
+    mcp_tools="mcp__.*",
+    prompt_replies={
+        "notice": '"systemMessage": @',
+        "context": '"hookSpecificOutput": '
+                   '{"hookEventName": "UserPromptSubmit", "additionalContext": @}',
+        "block": '"decision": "block", "reason": @, "hookSpecificOutput": '
+                 '{"hookEventName": "UserPromptSubmit", "suppressOriginalPrompt": true}',
+    },
+    other_replies={"notice": '"systemMessage": @', "block": '"decision": "block", "reason": @'},
+    command_path="commands/{}.md",
+    loop_file=FRONT_MATTER + CLAUDE_LOOP_FILE, other_file=FRONT_MATTER + CLAUDE_OTHER_FILE,
+    settings=".claude/settings.json", handler={"type": "command", "timeout": 30},
+    script='"${CLAUDE_PROJECT_DIR}/ralph.py"', guard=" || exit 1",
+)
+# fmt: on
+
+# --- Gemini CLI -----------------------------------------------------------------------------------
+
+# Without {{args}} in a command's file, Gemini sends its prompt and then the typed line, unchanged.
+GEMINI_FILE = '{signature}\ndescription = "{description}"\nprompt = "[{name}] %s"\n'
+GEMINI_RESULT = (
+    r"(?:\n(Exit Code: -?[1-9]\d*))?(?:\n(Signal: \w+))?(?:\nBackground PIDs: .*)?"
+    r"(?:\nProcess Group PGID: \d+)?\s*(?:</untrusted_context>)?\s*$"
+)
 
 
-def summary(loop: Loop, command: str) -> str:
-    """Say why a loop ended, how far it got, and how to go on."""
-    lines = [
-        f"Ralph loop {loop.id} ended at iteration {position(loop)} ({loop.status}): {loop.reason}.",
-        f"{achievements(loop)}.",
-    ]
-    if loop.status != "completed":
-        lines[-1] += f" To go on: {resume_command(loop, command)}"
-    return "\n".join(lines)
+def gemini_failure(text: str) -> str:
+    """Say why a shell call did not succeed. Gemini tells only in the text meant for the model."""
+    opening = text[:120].removeprefix("<untrusted_context>").lstrip()
+    if opening.startswith("Output:") and (end := re.search(GEMINI_RESULT, text[-500:])):
+        return "was killed by a signal" if end[2] else f"failed ({end[1]})" if end[1] else ""
+    if "background" in opening:
+        return "was sent to the background"
+    return "timed out" if "timeout" in opening else "did not run to its end"
 
 
-# ==================================================================================================
-# Hosts: a host is a reader, a writer, its command files and an entry in HOSTS
-# ==================================================================================================
+def read_gemini(payload: Json, event: Event) -> None:
+    """Read Gemini CLI's quirks."""
+    event.turn = "" if event.automatic or not event.text else digest(event.text)
+    if event.kind == "prompt" and event.text.startswith("[ralph:"):
+        event.text = re.sub(r"(?s)^\[(\S+)\] .*?(\n\r?\n/\S+|$)", r"/\1 ", event.text, count=1)
+    elif event.kind == "stop":
+        event.text, event.transcript = "", text_at(payload, "transcript_path")
+        event.pile = text_at(payload, "prompt_response").removeprefix("[no response text]")
+    elif event.kind == "action":
+        result = payload.get("tool_response")
+        event.cwd = text_at(payload, "tool_input", "dir_path")
+        event.failure = (event.shell and gemini_failure(text_at(result, "llmContent"))) or (
+            "failed" if dig(result, "error") else ""
+        )
+
+
+# fmt: off
+HOSTS["gemini"] = Host(
+    name="gemini", read=read_gemini, old_state=".gemini/ralph/state.json",
+    shell_variable="GEMINI_CLI", default_cap=5, marker="timestamp",
+    events={
+        "BeforeAgent": "prompt", "BeforeTool": "begin", "AfterTool": "action",
+        "AfterAgent": "stop", "SessionEnd": "close",
+    },
+    shell_tools="run_shell_command", edit_tools="write_file|replace", mcp_tools="mcp_.*",
+    prompt_replies={
+        "notice": '"systemMessage": @',
+        "context": '"hookSpecificOutput": {"hookEventName": "BeforeAgent", "additionalContext": @}',
+        "block": '"decision": "deny", "reason": @',
+    },
+    other_replies={
+        "notice": '"systemMessage": @',
+        "block": '"decision": "deny", "reason": @, "hookSpecificOutput": {"clearContext": true}',
+    },
+    commands={
+        "loop": "ralph:loop", "status": "ralph:status", "cancel": "ralph:cancel",
+        "help": "ralph:help",
+    },
+    command_path="commands/{}.toml",
+    loop_file=GEMINI_FILE % LOOP_TEXT, other_file=GEMINI_FILE % UNANSWERED_TEXT,
+    settings=".gemini/settings.json", guard="; exit 0",
+    handler={"name": "ralph", "type": "command", "timeout": 30_000},
+)
+# fmt: on
+
+# --- Cursor ---------------------------------------------------------------------------------------
+
+CURSOR_LOOP_FILE = """\
+---
+
+{loop_text}
+
+If the user's message starts with /ralph-loop, a hook has started the loop already. With \
+--prompt-file the task is in that file; with --resume it is in the newest `.ralph-loop/*.md`. With \
+--completion-check, run exactly that command as your last action before you promise (the promise \
+is DONE unless another is given).
+
+If the user asked for a loop in plain words, first write `.cursor/ralph/scratchpad.md` like this, \
+leaving out the settings that they did not ask for. Ralph takes the file over and moves it.
+
+```
+---
+iteration: 1
+max_iterations: 20
+completion_promise: "DONE"
+completion_check: "make test"
+---
+
+The task, in the user's own words.
+```
+"""
+CURSOR_OTHER_FILE = f"disable-model-invocation: true\n---\n\n{UNANSWERED_TEXT}\n"
+
+
+def cursor_failure(payload: Json, shell: str) -> str:
+    """Say why a tool call did not succeed."""
+    if payload["hook_event_name"] == "postToolUseFailure":
+        timed_out = payload.get("failure_type") == "timeout"
+        return "timed out" if timed_out else f"failed ({brief(text_at(payload, 'error_message'))})"
+    code = dig(parse_object(text_at(payload, "tool_output")), "exitCode")
+    if not shell or code == 0:
+        return ""
+    return "gave no exit code, as in the background" if code is None else f"failed (exit {code})"
+
+
+def read_cursor(payload: Json, event: Event) -> None:
+    """Read Cursor's quirks."""
+    event.conversation = text_at(payload, "conversation_id")
+    event.folders = list(map(text_at, list_at(payload, "workspace_roots")))
+    event.message_id = text_at(payload, "generation_id") or "unknown"
+    if event.kind == "action":
+        event.failure = cursor_failure(payload, event.shell)
+        event.seconds = number_at(payload, "duration") / 1000
+        event.cwd = text_at(payload, "tool_input", "working_directory")
+    elif event.kind == "message":
+        event.text = text_at(payload, "text")
+    elif event.kind == "stop":
+        event.followups = int(number_at(payload, "loop_count"))
+        event.aborted = payload.get("status") == "aborted"
+        event.failure = "no cause given" if payload.get("status") == "error" else ""
+
+
+# fmt: off
+HOSTS["cursor"] = Host(
+    name="cursor", read=read_cursor, old_state=".cursor/ralph/scratchpad.md",
+    shell_variable="CURSOR_CONVERSATION_ID", conversation_variable="CURSOR_CONVERSATION_ID",
+    events={
+        "beforeSubmitPrompt": "prompt", "postToolUse": "action", "postToolUseFailure": "action",
+        "afterAgentResponse": "message", "stop": "stop",
+    },
+    shell_tools="Shell", edit_tools="Write|Delete", mcp_tools="MCP:.*",
+    prompt_replies={
+        "always": '"continue": true',
+        "notice": '"user_message": @',
+        "block": '"continue": false, "user_message": @',
+    },
+    other_replies={"block": '"followup_message": @'},
+    command_path="skills/{}/SKILL.md",
+    loop_file=FRONT_MATTER + CURSOR_LOOP_FILE, other_file=FRONT_MATTER + CURSOR_OTHER_FILE,
+    settings=".cursor/hooks.json", required={"version": 1}, nested=False,
+    handler={"timeout": 30}, stop_entry={"loop_limit": None},
+)
+# fmt: on
+
+# --- Every host -----------------------------------------------------------------------------------
 
 
 class Reply(Record):
     """What Ralph has to say to an event."""
 
+    always = True
     notice = ""  # for the user
     context = ""  # for the agent, beside a prompt
-    refeed = ""  # for the agent, in place of stopping
-    answer = ""  # for the user, in place of sending a prompt
+    block = ""  # in place of a prompt, for the user; in place of stopping, for the agent
 
 
-def read_command(event: Event, prompt: str, names: dict[str, str], prefix: str = "") -> None:
-    """Read a prompt, which is one of Ralph's commands only if it starts with one."""
-    event.kind, event.text = "prompt", prompt.strip()
-    event.automatic = event.text.startswith(REFEED_MARK)
-    for command, name in names.items():
-        if event.text[:1] == "/" and (typed := re.match(rf"/{prefix}{name}(?!\S)", event.text)):
-            event.command, event.text = command, event.text[typed.end() :]
-
-
-SKILL_NAMES = {
-    "loop": "ralph-loop", "status": "ralph-status", "cancel": "cancel-ralph", "help": "ralph-help",
-}  # fmt: skip
-
-
-def markdown_command(command: str, body: str, *settings: str) -> str:
-    """Write a command file with front matter."""
-    head = [SIGNATURE, f"name: {SKILL_NAMES[command]}", f"description: {DESCRIPTIONS[command]}"]
-    return "\n".join(["---", *head, *settings, "---", "", body, ""])
-
-
-# --- Claude Code ---
-
-CLAUDE_TOOLS = "^(Bash|PowerShell|Edit|MultiEdit|Write|NotebookEdit|mcp__.*)$"
-CLAUDE_WAKE_UPS = ("<task-notification>", "Your claude.ai usage limit has reset")
-
-
-def claude_failure(payload: Json) -> str:
-    """Say why a tool call did not succeed. Claude reports some of those as successes."""
-    result = payload.get("tool_response")
-    if dig(result, "timedOutAfterMs") or "timed out" in text_at(payload, "error")[:80]:
-        return "timed out"
-    if dig(result, "backgroundTaskId") or dig(payload, "tool_input", "run_in_background"):
-        return "was sent to the background"
-    if dig(result, "interrupted") or payload.get("is_interrupt"):
-        return "was interrupted"
-    if payload.get("hook_event_name") == "PostToolUseFailure":
-        first_line = brief(text_at(payload, "error").partition("\n")[0], 60)
-        killed = re.fullmatch("Exit code (129|130|137|143)", first_line)
-        return f"{'was killed by a signal' if killed else 'failed'} ({first_line})"
-    meaning = text_at(result, "returnCodeInterpretation")
-    return f"failed ({brief(meaning, 60)})" if meaning else ""
-
-
-def read_claude(payload: Json) -> Event:
-    """Read a payload of Claude Code."""
-    name, tool = text_at(payload, "hook_event_name") or "Stop", payload.get("tool_input")
-    event = Event(conversation=text_at(payload, "session_id"), turn=text_at(payload, "prompt_id"))
-    event.folders = [os.environ.get("CLAUDE_PROJECT_DIR", ""), text_at(payload, "cwd")]
-    if name == "UserPromptSubmit":
-        prompt = text_at(payload, "prompt")
-        if "<pasted_content" in prompt:
-            prompt = re.sub(
-                r'<pasted_content id="\w+">\n?|\n?</pasted_content id="\w+">', "", prompt
-            )
-        read_command(event, prompt, SKILL_NAMES, prefix="(?:ralph:)?")
-        event.automatic, event.queued = event.text.startswith(CLAUDE_WAKE_UPS), True
-    elif name.startswith("PostToolUse") and re.match(CLAUDE_TOOLS, text_at(payload, "tool_name")):
-        event.kind, event.failure = "action", claude_failure(payload)
-        event.seconds = number_at(payload, "duration_ms") / 1000
-        if payload["tool_name"] in ("Bash", "PowerShell"):
-            event.shell = text_at(tool, "command")
-        elif not text_at(payload, "tool_name").startswith("mcp__"):
-            event.edited = text_at(tool, "file_path") or text_at(tool, "notebook_path")
-    elif name == "Stop":
-        event.kind, event.text = "stop", text_at(payload, "last_assistant_message")
-        event.transcript = "" if event.text else text_at(payload, "transcript_path")
-        tasks = list_at(payload, "background_tasks")
-        running = [task for task in tasks if dig(task, "status") in (None, "running", "pending")]
-        event.background = [text_at(task, "type") for task in running]
-    elif name == "StopFailure":
-        event.kind, event.usage_limit = "stop", payload.get("error") == "rate_limit"
-        causes = [
-            text_at(payload, "error") or "unknown",
-            text_at(payload, "last_assistant_message"),
-        ]
-        event.failure = ": ".join(filter(None, causes))
-    elif name == "SessionEnd":
-        event.kind = "close"
-    return event
-
-
-def write_claude(event: Event, reply: Reply) -> Json:
-    """Write a reply for Claude Code."""
-    output: Json = {"systemMessage": reply.notice} if reply.notice else {}
-    if reply.refeed or reply.answer:
-        output.update(decision="block", reason=reply.refeed or reply.answer)
-    if reply.context or reply.answer:
-        detail = (
-            {"additionalContext": reply.context}
-            if reply.context
-            else {"suppressOriginalPrompt": True}
-        )
-        output["hookSpecificOutput"] = {"hookEventName": "UserPromptSubmit", **detail}
-    return output
-
-
-def claude_files(runs: list[str]) -> dict[str, str]:
-    """Write Claude Code's commands. Inline shell runs unprompted when allowed-tools names it."""
-    hidden, files = "disable-model-invocation: true", {}
-    for command, name in SKILL_NAMES.items():
-        if command == "loop":
-            body = LOOP_TEXT + CLAUDE_LOOP_TEXT.format(run=runs[0])
-            setting = 'argument-hint: "PROMPT [--max-iterations N] [--completion-promise TEXT]"'
-        else:
-            calls = [f"{run} {command}" for run in runs]
-            body = RELAY_TEXT.format(run=" || ".join(calls))
-            setting = "allowed-tools: " + json.dumps([f"Bash({call})" for call in calls])
-        files[f"commands/{name}.md"] = markdown_command(command, body, hidden, setting)
-    return files
-
-
-# --- Gemini CLI ---
-
-GEMINI_NAMES = {command: f"ralph:{command}" for command in DESCRIPTIONS}
-GEMINI_TOOLS = "^(run_shell_command|write_file|replace|mcp_.*)$"
-
-
-def gemini_failure(result: object) -> str:
-    """Say why a shell call did not succeed. Gemini tells only in the text meant for the model."""
-    text = text_at(result, "llmContent").strip()
-    text = text.removeprefix("<untrusted_context>").removesuffix("</untrusted_context>").strip()
-    for line in reversed(text[-2000:].split("\n")):
-        label, _, value = line.partition(": ")
-        if label == "Signal":
-            return f"was killed by signal {brief(value, 20)}"
-        if label == "Exit Code" and value != "0":
-            return f"failed (Exit code {brief(value, 20)})"
-        if label not in ("Process Group PGID", "Background PIDs"):
-            break
-    if text.startswith("Output:") and not dig(result, "error"):
-        return ""
-    if "background" in text[:100]:
-        return "was sent to the background"
-    return "timed out" if "timeout" in text[:100] else "did not run to its end"
-
-
-def read_gemini(payload: Json) -> Event:
-    """Read a payload of Gemini CLI."""
-    name, prompt = payload.get("hook_event_name"), text_at(payload, "prompt").strip()
-    tool, result = payload.get("tool_input"), payload.get("tool_response")
-    event = Event(conversation=text_at(payload, "session_id"), folders=[text_at(payload, "cwd")])
-    event.turn = digest(prompt) if prompt and not prompt.startswith(REFEED_MARK) else ""
-    if payload.get("tool_name") == "run_shell_command":
-        event.shell, event.cwd = text_at(tool, "command"), text_at(tool, "dir_path")
-    if name == "BeforeAgent":
-        # A command arrives as its file's one paragraph, then the typed line if it had arguments.
-        if marker := re.match(r"\[(ralph:\w+)\] ", prompt):
-            typed = re.search(r"\n\r?\n/\S+", prompt)
-            prompt = f"/{marker[1]} {prompt[typed.end() :] if typed else ''}"
-        read_command(event, prompt, GEMINI_NAMES)
-    elif name == "BeforeTool":
-        event.kind = "begin"
-    elif name == "AfterTool" and re.match(GEMINI_TOOLS, text_at(payload, "tool_name")):
-        event.kind = "action"
-        event.failure = (
-            gemini_failure(result) if event.shell else text_at(result, "error", "message")
-        )
-        if payload["tool_name"] in ("write_file", "replace"):
-            event.edited = text_at(tool, "file_path")
-    elif name == "AfterAgent":
-        event.kind, event.transcript = "stop", text_at(payload, "transcript_path")
-        event.pile = text_at(payload, "prompt_response").removeprefix("[no response text]")
-    elif name == "SessionEnd":
-        event.kind = "close"
-    return event
-
-
-def write_gemini(event: Event, reply: Reply) -> Json:
-    """Write a reply for Gemini CLI."""
-    output: Json = {"systemMessage": reply.notice} if reply.notice else {}
-    if reply.refeed or reply.answer:
-        output.update(decision="deny", reason=reply.refeed or reply.answer)
-    if reply.refeed:
-        output["hookSpecificOutput"] = {"clearContext": True}
-    if reply.context:
-        detail = {"hookEventName": "BeforeAgent", "additionalContext": reply.context}
-        output["hookSpecificOutput"] = detail
-    return output
-
-
-def gemini_files(runs: list[str]) -> dict[str, str]:
-    """Write Gemini CLI's commands. Without {{args}} in them, typed text arrives unchanged."""
-    files = {}
-    for command, name in GEMINI_NAMES.items():
-        body = LOOP_TEXT if command == "loop" else UNANSWERED_TEXT.format(mode=command)
-        fields = {"description": DESCRIPTIONS[command], "prompt": f"[{name}] {body}"}
-        lines = [f"{key} = {json.dumps(value)}" for key, value in fields.items()]
-        files[f"commands/ralph/{command}.toml"] = "\n".join([SIGNATURE, *lines, ""])
-    return files
-
-
-# --- Cursor ---
-
-CURSOR_TOOLS = "^(Shell|Write|Delete|MCP:.*)$"
-
-
-def cursor_failure(payload: Json) -> str:
-    """Say why a tool call did not succeed."""
-    if payload.get("failure_type") == "timeout":
-        return "timed out"
-    if payload.get("hook_event_name") == "postToolUseFailure":
-        return f"failed ({brief(text_at(payload, 'error_message'), 60)})"
-    output = parse_object(text_at(payload, "tool_output")) or payload.get("tool_output")
-    code = dig(output, "exitCode")
-    if payload.get("tool_name") != "Shell" or code == 0:
-        return ""
-    if code is None:
-        return "gave no exit code, as in the background"
-    return f"failed (Exit code {brief(str(code), 20)})"
-
-
-def read_cursor(payload: Json) -> Event:
-    """Read a payload of Cursor."""
-    name, tool = text_at(payload, "hook_event_name"), payload.get("tool_input")
-    event = Event(conversation=text_at(payload, "conversation_id"))
-    event.folders = [root for root in list_at(payload, "workspace_roots") if isinstance(root, str)]
-    event.message_id = text_at(payload, "generation_id") or "unknown"
-    if name == "beforeSubmitPrompt":
-        read_command(event, text_at(payload, "prompt"), SKILL_NAMES)
-    elif name.startswith("postToolUse") and re.match(CURSOR_TOOLS, text_at(payload, "tool_name")):
-        event.kind, event.failure = "action", cursor_failure(payload)
-        event.seconds = number_at(payload, "duration") / 1000
-        if payload["tool_name"] == "Shell":
-            event.shell = text_at(tool, "command")
-            event.cwd = text_at(tool, "working_directory") or text_at(tool, "cwd")
-        elif payload["tool_name"] in ("Write", "Delete"):
-            event.edited = text_at(tool, "file_path") or text_at(tool, "path")
-    elif name == "afterAgentResponse":
-        event.kind, event.text = "message", text_at(payload, "text")
-    elif name == "stop":
-        event.kind, event.followups = "stop", int(number_at(payload, "loop_count"))
-        event.aborted = payload.get("status") == "aborted"
-        event.failure = "no cause given" if payload.get("status") == "error" else ""
-    return event
-
-
-def write_cursor(event: Event, reply: Reply) -> Json:
-    """Write a reply for Cursor, which has no way to add context or to show a turn's notice."""
-    if event.kind == "prompt":
-        message = reply.answer or reply.notice
-        return {"continue": not reply.answer, **({"user_message": message} if message else {})}
-    if reply.notice:
-        print(ascii(reply.notice), file=sys.stderr)  # Cursor keeps this in its hooks log
-    return {"followup_message": reply.refeed} if reply.refeed else {}
-
-
-def cursor_files(runs: list[str]) -> dict[str, str]:
-    """Write Cursor's skills. Only the loop can also be asked for in plain words."""
-    files = {}
-    for command, name in SKILL_NAMES.items():
-        if command == "loop":
-            text = markdown_command(command, LOOP_TEXT + CURSOR_LOOP_TEXT)
-        else:
-            body = UNANSWERED_TEXT.format(mode=command)
-            text = markdown_command(command, body, "disable-model-invocation: true")
-        files[f"skills/{name}/SKILL.md"] = text
-    return files
-
-
-class Host(Record):
-    """All that differs between hosts. The defaults only give each field its type."""
-
-    name = ""
-    read = staticmethod(read_claude)
-    write = staticmethod(write_claude)
-    files = staticmethod(claude_files)
-    commands = SKILL_NAMES
-    relays = False  # whether its command files can run this script
-    default_cap = 50
-    marker = ""  # a key that sets its payloads apart where an event's name does not
-    shell_variable = ""  # set in the agent's shell
-    conversation_variable = ""
-    old_state = ""  # the state file of the tool that Ralph replaces there
-
-    settings = ""  # the file that holds its hooks
-    required: Json = {}  # what else that file needs
-    hooks: dict[str, Json] = {}  # each event, and what its entry has besides the handler
-    handler: Json = {}  # what a handler has besides its command
-    nested = True  # whether an entry holds a list of handlers, or is one
-    script = "ralph.py"  # a project's copy, as a hook command finds it
-    guard = ""  # ends a hook command, so that a missing script is not taken for a decision
-
-
-# fmt: off
-HOSTS = {host.name: host for host in (
-    Host(
-        name="claude", read=read_claude, write=write_claude, files=claude_files, relays=True,
-        shell_variable="CLAUDE_CODE_SESSION_ID", conversation_variable="CLAUDE_CODE_SESSION_ID",
-        old_state=".claude/ralph-loop.local.md", settings=".claude/settings.json",
-        script='"${CLAUDE_PROJECT_DIR}/ralph.py"', guard=" || exit 1",
-        handler={"type": "command", "timeout": 30},
-        hooks={
-            "UserPromptSubmit": {}, "Stop": {}, "StopFailure": {}, "SessionEnd": {},
-            "PostToolUse": {"matcher": CLAUDE_TOOLS},
-            "PostToolUseFailure": {"matcher": CLAUDE_TOOLS},
-        },
-    ),
-    Host(
-        name="gemini", read=read_gemini, write=write_gemini, files=gemini_files,
-        commands=GEMINI_NAMES, default_cap=5, marker="timestamp", shell_variable="GEMINI_CLI",
-        old_state=".gemini/ralph/state.json", settings=".gemini/settings.json", guard="; exit 0",
-        handler={"name": "ralph", "type": "command", "timeout": 30_000},
-        hooks={
-            "BeforeAgent": {}, "AfterAgent": {}, "SessionEnd": {},
-            "BeforeTool": {"matcher": "^run_shell_command$"},
-            "AfterTool": {"matcher": GEMINI_TOOLS},
-        },
-    ),
-    Host(
-        name="cursor", read=read_cursor, write=write_cursor, files=cursor_files,
-        shell_variable="CURSOR_CONVERSATION_ID", conversation_variable="CURSOR_CONVERSATION_ID",
-        old_state=".cursor/ralph/scratchpad.md", settings=".cursor/hooks.json",
-        required={"version": 1}, nested=False, handler={"timeout": 30},
-        hooks={
-            "beforeSubmitPrompt": {}, "afterAgentResponse": {}, "stop": {"loop_limit": None},
-            "postToolUse": {"matcher": CURSOR_TOOLS},
-            "postToolUseFailure": {"matcher": CURSOR_TOOLS},
-        },
-    ),
-)}
-# fmt: on
-
-
-def host_of(payload: Json, wired_for: str) -> Host:
-    """Tell who sent a payload: by its event's name and, where hosts share one, by its marker."""
-    name = text_at(payload, "hook_event_name")
+def host_of(payload: Json) -> Host:
+    """Tell who sent a payload. Cursor goes first, since it also runs the hooks of Claude Code."""
     if "cursor_version" in payload:
         return HOSTS["cursor"]
-    senders = [host for host in HOSTS.values() if name in host.hooks] or [HOSTS["claude"]]
-    return max(senders, key=lambda host: (host.name == wired_for, host.marker in payload))
+    name = text_at(payload, "hook_event_name") or "Stop"
+    return max(HOSTS.values(), key=lambda host: (name in host.events, host.marker in payload))
 
 
 def read_event(host: Host, payload: Json) -> Event:
-    """Read a payload, and make its folders real. A reader's `cwd` is relative to the payload's."""
-    event = host.read(payload)
-    folders = [resolve(folder) for folder in event.folders if folder]
-    event.folders = list(dict.fromkeys(filter(os.path.isdir, folders))) or [resolve(".")]
-    event.cwd = resolve(text_at(payload, "cwd") or event.folders[0], event.cwd)
-    event.host, event.conversation = host.name, event.conversation or "unknown"
+    """Read what the hosts' payloads have in common, then the quirks of this one."""
+    cwd, prompt = text_at(payload, "cwd"), text_at(payload, "prompt").strip()
+    event = Event(host=host.name, conversation=text_at(payload, "session_id"), folders=[cwd])
+    event.kind = host.events.get(text_at(payload, "hook_event_name") or "Stop", "")
+    event.text, event.automatic = prompt, prompt.startswith(REFEED_MARK)
+    if event.kind in ("begin", "action"):
+        read_tool(host, text_at(payload, "tool_name"), payload.get("tool_input"), event)
+    host.read(payload, event)
+    if event.kind == "prompt" and event.text.startswith("/"):
+        word = event.text.split(maxsplit=1)[0]
+        for command, name in host.commands.items():
+            if word in ("/" + name, "/ralph:" + name):  # a plugin's name may go before it
+                event.command, event.text = command, event.text[len(word) :].strip()
+    folders = dict.fromkeys(map(resolve, filter(None, event.folders)))
+    event.folders = list(filter(os.path.isdir, folders)) or [resolve(".")]
+    event.cwd = resolve(cwd or event.folders[0], event.cwd)
+    event.conversation = event.conversation or "unknown"
     return event
+
+
+def read_tool(host: Host, name: str, arguments: object, event: Event) -> None:
+    """Read a tool call. One that is no action is no event."""
+    if name in host.shell_tools.split("|"):
+        event.shell = text_at(arguments, "command")
+    elif name in host.edit_tools.split("|"):
+        event.edited = text_at(arguments, "file_path") or text_at(arguments, "notebook_path")
+    elif not re.match(host.mcp_tools, name):
+        event.kind = ""
+
+
+def write_reply(host: Host, event: Event, reply: Reply) -> str:
+    """Write as much of a reply as a host has words for."""
+    forms = host.prompt_replies if event.kind == "prompt" else host.other_replies
+    output = {}
+    for field, form in forms.items():
+        if text := getattr(reply, field):
+            output.update(json.loads("{" + form.replace("@", json.dumps(text)) + "}"))
+    return json.dumps(output)
 
 
 def command_for(host: str, command: str) -> str:
@@ -1519,33 +1383,128 @@ def command_for(host: str, command: str) -> str:
     return "python ralph.py " + command.replace("loop", "setup")
 
 
+# ==================================================================================================
+# Wording: what the agent and the user are told
+# ==================================================================================================
+
+
 def usage(host: str) -> str:
     """Return the help for the loop command."""
-    loop, status, cancel = (command_for(host, name) for name in ("loop", "status", "cancel"))
-    cap = HOSTS.get(host, Host()).default_cap
-    return USAGE.format(command=loop, status=status, cancel=cancel, cap=cap)
+    return USAGE.format_map({command: command_for(host, command) for command in DESCRIPTIONS})
+
+
+def position(loop: Loop) -> str:
+    """Say "iteration 3 of 20"."""
+    return f"iteration {loop.iteration} of {loop.max_iterations or 'unlimited'}"
+
+
+def wanted_tags(loop: Loop) -> str:
+    """Show the promises that complete a loop."""
+    literal, pattern = loop.completion_promise, loop.completion_regex
+    return joined(
+        " or ",
+        literal and f"<promise>{literal}</promise>",
+        pattern and f"<promise>text that matches /{pattern}/</promise>",
+    )
+
+
+def briefing(loop: Loop, task: str, advice: str = "") -> str:
+    """Put together all that the agent needs for an iteration, even with no other context."""
+    tags, check = wanted_tags(loop), loop.completion_check
+    rule = PROMISE_RULE.format(tags) if tags else NO_PROMISE_RULE
+    rules = joined("\n", advice, rule, check and CHECK_RULE.format(check))
+    return joined("\n\n", f"[Ralph loop {position(loop)}]", task, rules)
+
+
+def advise(loop: Loop, event: Event, refusal: str) -> str:
+    """Tell the agent what it may have forgotten, and what applies after this turn."""
+    return joined(
+        "\n",
+        loop.commits and "Recent commits: " + listing(loop.recent_commits[::-1][:5], 5),
+        loop.edited and "Edited in the last iteration: " + listing(loop.edited, 10),
+        refusal and f"Your promise was not accepted: {refusal}.",
+        (refusal or (loop.idle and loop.watched)) and BLOCKED_HINT,
+        event.background and WAITING_HINT,
+    )
+
+
+def terms(loop: Loop, width: int) -> str:
+    """Show a loop's prompt and what ends it, as Ralph understood them."""
+    goal = joined(
+        ", ",
+        wanted_tags(loop) or "never: with no promise, it runs until a limit",
+        loop.promise_case_insensitive and "in any case",
+        loop.completion_check and f"after `{loop.completion_check}` passes",
+    )
+    limits = joined(
+        ", ",
+        count(loop.max_iterations, "iteration") if loop.max_iterations else "unlimited iterations",
+        loop.max_duration and duration(loop.max_duration),
+        loop.stall_limit and f"{loop.stall_limit} idle in a row",
+    )
+    return f"Prompt:  {brief(loop.prompt, width)}\nDone:    {goal}\nLimits:  {limits}"
+
+
+def history_line(loop: Loop, message: str, refusal: str) -> str:
+    """Say on one line what the iteration under way has done."""
+    deeds = joined(
+        ", ",
+        loop.watched and count(loop.actions, "action"),
+        loop.new_commits and count(loop.new_commits, "commit"),
+        loop.edited and "edited " + listing(loop.edited, 2),
+        f"promise refused: {refusal}" if refusal else loop.check and "check " + loop.check,
+        message and not refusal and f'"{brief(message, 50)}"',
+    )
+    return f"{loop.iteration:>5} {duration(time.time() - loop.iteration_at):>5}  {deeds}"
+
+
+def progress(loop: Loop) -> str:
+    """Say how far a loop has got."""
+    changes = f"{count(loop.commits, 'commit')}, {count(len(loop.files), 'file')} edited"
+    return f"{position(loop)}, {duration(loop.seconds)}, {changes}"
+
+
+def next_step(loop: Loop, host: str) -> str:
+    """Say what the user can type next."""
+    if loop.live:
+        nudge = 'if it has gone quiet, type "continue"' if loop.conversation else "send any message"
+        return f"{nudge} in the chat; to end it, {command_for(host, 'cancel')} {loop.id}"
+    return joined(
+        " ",
+        command_for(host, "loop") + " --resume",
+        loop.status == "blocked" and "YOUR ANSWER",
+        cap_used_up(loop) and f"--max-iterations {loop.iteration * 2}",
+    )
+
+
+def summary(loop: Loop) -> str:
+    """Say why a loop ended, how far it got, and how to go on."""
+    text = f"Ralph loop {loop.id} {loop.status}: {loop.reason}\nEnded at {progress(loop)}."
+    return text if loop.status == "completed" else f"{text}\nTo go on: {next_step(loop, loop.host)}"
+
+
+def describe(loop: Loop, host: str) -> str:
+    """Describe a loop to a person, on part of a screen."""
+    filled = 20 * loop.iteration // loop.max_iterations if loop.max_iterations else 0
+    return joined(
+        "\n",
+        joined(
+            ": ", f"Ralph loop {loop.id} ({loop.host or 'no host yet'}) {loop.status}", loop.reason
+        ),
+        f"[{'#' * min(20, filled):-<20}] {progress(loop)}",
+        terms(loop, 70),
+        f"Active:  {duration(time.time() - loop.updated_at)} ago",
+        loop.commits and "Commits: " + listing(loop.recent_commits[::-1][:3], 3),
+        loop.files and "Edited:  " + listing(loop.files, 5),
+        loop.history and "Recent iterations:",
+        *loop.history,
+        loop.status != "completed" and "Next:    " + next_step(loop, host or loop.host),
+    )
 
 
 # ==================================================================================================
 # A loop's life: start, resume, next iteration, end
 # ==================================================================================================
-
-
-def default_cap(host: str) -> int:
-    """Return the cap of a loop whose user gave none."""
-    value = os.environ.get("RALPH_DEFAULT_MAX_ITERATIONS", "").strip()
-    if value:
-        return parse_number("RALPH_DEFAULT_MAX_ITERATIONS", value)
-    return HOSTS.get(host, Host()).default_cap
-
-
-def apply_options(loop: Loop, options: Json) -> None:
-    """Give a loop the options that the user named, and keep its others."""
-    if options.get("unlimited"):
-        loop.max_iterations = 0
-    vars(loop).update({name: options[name] for name in options if name in Loop.__annotations__})
-    if loop.completion_check and not (loop.completion_promise or loop.completion_regex):
-        loop.completion_promise = "DONE"
 
 
 def expand_file(root: str, cwd: str, text: str, options: Json) -> tuple[str, Json]:
@@ -1554,31 +1513,53 @@ def expand_file(root: str, cwd: str, text: str, options: Json) -> tuple[str, Jso
         return text, options
     path = resolve(cwd, str(options.pop("prompt_file")))
     task, from_file = read_prompt_file(path)
-    if os.path.basename(path) == ARGUMENTS_FILE:  # it holds just what the user typed
-        return expand_file(root, cwd, f"{task}\n\n{text}".strip(), {**from_file, **options})
-    if options.get("unlimited"):
-        from_file.pop("max_iterations", None)
-    if not task and not from_file:
+    if path.endswith(ARGUMENTS_FILE):  # it holds just what the user typed
+        return expand_file(root, cwd, joined("\n\n", task, text), from_file | options)
+    if not (task or from_file):
         raise RalphError(f"{path} is empty. Write the prompt in it.")
-    source = {"task": task, "prompt_file": inside(root, path)} if task else {"prompt_file": ""}
-    return text, {**from_file, **options, **source}
+    source: Json = {"task": task, "prompt_file": inside(root, path)} if task else {}
+    return text, from_file | options | source
+
+
+def apply_request(loop: Loop, text: str, options: Json) -> Loop:
+    """Give a loop the text and the options that the user gave, and keep its others."""
+    if "unlimited" in options:
+        loop.max_iterations = 0
+    vars(loop).update(options)
+    if loop.completion_check and not wanted_tags(loop):
+        loop.completion_promise = "DONE"
+    if loop.task and text:
+        loop.instructions = [*loop.instructions, text]
+    goal = loop.completion_promise or loop.completion_regex
+    loop.task = loop.task or text or (goal and f"Work until this promise is true: {goal}")
+    if not loop.task:
+        raise RalphError("There is no prompt. Say what the agent should do, before any options.")
+    check_size(loop.prompt)
+    return loop
 
 
 def new_loop(host: str, text: str, options: Json) -> Loop:
     """Make a loop of a prompt and options."""
-    now = time.time()
-    loop = Loop(id=os.urandom(4).hex(), started_at=now, resumed_at=now, iteration_at=now)
-    if "max_iterations" not in options and not options.get("unlimited"):
-        loop.max_iterations = default_cap(host)
-    apply_options(loop, options)
-    if loop.task and text:
-        loop.instructions = [text]
-    goal = loop.completion_promise or loop.completion_regex
-    loop.task = loop.task or text or (goal and f"Work until this promise is true: {goal}")
-    if not loop.task:
-        raise RalphError(f"There is no prompt. Try: {command_for(host, 'loop')} Fix the tests")
-    check_size(loop.prompt)
-    return loop
+    loop = Loop(id=os.urandom(4).hex(), max_iterations=HOSTS.get(host, Host).default_cap)
+    loop.started_at = loop.iteration_at = time.time()
+    cap = os.environ.get(CAP_VARIABLE, "").strip()
+    if cap and "max_iterations" not in options:
+        loop.max_iterations = parse_number(CAP_VARIABLE, cap)
+    return apply_request(loop, text, options)
+
+
+def close_iteration(loop: Loop, message: str = "", refusal: str = "") -> None:
+    """Write the iteration under way into the history, and clear it."""
+    loop.history = [*loop.history, history_line(loop, message, refusal)][-KEPT_LINES:]
+    loop.actions, loop.new_commits, loop.edited = 0, 0, []
+    loop.check = loop.message = loop.message_id = ""
+
+
+def cut_short(loop: Loop) -> None:
+    """Close an iteration whose turn never reached its end."""
+    if loop.status == "running":
+        record_commits(loop)
+        close_iteration(loop)
 
 
 def open_iteration(loop: Loop) -> None:
@@ -1587,82 +1568,36 @@ def open_iteration(loop: Loop) -> None:
     loop.iteration, loop.iteration_at = loop.iteration + 1, time.time()
 
 
-def close_iteration(loop: Loop, message: str = "") -> None:
-    """Write the iteration under way into the history, and clear it."""
-    if loop.cwd:
-        record_commits(loop)
-    loop.history = [*loop.history, history_line(loop, message).rstrip()][-KEPT_LINES:]
-    loop.actions, loop.new_commits, loop.edited = 0, 0, []
-    loop.check = loop.message = loop.message_id = ""
-
-
 def end_loop(store: Store, loop: Loop, status: str, reason: str) -> str:
     """Save a loop as ended, and return its summary."""
-    if loop.status == "running":
-        close_iteration(loop)
-    loop.status, loop.reason = status, reason
-    loop.continuable = status in ("interrupted", "error")
+    cut_short(loop)
+    loop.touch()
+    loop.status, loop.reason, loop.continuable = status, reason, status in ("interrupted", "error")
     store.save(loop)
-    text = summary(loop, command_for(loop.host, "loop"))
-    totals = {"seconds": round(loop.seconds), "commits": loop.commits}
-    store.log("loop_ended", loop, status=status, reason=reason, **totals, summary=text)
+    store.log("loop_ended", loop, status=status, summary=summary(loop))
     store.prune()
-    return text
+    return summary(loop)
 
 
-def bind(store: Store, loop: Loop, event: Event) -> None:
-    """Give a loop to an event's conversation and turn. With no event kind, no hook is involved."""
-    loop.host, loop.conversation, loop.cwd = event.host, event.conversation, event.cwd
-    loop.owner, loop.turn, loop.followups = SCRIPT if event.kind else "", event.turn, 0
-    loop.watched, loop.continuable = event.kind in ("prompt", "action"), False
-    store.seat(loop)
-
-
-def loop_to_resume(store: Store, event: Event) -> Loop:
+def loop_to_resume(loops: list[Loop], event: Event) -> Loop:
     """Pick the caller's unfinished loop, else the latest one that ended unfinished."""
-    loops, faults = store.loops()
     unfinished = [loop for loop in loops if loop.status != "completed"]
     own = [loop for loop in unfinished if loop.conversation == event.conversation != ""]
     if choices := own or [loop for loop in unfinished if not loop.live]:
         return max(choices, key=lambda loop: (loop.live, loop.updated_at))
-    hints = [
-        f"Loop {loop.id} is still marked {loop.status}. If its conversation is gone, first use: "
-        f"{command_for(event.host, 'cancel')} {loop.id}"
-        for loop in unfinished[:1]
-    ]
-    raise RalphError(" ".join([NOTHING_TO_RESUME, *hints, *faults]))
+    cancel = command_for(event.host, "cancel")
+    hint = unfinished and f"If the chat of a running one is gone, first {cancel} {unfinished[0].id}"
+    raise RalphError(joined(" ", "There is no unfinished loop to resume here.", hint))
 
 
-def resume(loop: Loop, host: str, text: str, options: Json) -> Loop:
-    """Ready a loop for its next iteration, with a new clock and idle count."""
-    apply_options(loop, options)
+def resume(loop: Loop, host: str) -> Loop:
+    """Ready a loop for its next iteration."""
+    cut_short(loop)
     if cap_used_up(loop):
-        command = resume_command(loop, command_for(host, "loop"))
-        raise RalphError(f"Loop {loop.id} has used up its iterations. Raise its cap: {command}")
-    loop.instructions = [*loop.instructions, text] if text else loop.instructions
-    check_size(loop.prompt)
-    if loop.status == "running":
-        close_iteration(loop)
-    loop.earlier_seconds, loop.resumed_at = max(0.0, loop.seconds), time.time()
-    loop.idle = loop.silent = loop.heard = 0
+        loop.status = "max_iterations"
+        raise RalphError(f"That loop has used up its cap. Raise it: {next_step(loop, host)}")
     open_iteration(loop)
     return loop
-
-
-def launch(store: Store, loop: Loop, event: Event) -> list[str]:
-    """Save a new or resumed loop in the place of the caller's last, and say so."""
-    lines, earlier = [], store.occupant(event.host, event.conversation)
-    if earlier and earlier.live and earlier.id != loop.id:
-        end_loop(store, earlier, "interrupted", "a new loop took its place")
-        lines.append(f"Loop {earlier.id} is interrupted at iteration {earlier.iteration}.")
-    problem = reread_prompt(store, loop)
-    bind(store, loop, event)
-    loop.request = digest(event.turn + event.text)
-    read_commits(loop)  # those made so far are not this iteration's
-    store.save(loop)
-    store.log("loop_started", loop, host=loop.host, max_iterations=loop.max_iterations)
-    verb = f"resumed at iteration {loop.iteration}" if loop.iteration > 1 else "started"
-    return [*lines, *filter(None, [problem]), f"Ralph loop {loop.id} {verb}."]
 
 
 def reread_prompt(store: Store, loop: Loop) -> str:
@@ -1676,111 +1611,123 @@ def reread_prompt(store: Store, loop: Loop) -> str:
     return ""
 
 
+def bind(store: Store, loop: Loop, event: Event) -> None:
+    """Give a loop to an event's conversation and turn. An event of no kind is a shell's call."""
+    loop.host, loop.conversation, loop.cwd = event.host, event.conversation, event.cwd
+    loop.owner, loop.turn = event.kind and SCRIPT, event.turn
+    loop.watched = event.kind == "prompt"
+    loop.followups = loop.idle = loop.silent = loop.heard = 0
+    store.seat(loop)
+    store.save(loop)
+
+
+def launch(store: Store, loop: Loop, event: Event) -> str:
+    """Save a new or resumed loop in the place of the caller's last, and say so."""
+    earlier, ended = store.occupant(event.host, event.conversation), ""
+    if earlier and earlier.live and earlier.id != loop.id:
+        ended = end_loop(store, earlier, "interrupted", "a new loop took its place").split("\n")[0]
+    loop.cwd = event.cwd
+    loop.resumed_at = loop.updated_at = time.time()
+    read_commits(loop)  # those made so far are not this iteration's
+    problem = reread_prompt(store, loop)
+    bind(store, loop, event)
+    store.log("loop_started", loop, host=loop.host, max_iterations=loop.max_iterations)
+    verb = f"resumed at {position(loop)}" if loop.iteration > 1 else "started"
+    return joined("\n", ended, problem, f"Ralph loop {loop.id} {verb}.")
+
+
+def has_other_owner(loop: Loop) -> bool:
+    """Tell whether another copy of this script drives a loop, as when Ralph is installed twice."""
+    return loop.owner != SCRIPT and os.path.exists(loop.owner)
+
+
+def start(store: Store, event: Event, text: str, options: Json) -> tuple[Loop, str]:
+    """Start or resume a loop. Return it with the news, which only the first copy to run has."""
+    text, options = expand_file(store.root, event.cwd, text, options)
+    if "resume" in options:
+        loop = None if os.path.isdir(store.folder) else loop_to_resume([], event)  # which refuses
+    else:
+        loop = new_loop(event.host, text, options)
+        loop.folder = inside(store.root, event.folders[0])
+    with store:
+        twin = store.occupant(event.host, event.conversation)
+        if event.kind and twin and has_other_owner(twin) and twin.turn == event.turn and twin.live:
+            return twin, ""
+        if not loop:
+            loop = loop_to_resume(store.loops()[0], event)
+            resume(apply_request(loop, text, options), event.host)
+        return loop, launch(store, loop, event)
+
+
 def task_text(store: Store, loop: Loop, room: int, name_file: bool = False) -> str:
     """Return the prompt as the agent gets it: itself if there is room, else a file that has it."""
     has_room = len(loop.prompt.encode("utf-16-le", "replace")) <= 2 * room  # as the hosts count
     if has_room and not name_file:
         return loop.prompt
-    write_text(copy := store.side_file(loop, ".md"), loop.prompt)
-    # Gemini's file tool refuses what git ignores, so the user's own file is the better one.
-    own = loop.prompt_file and not loop.instructions
-    where = resolve(store.root, loop.prompt_file) if own else f"{copy} (use the shell if need be)"
-    if has_room:
-        return f"Your task follows. Its exact text is in {where}\n\n{loop.prompt}"
-    return f"Your task is too long to repeat here. First read all of {where}"
-
-
-def has_other_owner(loop: Loop) -> bool:
-    """Tell whether another copy of this script drives a loop, as when Ralph is installed twice."""
-    return loop.owner not in ("", SCRIPT) and os.path.exists(loop.owner)
-
-
-def start(store: Store, event: Event, text: str, options: Json) -> tuple[Loop, list[str]]:
-    """Start or resume a loop. Return it with the news, of which a second copy has none."""
-    text, options = expand_file(store.root, event.cwd, text, options)
-    loop = None if options.get("resume") else new_loop(event.host, text, options)
-    if loop:
-        loop.folder = inside(store.root, event.folders[0]) or "."
-    elif not os.path.isdir(store.folder):
-        raise RalphError(NOTHING_TO_RESUME)
-    with store:
-        twin = store.occupant(event.host, event.conversation) if event.kind else None
-        if twin and has_other_owner(twin) and twin.request == digest(event.turn + event.text):
-            return twin, []
-        loop = loop or resume(loop_to_resume(store, event), event.host, text, options)
-        return loop, launch(store, loop, event)
+    write_text(path := store.file(loop.id + ".md"), loop.prompt)
+    if loop.prompt_file and not loop.instructions:  # Gemini's file tool refuses what git ignores
+        path = resolve(store.root, loop.prompt_file)
+    return joined("\n\n", TASK_FILE.format(path), has_room and loop.prompt)
 
 
 # ==================================================================================================
 # The older tools' state files
 # ==================================================================================================
 
+OLD_NAMES = {"current_iteration": "iteration", "original_prompt": "prompt"}
+
 
 def front_matter_value(text: str) -> str:
     """Read a value as the older tools, or an agent imitating them, would have written it."""
-    text = text.strip()
     if quoted := re.fullmatch(r"""(["'])(.*)\1(?: +#.*)?""", text):
-        escaped = r'\\(["\\])' if '\\"' in text else "'(')"
-        return re.sub(escaped, r"\1", quoted[2])
-    text = text.partition(" #")[0].strip()
-    return "" if text.lower() in ("null", "~") else text
+        return re.sub(r'\\(["\\])' if '\\"' in text else "'(')", r"\1", quoted[2])
+    return "" if text in ("null", "~") else text.partition(" #")[0].strip()
 
 
 def parse_old_state(text: str) -> dict[str, str]:
-    """Read JSON or Markdown with front matter, as text under the names that Ralph uses."""
+    """Read JSON, or Markdown with front matter, as text under the names that Ralph uses."""
     if (state := parse_object(text)) is not None:
-        names = {"current_iteration": "iteration", "original_prompt": "prompt"}
-        return {names.get(key, key): str(state[key]) for key in state if state[key] is not None}
+        return {OLD_NAMES.get(key, key): str(state[key]) for key in state if state[key] is not None}
     parts = re.split(r"(?m)^---[ \t]*$", text.lstrip(), maxsplit=2)
     if len(parts) != 3 or parts[0]:
         raise RalphError("It is neither a JSON object nor front matter between two --- lines.")
     pairs = (line.partition(":") for line in parts[1].split("\n"))
-    fields = {key.strip().lower(): front_matter_value(value) for key, _, value in pairs}
+    fields = {key.strip(): front_matter_value(value.strip()) for key, _, value in pairs}
     return {**fields, "prompt": parts[2]}
 
 
-def parse_time(text: str) -> float | None:
-    """Read an ISO 8601 time."""
-    date = r"(2\d\d\d)-(\d\d)-(\d\d)[T ](\d\d):(\d\d):(\d\d)[.\d]*(?:Z|([-+])(\d\d):?(\d\d))"
-    if not (match := re.match(date, text)):
-        return None
-    year, month, day, hour, minute, second = map(int, match.groups()[:6])
-    ahead = int(match[7] + "1") * (int(match[8]) * 3600 + int(match[9]) * 60) if match[7] else 0
-    return time.mktime((year, month, day, hour, minute, second, 0, 0, 0)) - time.timezone - ahead
-
-
-def convert_old_state(path: str, event: Event) -> Loop | None:
+def convert_old_state(text: str, saved: str, event: Event) -> Loop | None:
     """Make a loop of an older tool's file, unless it is over or may be another conversation's."""
-    fields = parse_old_state(read_text(path))
-    started = parse_time(fields.get("started_at", "")) or os.path.getmtime(path)
-    named = fields.get("session_id") or fields.get("conversation_id")
-    ours = named == event.conversation if named else time.time() - started <= CLAIM_SECONDS
-    if not ours or fields.get("active", "true").lower() not in ("true", "yes"):
+    fields = parse_old_state(text)
+    started = re.fullmatch(r"\d{4}-[\d-]+T[\d:.]+(Z|\+00:?00)", fields.get("started_at", ""))
+    recent = (started[0] if started else saved) > timestamp(time.time() - CLAIM_SECONDS)
+    ours = fields["session_id"] == event.conversation if fields.get("session_id") else recent
+    if not ours or fields.get("active", "true").lower() != "true":
         return None
-    options: Json = {}
+    ignore_case = fields.get("promise_case_insensitive", "").lower() == "true"
+    iteration = max(1, parse_number("iteration", fields.get("iteration", "1")))
+    options: Json = {"promise_case_insensitive": ignore_case, "iteration": iteration}
     for flag in (*NUMBER_OPTIONS, "--max-duration", *TEXT_OPTIONS):
         if value := fields.get(flag[2:].replace("-", "_")):
             set_option(options, flag, value)
-    options["promise_case_insensitive"] = fields.get("promise_case_insensitive") in ("true", "True")
-    loop = new_loop(event.host, fields.get("prompt", "").strip(), options)
-    loop.iteration = max(1, parse_number("iteration", fields.get("iteration", "1")))
-    loop.started_at = started
-    return loop
+    return new_loop(event.host, fields.get("prompt", "").strip(), options)
 
 
-def find_old_loop(store: Store, event: Event) -> tuple[Loop | None, str]:
-    """Return the older tool's loop that this conversation should take over, and its file."""
-    for folder in dict.fromkeys([*event.folders, store.root]):
+def find_old_loop(store: Store, event: Event) -> Loop | None:
+    """Return the older tool's loop that this conversation should take over."""
+    for folder in (*event.folders, store.root):
         path = os.path.join(folder, HOSTS[event.host].old_state)
         try:
-            if os.path.isfile(path) and (loop := convert_old_state(path, event)):
-                return loop, path
+            saved = os.path.getmtime(path)
+            if loop := convert_old_state(read_text(path), timestamp(saved), event):
+                loop.old_path = path
+                return loop
         except RalphError as error:
-            if event.kind == "stop" and time.time() - os.path.getmtime(path) <= CLAIM_SECONDS:
+            if event.kind == "stop" and time.time() - saved < CLAIM_SECONDS:
                 raise RalphError(f"Cannot take over {path}: {error}") from None
-        except FileNotFoundError:  # another hook has just taken it over
+        except (FileNotFoundError, NotADirectoryError):
             continue
-    return None, ""
+    return None
 
 
 # ==================================================================================================
@@ -1788,93 +1735,49 @@ def find_old_loop(store: Store, event: Event) -> tuple[Loop | None, str]:
 # ==================================================================================================
 
 STATUS_KEYS = (
-    "id", "host", "status", "reason", "iteration", "max_iterations", "max_duration", "stall_limit",
-    "completion_promise", "completion_regex", "promise_case_insensitive", "completion_check",
-    "prompt", "prompt_file", "commits", "recent_commits", "files",
-)  # fmt: skip
+    "id host status reason iteration max_iterations max_duration stall_limit completion_promise "
+    "completion_regex promise_case_insensitive completion_check prompt prompt_file seconds commits "
+    "recent_commits files"
+)
 
 
 def status_json(loop: Loop) -> Json:
-    """Describe a loop to a program. What is not set is null."""
-    fields = {key: None if (value := getattr(loop, key)) == "" else value for key in STATUS_KEYS}
-    times = {"started_at": timestamp(loop.started_at), "updated_at": timestamp(loop.updated_at)}
-    return {**fields, **times, "seconds": max(0, round(loop.seconds))}
-
-
-def next_step(loop: Loop, host: str) -> str:
-    """Say what the user can type next."""
-    again, cancel = resume_command(loop, command_for(host, "loop")), command_for(host, "cancel")
-    if loop.live and not loop.conversation:
-        return f"send your agent any message in this project, or end it: {cancel} {loop.id}"
-    if loop.live:
-        return f'if it has gone quiet, type "continue" in its chat, or end it: {cancel} {loop.id}'
-    if loop.status == "completed":
-        return "nothing to resume; review the changes"
-    return again + (" YOUR ANSWER" if loop.status == "blocked" else "")
-
-
-def describe(loop: Loop, host: str) -> str:
-    """Describe a loop to a person, in a few lines."""
-    filled = min(20, 20 * loop.iteration // loop.max_iterations) if loop.max_iterations else 0
-    state = f"{loop.status}: {loop.reason}" if loop.reason else loop.status
-    lines = [
-        f"Ralph loop {loop.id} ({loop.host or 'no host yet'}) {state}",
-        f"[{'#' * filled:-<20}] iteration {position(loop)}, {achievements(loop)}",
-        f"Prompt:  {brief(loop.prompt, 68)}",
-        *terms(loop),
-        f"Active:  {duration(time.time() - loop.updated_at)} ago",
-        *([f"Commits: {listing(loop.recent_commits[::-1][:3], 3)}"] if loop.commits else []),
-        *([f"Edited:  {listing(loop.files, 5)}"] if loop.files else []),
-        *(["Recent iterations:", *loop.history] if loop.history else []),
-        f"Next:    {next_step(loop, host or loop.host)}",
-    ]
-    return "\n  ".join(lines)
+    """Describe a loop to a program. Text that is not set is null."""
+    fields = {key: getattr(loop, key) for key in STATUS_KEYS.split()}
+    fields.update(started_at=timestamp(loop.started_at), updated_at=timestamp(loop.updated_at))
+    return {key: None if value == "" else value for key, value in fields.items()}
 
 
 def status_text(loops: list[Loop], host: str) -> str:
-    """Describe the live loops, and of the others the last to start and the last to end."""
-    ended = [loop for loop in loops if not loop.live]
-    latest = [*ended[:1], *sorted(ended, key=lambda loop: loop.updated_at)[-1:]]
-    shown = [describe(loop, host) for loop in loops if loop.live or loop in latest]
-    return "\n\n".join(shown) or "No Ralph loop has run in this project."
-
-
-def loops_to_cancel(loops: list[Loop], caller: Event, target: str) -> list[Loop]:
-    """Pick the loops that a cancel means. A conversation never picks another's by default."""
-    live = [loop for loop in loops if loop.live]
-    if target == "--all":
-        return live
-    if target:
-        if target not in [loop.id for loop in loops]:
-            raise RalphError(f"There is no loop {brief(target)}.{cancel_choices(live, caller)}")
-        return [loop for loop in live if loop.id == target]
-    if caller.conversation:
-        own = [loop for loop in live if loop.conversation == caller.conversation]
-        return own or [loop for loop in live if not loop.conversation]
-    if len(live) > 1:
-        raise RalphError(f"Several loops are running.{cancel_choices(live, caller)}")
-    return live
-
-
-def cancel_choices(live: list[Loop], caller: Event) -> str:
-    """List live loops, and say how to cancel one."""
-    lines = [f"  {one.id}  iteration {position(one)}  {brief(one.prompt, 50)}" for one in live]
-    remedy = f" Use {command_for(caller.host, 'cancel')} with --all or one of these ids:"
-    return "\n".join([remedy, *lines]) if live else ""
+    """Describe the live loops, and the one that ended last."""
+    ended = sorted((loop for loop in loops if not loop.live), key=lambda loop: loop.updated_at)
+    shown = [describe(loop, host) for loop in loops if loop.live or loop is ended[-1]]
+    return "\n\n".join(shown) or "No Ralph loop to show in this project."
 
 
 def cancel(store: Store, caller: Event, target: str) -> str:
-    """End loops, and say where each was."""
-    loops, faults = store.loops()
-    if loops_to_cancel(loops, caller, target):
-        with store:
-            chosen = loops_to_cancel(store.loops()[0], caller, target)
-            ended = [end_loop(store, loop, "cancelled", "the user cancelled it") for loop in chosen]
-        return "\n".join(ended) or "The loop has just ended by itself."
-    if faults:
-        raise RalphError("\n".join(faults))
-    others = cancel_choices([loop for loop in loops if loop.live], caller)
-    return f"No Ralph loop to cancel{' here' if others else ''}.{others}"
+    """End the loops that a caller means. A conversation never means another's by default."""
+    if not os.path.isdir(store.folder):
+        return NOTHING_TO_CANCEL
+    with store:
+        loops, faults = store.loops()
+        chosen = live = [loop for loop in loops if loop.live]
+        if target:
+            chosen = [loop for loop in live if target in (loop.id, "--all")]
+        elif caller.conversation:
+            own = [loop for loop in live if loop.conversation == caller.conversation]
+            chosen = own or [loop for loop in live if not loop.conversation]
+        if len(chosen) == 1 or (chosen and target):
+            return "\n".join(end_loop(store, loop, "cancelled", "by the user") for loop in chosen)
+    lines = [f"  {loop.id}  {position(loop)}  {brief(loop.prompt, 40)}" for loop in live]
+    others = joined(
+        "\n", live and "Running loops (cancel one by its id, or --all):", *lines, *faults
+    )
+    if target not in ("", "--all", *(loop.id for loop in loops)):
+        raise RalphError(f"There is no loop {brief(target)}. {others}")
+    if chosen or faults:
+        raise RalphError(others)
+    return f"{NOTHING_TO_CANCEL} {others}"
 
 
 # ==================================================================================================
@@ -1882,44 +1785,33 @@ def cancel(store: Store, caller: Event, target: str) -> str:
 # ==================================================================================================
 
 
-def announce(store: Store, loop: Loop, news: list[str], typed: bool = False) -> Reply:
+def announce(store: Store, loop: Loop, news: str, typed: bool = False) -> Reply:
     """Tell the user and the agent that a loop begins with this prompt."""
     task = "" if typed else task_text(store, loop, MAX_CONTEXT, name_file=True)
-    notice = "\n".join([*news, f"Prompt:  {brief(loop.prompt, 200)}", *terms(loop)])
-    return Reply(notice=notice, context=briefing(loop, task, []))
-
-
-def on_loop_command(store: Store, event: Event) -> Reply:
-    """Start or resume a loop from what the user typed."""
-    text, options = parse_text(event.text)
-    typed = bool(text) and "prompt_file" not in options and "resume" not in options
-    loop, news = start(store, event, text, options)
-    return announce(store, loop, news, typed) if news else Reply()
+    return Reply(notice=f"{news}\n{terms(loop, 200)}", context=briefing(loop, task))
 
 
 def on_command(store: Store, event: Event) -> Reply:
-    """Answer one of Ralph's own commands, with no model request."""
-    arguments = event.text.strip()
-    if event.command == "loop" and arguments not in ("-h", "--help"):
-        return on_loop_command(store, event)
-    own = store.occupant(event.host, event.conversation)
-    if own and own.live:
-        with store:  # The host may count this as a new turn, but it is no newer prompt.
-            if (own := load_loop(own.path)) and own.live:
-                own.turn, own.followups = "", 0
-                store.save(own, active=False)
-    elif HOSTS[event.host].relays and not arguments:
-        return Reply()  # The command's file answers, in a turn that no loop takes for its own.
+    """Carry out one of Ralph's commands. Only a loop that starts costs a model request."""
+    if event.command == "loop" and event.text not in ("-h", "--help"):
+        text, options = parse_text(event.text)
+        loop, news = start(store, event, text, options)
+        return announce(store, loop, news, typed=text == loop.prompt) if news else Reply()
+    if event.command == "cancel":
+        return Reply(block=cancel(store, event, event.text))
+    if store.occupant(event.host, event.conversation):
+        with store:  # A host may count this as a new turn, but it is no newer prompt.
+            if (loop := store.occupant(event.host, event.conversation)) and loop.live:
+                loop.turn, loop.followups = "", 0
+                store.save(loop)
     if event.command == "status":
         loops, faults = store.loops()
-        return Reply(answer="\n".join([status_text(loops, event.host), *faults]))
-    if event.command == "cancel":
-        return Reply(answer=cancel(store, event, arguments))
-    return Reply(answer=usage(event.host))
+        return Reply(block=joined("\n", status_text(loops, event.host), *faults))
+    return Reply(block=usage(event.host))
 
 
-def wake(store: Store, loop: Loop) -> None:
-    """Begin the next iteration."""
+def next_iteration(store: Store, loop: Loop) -> None:
+    """Count an iteration. If that cannot be saved, the loop does not go on."""
     open_iteration(loop)
     store.save(loop)
     store.log("iteration_continue", loop)
@@ -1927,54 +1819,45 @@ def wake(store: Store, loop: Loop) -> None:
 
 def on_prompt(store: Store, loop: Loop, event: Event) -> Reply:
     """Deal with a prompt in a conversation whose loop is live, or was until the last turn."""
-    same_turn = event.queued and event.turn == loop.turn != ""
-    if loop.live and (event.automatic or same_turn):
+    queued = event.may_be_queued and event.turn == loop.turn != ""
+    if loop.live and (event.automatic or queued):
         loop.turn, loop.message_id = event.turn or loop.turn, ""
-        if loop.status == "running":
-            store.save(loop)
-        elif limit := limit_reached(loop, time.time()):
-            return Reply(notice=end_loop(store, loop, *limit))
-        else:
-            wake(store, loop)
-            context = briefing(loop, task_text(store, loop, MAX_CONTEXT), [])
-            return Reply(notice=f"Ralph: iteration {position(loop)}", context=context)
-    elif re.fullmatch(r"(?i)continue[.!]?", event.text) and not cap_used_up(loop):
-        return announce(store, loop, launch(store, resume(loop, event.host, "", {}), event))
+        loop.touch()
+        if loop.status == "waiting":
+            if limit := limit_reached(loop, time.time()):
+                return Reply(notice=end_loop(store, loop, *limit))
+            next_iteration(store, loop)
+            context = briefing(loop, task_text(store, loop, MAX_CONTEXT))
+            return Reply(notice="Ralph: " + position(loop), context=context)
+    elif event.text.lower().rstrip(".!") == "continue" and not cap_used_up(loop):
+        return announce(store, loop, launch(store, resume(loop, event.host), event))
     elif loop.live:
         return Reply(notice=end_loop(store, loop, "interrupted", NEWER_PROMPT))
-    elif not event.automatic:
-        loop.continuable = False
-        store.save(loop, active=False)
+    loop.continuable = event.automatic
+    store.save(loop)
     return Reply()
 
 
 def on_stop(store: Store, loop: Loop, event: Event) -> Reply:
     """Take stock of a turn, decide, and save the outcome before acting on it."""
     if loop.status == "waiting" and not limit_reached(loop, time.time()):
-        wake(store, loop)  # no prompt hook has told of the wake-up
-    record_message(loop, event)
-    record_commits(loop)
-    loop.idle = 0 if loop.actions or loop.new_commits else loop.idle + 1
-    loop.silent = loop.silent + 1 if loop.idle and event.silent else 0
-    status, reason = decide(loop, event, time.time())
-    notes, refused = advice(loop, event), objection(loop, event.text)
-    close_iteration(loop, event.text)
-    loop.status, loop.reason, loop.followups = status, reason, event.followups + 1
+        next_iteration(store, loop)  # no prompt hook has told of the wake-up
+    record_turn(loop, event)
+    loop.status, loop.reason = decide(loop, event, time.time())
+    refusal = objection(loop, event.text)
+    advice = advise(loop, event, refusal)
+    close_iteration(loop, event.text, refusal)
     if not loop.live:
-        return Reply(notice=end_loop(store, loop, status, reason))
-    if status == "waiting":
+        return Reply(notice=end_loop(store, loop, loop.status, loop.reason))
+    if loop.status == "waiting":
         loop.turn = ""  # the wake-up will be a turn of its own
         store.save(loop)
-        return Reply(notice=f"Ralph: waiting after iteration {position(loop)}: {reason}")
-    problem = reread_prompt(store, loop)
+        return Reply(notice=f"Ralph: waiting after {position(loop)}: {loop.reason}")
+    loop.followups, problem = event.followups + 1, reread_prompt(store, loop)
     task = task_text(store, loop, MAX_REFEED)
-    wake(store, loop)
-    news = [
-        f"Ralph: iteration {position(loop)}",
-        refused and f"promise refused: {refused}",
-        problem,
-    ]
-    return Reply(notice="; ".join(filter(None, news)), refeed=briefing(loop, task, notes))
+    next_iteration(store, loop)
+    notice = joined("; ", position(loop), refusal and f"promise refused: {refusal}", problem)
+    return Reply(notice="Ralph: " + notice, block=briefing(loop, task, advice))
 
 
 def on_event(store: Store, loop: Loop, event: Event) -> Reply:
@@ -1983,68 +1866,55 @@ def on_event(store: Store, loop: Loop, event: Event) -> Reply:
     if event.kind == "prompt":
         return on_prompt(store, loop, event)
     if event.kind == "close":
-        end_loop(store, loop, "interrupted", "its conversation ended")
-        return Reply()
+        return Reply(notice=end_loop(store, loop, "interrupted", "its conversation ended"))
+    loop.touch()
     if loop.status == "running":
         loop.turn = loop.turn or event.turn
     if event.kind == "stop":
-        loop.cwd = event.cwd
         return on_stop(store, loop, event)
     if event.kind == "action":
         record_action(store.root, loop, event)
-        loop.message_id = ""  # what was said before an action is not the last message
     elif event.kind == "message":
         loop.message, loop.message_id = event.text, event.message_id
-    elif loop.completion_check and loop.completion_check in event.shell:
+    elif loop.completion_check in event.shell:
         loop.check_began_at = time.time()
     store.save(loop)
     return Reply()
 
 
-def can_claim(loop: Loop, event: Event) -> bool:
-    """Tell whether an event may take up a loop that has no conversation yet."""
-    if not loop.live or loop.host not in ("", event.host) or event.aborted or event.automatic:
-        return False
-    return event.kind in ("prompt", "message", "stop") or (
-        event.kind == "action" and loop.host != ""
-    )
-
-
-def loop_for(store: Store, event: Event) -> tuple[Loop | None, str]:
-    """Find the loop that an event concerns, and the older tool's file if it comes from one."""
+def loop_for(store: Store, event: Event) -> Loop | None:
+    """Find the loop that an event concerns: its own, else one that waits to be taken up."""
     own = load_loop(store.slot(event.host, event.conversation))
     if own and own.live:
-        return (None if has_other_owner(own) else own), ""
-    unclaimed = store.occupant("", "")
-    if unclaimed and can_claim(unclaimed, event):
-        return unclaimed, ""
+        return None if has_other_owner(own) else own
+    # An agent that ran `setup` with no name for its conversation reports that very action next.
+    free = store.occupant()
+    takes = free and event.kind in ("prompt", "message", "stop", free.host and "action")
+    if free and takes and free.live and free.host in ("", event.host) and not event.aborted:
+        return free
     if event.kind in ("message", "stop", "action"):
         return find_old_loop(store, event)
-    wanted = own and own.continuable and event.kind == "prompt" and not has_other_owner(own)
-    return (own if wanted else None), ""
+    continuable = event.kind == "prompt" and own and own.continuable and not has_other_owner(own)
+    return own if continuable else None
 
 
 def await_message(store: Store, event: Event) -> None:
     """Give the turn's last message a moment: Cursor may report it after the turn's end."""
     deadline = time.monotonic() + REPLY_SECONDS
-    while time.monotonic() < deadline:
-        loop = loop_for(store, event)[0]
-        if not loop or loop.message_id == event.message_id:
+    while (loop := loop_for(store, event)) and loop.message_id != event.message_id:
+        if time.monotonic() > deadline:
             return
         time.sleep(0.02)
 
 
-def take_up(store: Store, loop: Loop, event: Event, old_file: str) -> list[str]:
+def take_up(store: Store, loop: Loop, event: Event) -> str:
     """Bind a loop that no hook has seen yet to this conversation, and say so."""
-    if old_file:
+    if loop.old_path:
         launch(store, loop, event)
-        move(old_file, store.side_file(loop, ".old"))
-        return [f"Ralph loop {loop.id} took over {HOSTS[event.host].old_state}."]
-    from_terminal = not loop.host
+        move(loop.old_path, store.file(loop.id + ".old"))
+        return f"Ralph loop {loop.id} took over from {loop.old_path}"
     bind(store, loop, event)
-    store.save(loop)
-    told = from_terminal or event.kind == "prompt"
-    return [f"Ralph loop {loop.id}, started from a terminal, now runs here."] if told else []
+    return f"Ralph loop {loop.id}, started from a terminal, runs here."
 
 
 def handle(event: Event) -> Reply:
@@ -2052,45 +1922,44 @@ def handle(event: Event) -> Reply:
     store = find_store(event.folders, event.host, event.conversation)
     if event.command:
         return on_command(store, event)
-    seen, old_file = loop_for(store, event)
-    if not seen:
+    if not (seen := loop_for(store, event)):
         return Reply()
     if event.kind == "stop":  # The slow parts come before the lock, so that cancel never waits.
         event.text = event.text or read_transcript(event.transcript)
         if event.message_id and not (event.aborted or event.failure):
             await_message(store, event)
     with store:
-        loop, old_file = loop_for(store, event)
+        loop = loop_for(store, event)
         if not loop or (event.kind == "stop" and loop.iteration != seen.iteration):
             return Reply()  # it was cancelled meanwhile, or a twin of this hook counted the turn
-        news = take_up(store, loop, event, old_file) if loop.live and not loop.owner else []
+        news = take_up(store, loop, event) if loop.live and not loop.owner else ""
         if news and event.kind == "prompt":
             return announce(store, loop, news)
         reply = on_event(store, loop, event)
-    reply.notice = "\n".join(filter(None, [*news, reply.notice]))
+    reply.notice = joined("\n", news, reply.notice)
     return reply
 
 
 def hook(args: list[str]) -> int:
     """Read one payload and write one reply. Any other exit code than 0 can make a host loop."""
-    host, event = HOSTS["claude"], Event()
+    host, event, reply = HOSTS["claude"], Event(), Reply()
     try:
-        payload = parse_object(decode(sys.stdin.buffer.read(), "replace"))
-        if payload is None:
+        if (payload := parse_object(decode(sys.stdin.buffer.read()))) is None:
             raise RalphError("The hook's input is not a JSON object. Only a host should run it.")
-        wired_for = " ".join(args).removeprefix("--host").strip(" =")
-        host = host_of(payload, wired_for)
-        event = read_event(host, payload)
-        if args and wired_for not in HOSTS:
+        host = host_of(payload)
+        wired_for = " ".join(args).removeprefix("--host").strip(" =") if args else host.name
+        if wired_for not in HOSTS:
             raise RalphError(f"A hook takes only --host {'|'.join(HOSTS)}. Run install again.")
-        if wired_for not in ("", host.name):
-            host, event = HOSTS[wired_for], Event()  # Cursor also runs Claude's hooks
-        reply = handle(event) if event.kind else Reply()
+        if wired_for == host.name and (event := read_event(host, payload)).kind:
+            reply = handle(event)
     except Exception as error:
         text = f"Ralph: {error if isinstance(error, (RalphError, OSError)) else repr(error)}"
-        reply = Reply(answer=text) if event.command else Reply(notice=brief(text, 500))
-    reply.notice, reply.answer = printable(reply.notice), printable(reply.answer)
-    print(json.dumps(host.write(event, reply)))
+        reply = Reply(block=text) if event.command else Reply(notice=brief(text, 500))
+        say(text, error=True)  # Cursor shows no notice at a turn's end, but logs this
+    reply.notice = reply.notice and printable(reply.notice)
+    if event.command:
+        reply.block = printable(reply.block)
+    print(write_reply(host, event, reply))
     return 0
 
 
@@ -2112,10 +1981,29 @@ def launchers(host: Host, script: str, python: str = "") -> list[str]:
 def hook_entries(host: Host, runs: list[str]) -> dict[str, list[Json]]:
     """Return a host's hooks as its settings hold them."""
     command = " || ".join(f"{run} hook --host {host.name}" for run in runs)
-    guard = "; exit 0" if host.guard and len(runs) == 1 else host.guard  # PowerShell 5.1 has no ||
+    guard = host.guard if runs[1:] else host.guard and "; exit 0"  # PowerShell 5.1 has no ||
     handler = {"command": command + guard, **host.handler}
     entry: Json = {"hooks": [handler]} if host.nested else handler
-    return {event: [{**extra, **entry}] for event, extra in host.hooks.items()}
+    extras: dict[str, Json] = {
+        "action": {"matcher": host.tools},
+        "begin": {"matcher": host.shell_tools},
+        "stop": host.stop_entry,
+    }
+    return {name: [extras.get(kind, {}) | entry] for name, kind in host.events.items()}
+
+
+def command_files(host: Host, runs: list[str]) -> dict[str, str]:
+    """Return the text of a host's command files, by their paths beside its settings."""
+    files = {}
+    for mode, name in host.commands.items():
+        calls = [f"{run} {mode}" for run in runs]
+        template = host.loop_file if mode == "loop" else host.other_file
+        files[host.command_path.format(name.replace(":", "/"))] = template.format(
+            signature=SIGNATURE, name=name, description=DESCRIPTIONS[mode], loop_text=LOOP_TEXT,
+            mode=mode, run=runs[0], call=" || ".join(calls),
+            allowed=json.dumps([f"Bash({call})" for call in calls]),
+        )  # fmt: skip
+    return files
 
 
 def without_ralph(entries: list[object]) -> list[object]:
@@ -2136,21 +2024,21 @@ def merge_hooks(settings: Json, ours: dict[str, list[Json]]) -> Json:
     if not isinstance(old, dict) or not all(isinstance(old.get(name, []), list) for name in ours):
         raise RalphError('Its "hooks" is not an object with a list for each event.')
     hooks = dict(old)
-    for name in {**old, **ours}:
+    for name in old | ours:
         if entries := [*without_ralph(list_at(old, name)), *ours.get(name, [])]:
             hooks[name] = entries
         elif list_at(old, name):
             del hooks[name]
-    if old and not hooks:
-        return {key: value for key, value in settings.items() if key != "hooks"}
-    return {**settings, "hooks": hooks} if hooks else settings
+    if hooks:
+        return {**settings, "hooks": hooks}
+    return {key: value for key, value in settings.items() if key != "hooks" or not old}
 
 
 def put_file(path: str, text: str) -> None:
     """Write a file of the project, or with no text delete it and the folders that this empties."""
     if text:
-        os.makedirs(os.path.dirname(os.path.realpath(path)), exist_ok=True)
-        write_text(os.path.realpath(path), text)
+        os.makedirs(os.path.dirname(resolve(path)), exist_ok=True)
+        write_text(resolve(path), text)
     elif os.path.exists(path):
         os.remove(path)
         while (path := os.path.dirname(path)) and not (os.listdir(path) or os.path.islink(path)):
@@ -2159,23 +2047,22 @@ def put_file(path: str, text: str) -> None:
 
 def wire_settings(host: Host, ours: dict[str, list[Json]]) -> None:
     """Put these hooks into a host's settings, and keep all else in them."""
-    text = read_text(host.settings) if os.path.exists(host.settings) else ""
-    settings = parse_object(text) if text.strip() else {}
-    if settings is None:
+    text = read_text(host.settings)
+    if (settings := parse_object(text.strip() or "{}")) is None:
         raise RalphError("It has comments, or is not a JSON object.")
-    merged = merge_hooks({**host.required, **settings} if ours else settings, ours)
+    merged = merge_hooks(host.required | settings if ours else settings, ours)
     if merged != settings:
         indent = re.search(r'\n([ \t]+)"', text)
         text = json.dumps(merged, indent=indent[1] if indent else 2, ensure_ascii=False) + "\n"
         put_file(host.settings, "" if merged in ({}, host.required) else text)
 
 
-def has_mark(path: str, mark: str) -> bool:
-    """Tell whether a file holds a line that this script wrote."""
-    return any(mark in decode(line, "replace") for line in read_tail(path, 1 << 20))
+def may_write(path: str, mark: str) -> bool:
+    """Tell whether a file is missing, or is one that this script wrote."""
+    return not os.path.lexists(path) or mark in decode(read_bytes(path))
 
 
-def install_host(host: Host, python: str, remove: bool) -> list[str]:
+def install_host(host: Host, python: str, remove: bool) -> str:
     """Wire a host into the current folder, or unwire it. Return what is left for the user to do."""
     python = python or ("python" if os.name == "nt" and not host.guard else "")
     runs, left = launchers(host, host.script, python), []
@@ -2186,21 +2073,26 @@ def install_host(host: Host, python: str, remove: bool) -> list[str]:
         lines = json.dumps({**host.required, "hooks": ours}, indent=2)
         remedy = "Delete the hooks that run ralph.py." if remove else f"Paste this in:\n{lines}"
         left.append(f"{host.settings} was left untouched. {error} {remedy}")
-    for name, text in host.files(runs).items():
-        path = f"{os.path.dirname(host.settings)}/{name}"
-        if not os.path.lexists(path) or has_mark(path, SIGNATURE):
+    for name, text in command_files(host, runs).items():
+        if may_write(path := f"{os.path.dirname(host.settings)}/{name}", SIGNATURE):
             put_file(path, "" if remove else text)
         elif not remove:
             left.append(f"{path} is not Ralph's, and was kept. Rename it and install again.")
-    return left
+    return "\n".join(left)
 
 
-def copy_script() -> None:
-    """Put this script into the current folder, over an earlier copy but over nothing else."""
-    if os.path.realpath("ralph.py") != SCRIPT:
-        if os.path.lexists("ralph.py") and not has_mark("ralph.py", REFEED_MARK):
+def install(names: list[str], python: str, remove: bool) -> None:
+    """Copy this script into the current folder and wire hosts to it, or unwire them."""
+    if python and not re.fullmatch(PYTHON_COMMAND, python):  # a shell's syntax error loops Gemini
+        raise RalphError("""--python takes plain words, like 'py -3' or '"/my tools/python"'.""")
+    if not remove and resolve("ralph.py") != SCRIPT:
+        if not may_write("ralph.py", REFEED_MARK):
             raise RalphError("This folder has a ralph.py that is not Ralph. Rename it first.")
         put_file("ralph.py", read_text(SCRIPT))
+    if left := joined("\n", *(install_host(HOSTS[name], python, remove) for name in names)):
+        raise RalphError(left)
+    for name in names:
+        say((REMOVED if remove else INSTALLED).format(name, command_for(name, "loop")))
 
 
 # ==================================================================================================
@@ -2208,108 +2100,80 @@ def copy_script() -> None:
 # ==================================================================================================
 
 
-def say(text: str, error: bool = False) -> None:
-    """Print text in whatever encoding the console has."""
-    stream = sys.stderr if error else sys.stdout
-    data = printable(text).encode(stream.encoding, "backslashreplace")
-    print(data.decode(stream.encoding), file=stream)
+MODES = {
+    "setup": "start or resume a loop",
+    "help": "show the options of a loop",
+    "status": "show the running loops, and how the latest one ended",
+    "cancel": "end a loop",
+    "install": "wire this script into the current folder",
+    "stop-hook": "answer a host's payload on standard input (also named hook)",
+}
+MODE_SWITCHES = (
+    ("status", "--json", "describe every loop, as JSON"),
+    ("status", "--exit-code", "exit 0 only if the latest loop completed"),
+    ("cancel", "--all", "every loop of this project"),
+    ("install", "--remove", "undo it"),
+)
 
 
 def find_caller() -> tuple[Store, Event]:
     """Return the project's store, and who calls: an agent's shell or else a plain terminal."""
-    caller = Event(cwd=resolve("."), folders=[resolve(".")])
-    for host in HOSTS.values():
-        if os.environ.get(host.shell_variable) and not caller.host:
-            caller.host = host.name
-            caller.conversation = os.environ.get(host.conversation_variable or "-", "")
+    host = next((host for host in HOSTS.values() if os.environ.get(host.shell_variable)), Host())
+    caller = Event(host=host.name, cwd=resolve("."), folders=[resolve(".")])
+    caller.conversation = os.environ.get(host.conversation_variable, "")
     return find_store(caller.folders, caller.host, caller.conversation), caller
 
 
-def find_loops() -> tuple[Store, Event]:
-    """Like `find_caller`, but from a worktree with no loops of its own, use the main one's."""
-    store, caller = find_caller()
-    main_store = Store(main_worktree(store.root))
-    return (store if os.path.isdir(store.folder) else main_store), caller
-
-
-def run_setup(words: list[str]) -> int:
+def setup(words: list[str]) -> int:
     """Start or resume a loop from a shell."""
     store, caller = find_caller()
     if words in (["-h"], ["--help"]):
         say(usage(caller.host))
         return 0
     loop, news = start(store, caller, *parse_words(words))
-    prompt = task_text(store, loop, MAX_REFEED)
-    say("\n".join([*news, *terms(loop), "", prompt, "", finishing_rule(loop)]))
+    say(f"{news}\n{terms(loop, 70)}\n\n{briefing(loop, task_text(store, loop, MAX_REFEED))}")
     if not caller.host:
         say("\nWithin an hour, send your agent any message in this project to set it going.")
     return 0
 
 
-def run_status(as_json: bool, exit_code: bool) -> int:
+def status(as_json: bool, exit_code: bool) -> int:
     """Report on the project's loops, and change nothing."""
-    store, caller = find_loops()
+    store, caller = find_caller()
     loops, faults = store.loops()
-    if as_json:
-        print(json.dumps({"loops": [status_json(loop) for loop in loops]}, indent=2))
-    elif loops or not faults:
-        say(status_text(loops, caller.host))
+    report = {"loops": list(map(status_json, loops))}
+    say(json.dumps(report, indent=2) if as_json else status_text(loops, caller.host))
     if faults:
         raise RalphError("\n".join(faults))
     completed = loops and max(loops, key=lambda loop: loop.resumed_at).status == "completed"
-    return 1 if exit_code and not completed else 0
-
-
-def run_install(names: list[str], python: str, remove: bool) -> int:
-    """Wire hosts into the current folder, or unwire them."""
-    if python and not re.fullmatch(PYTHON_COMMAND, python):
-        raise RalphError("""--python takes plain words, like 'py -3' or '"/my tools/python"'.""")
-    if not remove:
-        copy_script()
-    left = []
-    for host in (HOSTS[name] for name in dict.fromkeys(names)):
-        left += (undone := install_host(host, python, remove))
-        if remove and not undone:
-            say(f"Removed Ralph from {host.name}. ralph.py and {STATE_FOLDER} are yours to delete.")
-        elif not undone:
-            command = command_for(host.name, "loop")
-            say(f"Installed. Start {host.name} in {os.getcwd()} and type: {command} YOUR TASK")
-    if left:
-        raise RalphError("\n".join(left))
-    return 0
+    return int(exit_code and not completed)
 
 
 def run_mode(args: list[str]) -> int:
     """Parse the command line of the modes that take no prose, and run one."""
     import argparse
 
-    parser = argparse.ArgumentParser(prog="ralph.py", description=(__doc__ or "").split("\n")[0])
+    parser = argparse.ArgumentParser("ralph.py")
     modes = parser.add_subparsers(dest="mode", required=True)
-    modes.add_parser("setup", help="start or resume a loop")
-    modes.add_parser("help", help="show the options of a loop")
-    modes.add_parser("stop-hook", aliases=["hook"], help="answer a host's payload on stdin")
-    status = modes.add_parser("status", help="show running loops, and how the latest one ended")
-    status.add_argument("--json", action="store_true", help="describe every loop, as JSON")
-    status.add_argument("--exit-code", action="store_true", help="exit 0 only if it completed")
-    target = modes.add_parser("cancel", help="end a loop").add_mutually_exclusive_group()
-    target.add_argument("id", nargs="?", help="the loop, if there are several")
-    target.add_argument("--all", action="store_true", help="every loop of this project")
-    install = modes.add_parser("install", help="wire this script into the current folder")
-    install.add_argument("hosts", nargs="+", choices=HOSTS)
-    install.add_argument("--remove", action="store_true", help="undo it")
-    install.add_argument("--python", default="", metavar="CMD", help="the one interpreter to use")
+    mode = {name: modes.add_parser(name, help=text) for name, text in MODES.items()}
+    for name, flag, text in MODE_SWITCHES:
+        mode[name].add_argument(flag, action="store_true", help=text)
+    mode["cancel"].add_argument("id", nargs="?", default="", help="the loop, if there are several")
+    mode["install"].add_argument("hosts", nargs="+", choices=HOSTS)
+    mode["install"].add_argument("--python", default="", help="the one interpreter for the hooks")
     try:
         parsed = parser.parse_args(args)
     except SystemExit as stop:
         return 1 if stop.code else 0  # A host would take argparse's 2 for "keep going".
     if parsed.mode == "status":
-        return run_status(parsed.json, parsed.exit_code)
+        return status(parsed.json, parsed.exit_code)
     if parsed.mode == "install":
-        return run_install(parsed.hosts, parsed.python, parsed.remove)
-    if parsed.mode == "cancel":
-        say(cancel(*find_loops(), "--all" if parsed.all else parsed.id or ""))
-        return 0
-    return run_setup(["--help"])
+        install(parsed.hosts, parsed.python, parsed.remove)
+    elif parsed.mode == "cancel":
+        say(cancel(*find_caller(), parsed.id or ("--all" if parsed.all else "")))
+    else:
+        setup(["--help"])
+    return 0
 
 
 def main(args: list[str] | None = None) -> int:
@@ -2318,7 +2182,7 @@ def main(args: list[str] | None = None) -> int:
     if args[:1] in (["stop-hook"], ["hook"]):
         return hook(args[1:])
     try:
-        return run_setup(args[1:]) if args[:1] == ["setup"] else run_mode(args)
+        return setup(args[1:]) if args[:1] == ["setup"] else run_mode(args)
     except (RalphError, OSError) as error:
         say(f"ralph: {error}", error=True)
         return 1

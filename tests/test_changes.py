@@ -64,8 +64,10 @@ class Commits(ProjectTest):
         self.git("worktree", "add", worktree)
         self.commit("In the worktree", cwd=worktree)
         self.assertIn("In the worktree", self.claude.stop().refeed)
-        self.assertIn("iteration 2", self.ralph("status", cwd=worktree).out)
-        for self.claude.cwd in (self.root, worktree):
+        shown = self.ralph("status", cwd=worktree, CLAUDE_CODE_SESSION_ID=self.claude.conversation)
+        self.assertIn("iteration 2", shown.out)
+        for folder in (self.root, worktree):
+            self.claude.cwd = folder
             self.claude.stop()
         self.assert_loop(commits=1, iteration=4)
 

@@ -64,12 +64,12 @@ class Check(ProjectTest):
         self.assert_accepted(chat)
 
     def test_results_that_only_look_like_a_pass(self):
-        tool = {"command": "make test"}
+        tool, background = {"command": "make test"}, {"backgroundTaskId": "b"}
         cancelled = "Command was automatically cancelled because it exceeded the timeout of 5.0"
         for player, sample, fields, why in (
             (Claude, "PostToolUse.exit-1-not-an-error", {}, "failed"),
             (Claude, "PostToolUse.timed-out", {}, "timed out"),
-            (Claude, "PostToolUse.passed", {"tool_response": {"backgroundTaskId": "b"}}, "background"),
+            (Claude, "PostToolUse.passed", {"tool_response": background}, "background"),
             (Claude, "PostToolUse.passed", {"tool_response": {"interrupted": True}}, "interrupted"),
             (Claude, "PostToolUseFailure.failed", {"error": "Exit code 137"}, "signal"),
             (Claude, "PostToolUse.passed", {"tool_name": "mcp__a__b"}, "not run"),
@@ -124,6 +124,7 @@ class Check(ProjectTest):
         gemini.send("AfterTool.passed", tool_input={"command": "make test", "dir_path": "sub"})
         for chat in (claude, gemini):
             self.assert_turned_back(chat, "another folder")
+        gemini.command("cancel")
         claude.start(START)  # but the folder where a loop starts is its project
         claude.shell("make test")
         self.assert_accepted(claude)

@@ -15,7 +15,9 @@ SETTINGS = {"model": "é", "hooks": {"Stop": [THEIRS], "PreToolUse": []}, "env":
 
 class Install(ProjectTest):
     def test_twice_is_once_and_remove_undoes_it(self):
-        self.write(".claude/settings.json", json.dumps(SETTINGS, indent=4, ensure_ascii=False) + "\n")
+        self.write(
+            ".claude/settings.json", json.dumps(SETTINGS, indent=4, ensure_ascii=False) + "\n"
+        )
         self.write(".claude/commands/mine.md", "Mine")
         self.write("ralph.py", SCRIPT.read_text("utf-8"))
         before = self.files()
@@ -45,11 +47,19 @@ class Install(ProjectTest):
         self.assertEqual(self.read("ralph.py"), SCRIPT.read_text("utf-8"))
 
     def test_settings_that_it_cannot_merge_are_untouched(self):
-        for text in ('{\n// mine\n"a": 1}', '{"a": 1,}', "[]", '{"hooks": []}', '{"hooks": {"AfterAgent": 1}}'):
+        for text in (
+            '{\n// mine\n"a": 1}',
+            '{"a": 1,}',
+            "[]",
+            '{"hooks": []}',
+            '{"hooks": {"AfterAgent": 1}}',
+        ):
             self.write(".gemini/settings.json", text)
             done = self.ralph("install", "gemini")
             self.assert_refused(done, "settings.json was left untouched")
-            self.assertIn("AfterAgent", json.loads(done.err.partition("Paste this in:")[2])["hooks"])
+            self.assertIn(
+                "AfterAgent", json.loads(done.err.partition("Paste this in:")[2])["hooks"]
+            )
             self.assertEqual(self.read(".gemini/settings.json"), text)
         self.assertIn(".gemini/commands/ralph/loop.toml", self.files())
 

@@ -8,7 +8,7 @@ from unittest import mock
 from .players import PLAYERS, Claude, Cursor, Gemini
 from .support import DONE, ProjectTest, on_each_host
 
-PROMPT = "Fix \"it\" it's `id` $(id) \\n {prompt} %s\n\n---\n  iteration: 5\t日本語 🙂"
+PROMPT = 'Fix "it" it\'s `id` $(id) \\n {prompt} %s\n\n---\n  iteration: 5\t日本語 🙂'
 
 
 class Turns(ProjectTest):
@@ -43,7 +43,9 @@ class Turns(ProjectTest):
             self.assertEqual(chat.stop().notice, "Ralph: iteration 2 of 2")
             self.later(90)
             summary = chat.stop().notice
-            self.assertRegex(summary, r"(?s)2 of 2.*cap.*1m3\ds, 0 commits.*--resume --max-iterations 4")
+            self.assertRegex(
+                summary, r"(?s)cap.*2 of 2, 1m, 0 commits.*--resume --max-iterations 4"
+            )
 
     def test_gemini_gets_a_cleared_context(self):
         chat = self.chat(Gemini)
@@ -94,6 +96,8 @@ class Ghosts(ProjectTest):
         self.assertIn("Usage", chat.command("help").refusal)
         self.assertIn("Did you mean", chat.start("Other --max-iter 2").refusal)
         self.assert_loop(status="running", iteration=2)
+        chat.command("status")
+        self.assert_goes_on(chat.stop(), 3)
 
     def test_nor_is_queued_text_or_a_wake_up(self):
         chat = self.chat(Claude)

@@ -109,7 +109,9 @@ class TypedText(ProjectTest):
         self.assertRegex(self.loops()[0]["prompt"], r"(?s)^line one it's .* line 39 \w+ `x`$")
 
     def test_an_unexpanded_gemini_command(self):
-        self.assertIn("<promise>OK</promise>", self.chat(Gemini).say("/ralph:loop a --promise OK").context)
+        self.assertIn(
+            "<promise>OK</promise>", self.chat(Gemini).say("/ralph:loop a --promise OK").context
+        )
         self.assert_loop(prompt="a")
 
 
@@ -121,7 +123,11 @@ class Shell(ProjectTest):
             self.assertIn(echoed, done.out)
 
     def test_prose_stays_prose(self):
-        for words in (["Say --max-iterations 9"], ["Add", "--unlimited", "and", "--resume"], ["'a'"]):
+        for words in (
+            ["Say --max-iterations 9"],
+            ["Add", "--unlimited", "and", "--resume"],
+            ["'a'"],
+        ):
             self.ralph("setup", *words)
             self.assert_loop(prompt=" ".join(words), max_iterations=50)
 
@@ -150,7 +156,11 @@ class PromptFile(ProjectTest):
         self.assertIn("First task", chat.stop().refeed)
         self.write(path, "Second task --max-iterations 99")
         self.assertIn("\nSecond task\n", chat.stop().refeed)
-        for spoil in (lambda: self.write(path, "\n"), lambda: self.write(path, b"\xff"), path.unlink):
+        for spoil in (
+            lambda: self.write(path, "\n"),
+            lambda: self.write(path, b"\xff"),
+            path.unlink,
+        ):
             spoil()
             self.assertIn("Second task", chat.stop().refeed)
         self.assert_loop(max_iterations=9, prompt="Second task")
@@ -178,7 +188,10 @@ class PromptFile(ProjectTest):
 
     def test_the_arguments_file_is_deleted_once_read(self):
         self.write("P.md", "From a file")
-        for text, prompt in (("a $(b) --promise 'C D'", "a $(b)"), ("--prompt-file P.md", "From a file")):
+        for text, prompt in (
+            ("a $(b) --promise 'C D'", "a $(b)"),
+            ("--prompt-file P.md", "From a file"),
+        ):
             path = self.write(".claude/.ralph-args.txt", text)
             self.ralph("setup", "--prompt-file", ".claude/.ralph-args.txt")
             self.assert_loop(prompt=prompt)

@@ -79,10 +79,10 @@ class LastMessage(ProjectTest):
         return chat.stop(message, transcript_path=str(self.write("t.jsonl", "\n".join(lines))))
 
     def test_claude_falls_back_on_the_transcript(self):
-        result = {"type": "tool_result", "content": "x" * 100_000}
+        call, result = {"type": "tool_use"}, {"type": "tool_result", "content": "x" * 100_000}
         table = [
             (True, [line("user", "Go"), line("assistant", DONE), '{"broken', "[]", ""]),
-            (True, [line("assistant", DONE), line("assistant", {"type": "tool_use"}), line("user", result)]),
+            (True, [line("assistant", DONE), line("assistant", call), line("user", result)]),
             (True, [line("assistant", "é" * 100_000 + "\n" + DONE)]),
             (False, [line("user", DONE)]),
             (False, [line("assistant", DONE), line("user", "Again")]),

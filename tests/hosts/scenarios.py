@@ -6,9 +6,10 @@ from ..support import DONE, REPO, ProjectTest
 from .lab import Lab
 
 PROMPT = (
-    "Fix \"it\" it's `touch A` $(touch B) $1 $ARGUMENTS ${HOME} \\n * ; & |\n"
+    'Fix "it" it\'s `touch A` $(touch B) $1 $ARGUMENTS ${HOME} \\n * ; & |\n'
     "  two  spaces\ttab\n\n!`touch C` !{touch D} {{args}}\n---\nhéllo 日本語 🙂 <b>"
 )
+COMMIT = "git -c user.name=Test -c user.email=test@example.invalid commit"
 SLOW = {"text": "Too late.", "delay": 60}
 
 
@@ -51,7 +52,9 @@ class HostTest(ProjectTest):
 class Scenarios:
     def test_a_hostile_prompt_arrives_unchanged_and_completes_on_turn_3(self):
         mention = {"text": ["I will not say ", DONE, " yet."]}
-        run = self.headless(f"{self.loop} {PROMPT} --promise DONE", ["One.", mention, DONE, "Four."])
+        run = self.headless(
+            f"{self.loop} {PROMPT} --promise DONE", ["One.", mention, DONE, "Four."]
+        )
         self.assertEqual([PROMPT in turn for turn in run.turns], [True] * 3, run.output)
         self.assertEqual([name for name in "ABCD" if (self.root / name).exists()], [])
         self.assert_loop(status="completed", iteration=3, prompt=PROMPT)
@@ -87,10 +90,11 @@ class Scenarios:
         for command, words in (
             (self.status, "The waiting task"),
             (self.help, "--stall-limit N"),
-            (self.cancel, "ended at iteration 1"),
+            (self.cancel, "Ended at iteration 1"),
         ):
             run = self.headless(command)
-            self.assertIn(words, run.output + "".join(run.turns))
+            self.assertIn(words, run.output)
+            self.assertEqual(run.requests, [])
         self.assert_loop(status="cancelled", iteration=1)
 
     def test_the_check_turns_back_every_false_promise(self):
@@ -102,7 +106,7 @@ class Scenarios:
             self.shell("sh check.sh || true"), DONE,
             self.create("a.txt", "good one"), check, self.edit("a.txt", "one", "two"), DONE,
             self.shell("sh check.sh", background=True), DONE,
-            self.shell("git add a.txt && git -c user.name=T -c user.email=t@example.invalid commit -m Fix"),
+            self.shell(f"git add a.txt && {COMMIT} -m Fix"),
             check, DONE,
         ]  # fmt: skip
         text = "Task --completion-check 'sh check.sh' --max-iterations 9"
@@ -152,14 +156,16 @@ class Scenarios:
             cli.say("continue")
             interrupt(3)
             cli.say(self.cancel)
-            cli.wait("ended at iteration 3")
+            cli.wait("Ended at iteration 3")
             cli.say(f"{self.loop} --resume")
             interrupt(4)
             cli.say("A new task")
             cli.wait("The new task is done.")
             cli.wait("To go on")
             self.assertEqual(len(cli.requests), 5)
-        self.assert_loop(status="interrupted", iteration=4, prompt="Line one\ntwo\nthree\nfour\nfive")
+        self.assert_loop(
+            status="interrupted", iteration=4, prompt="Line one\ntwo\nthree\nfour\nfive"
+        )
 
     def test_a_crash_is_resumed(self):
         with self.lab.terminal(script=["One.", SLOW]) as cli:

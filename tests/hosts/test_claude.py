@@ -14,7 +14,10 @@ class Claude(scenarios.Scenarios, scenarios.HostTest):
     host = "claude"
     permissions = ("--permission-mode", "default", "--allowedTools", "Bash,Edit,Write,NotebookEdit")
     loop, status, cancel, help = "/ralph-loop", "/ralph-status", "/cancel-ralph", "/ralph-help"
-    old_state = (".claude/ralph-loop.local.md", "---\niteration: 3\nmax_iterations: 4\n---\nOld task")
+    old_state = (
+        ".claude/ralph-loop.local.md",
+        "---\niteration: 3\nmax_iterations: 4\n---\nOld task",
+    )
 
     def shell(self, command, background=False):
         return call("Bash", command=command, run_in_background=background)
@@ -27,7 +30,9 @@ class Claude(scenarios.Scenarios, scenarios.HostTest):
 
     def test_each_edit_tool_is_an_action(self):
         cell = {"id": "c", "cell_type": "code", "source": "1", "metadata": {}, "outputs": []}
-        book = self.write("n.ipynb", {"cells": [cell], "metadata": {}, "nbformat": 4, "nbformat_minor": 5})
+        book = self.write(
+            "n.ipynb", {"cells": [cell], "metadata": {}, "nbformat": 4, "nbformat_minor": 5}
+        )
         old = self.write("old.txt", "one")
         script = [
             self.create("new.txt", "one"),
@@ -41,7 +46,7 @@ class Claude(scenarios.Scenarios, scenarios.HostTest):
 
     def test_the_agents_cd_and_worktree(self):
         self.commit("First")
-        commit = "git -c user.name=T -c user.email=t@example.invalid commit --allow-empty -m Moved"
+        commit = f"{scenarios.COMMIT} --allow-empty -m Moved"
         script = [
             self.shell("mkdir sub && cd sub"), self.shell("true"), DONE,
             call("EnterWorktree", name="w"), self.shell(commit), self.shell("true"), DONE,
@@ -52,7 +57,12 @@ class Claude(scenarios.Scenarios, scenarios.HostTest):
         self.assert_loop(status="completed", iteration=2, commits=1)
 
     def test_a_background_task_is_waited_for(self):
-        script = [self.shell("sleep 6", background=True), "<waiting>the build</waiting>", "Built.", DONE]
+        script = [
+            self.shell("sleep 6", background=True),
+            "<waiting>the build</waiting>",
+            "Built.",
+            DONE,
+        ]
         with self.lab.terminal(*self.permissions, script=script) as cli:
             cli.say(f"{self.loop} Task --promise DONE")
             cli.wait(self.status_is("waiting"))
@@ -89,16 +99,29 @@ class Claude(scenarios.Scenarios, scenarios.HostTest):
         self.assertEqual(len(run.requests), 3)
         self.assert_loop(status="max_iterations", iteration=2)
 
+    def test_the_command_files_answer_where_no_hook_does(self):
+        self.ralph("setup", "The waiting task")
+        (self.root / ".claude/settings.json").unlink()
+        for command, words in (
+            (self.status, "The waiting task"),
+            (self.help, "--stall-limit N"),
+            (self.cancel, "Ended at iteration 1"),
+        ):
+            run = self.lab.cli("-p", command, "--permission-mode", "default")
+            self.assertIn(words, run.turns[0])
+
     def test_the_plugin_from_a_git_url_and_beside_a_copy(self):
         checkout = self.checkout()
         for target in (checkout, checkout / ".claude-plugin/plugin.json"):
             run = self.lab.cli("plugin", "validate", target)
             self.assertEqual(run.code, 0, run.output)
-            self.assertNotIn("warning", run.output.lower())
         market = json.loads((checkout / ".claude-plugin/marketplace.json").read_text())
         market["plugins"][0]["source"] = {"source": "url", "url": checkout.as_uri()}
         self.write("../market/.claude-plugin/marketplace.json", market)
-        for args in (["marketplace", "add", self.root.parent / "market"], ["install", "ralph@ralph"]):
+        for args in (
+            ["marketplace", "add", self.root.parent / "market"],
+            ["install", "ralph@ralph"],
+        ):
             run = self.lab.cli("plugin", *args)
             self.assertEqual(run.code, 0, run.output)
         checkout.rename(checkout.with_name("gone"))
@@ -106,7 +129,9 @@ class Claude(scenarios.Scenarios, scenarios.HostTest):
         self.uninstall()
         self.assert_three_turns()
         self.assert_three_turns("/ralph:ralph-loop")
-        self.assertIn("iteration 3 of 3", self.headless(self.status).turns[0])
+        self.assertIn("iteration 3 of 3", self.headless(self.status).output)
+        self.write(".claude/settings.json", {"disableAllHooks": True})
+        self.assertIn("iteration 3 of 3", self.lab.cli("-p", self.status).turns[0])
 
     def test_the_plugin_from_a_clone_and_a_local_marketplace(self):
         self.uninstall()

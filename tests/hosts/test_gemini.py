@@ -16,7 +16,12 @@ class Gemini(scenarios.Scenarios, scenarios.HostTest):
     loop, status, cancel, help = "/ralph:loop", "/ralph:status", "/ralph:cancel", "/ralph:help"
     old_state = (
         ".gemini/ralph/state.json",
-        {"active": True, "current_iteration": 3, "max_iterations": 4, "original_prompt": "Old task"},
+        {
+            "active": True,
+            "current_iteration": 3,
+            "max_iterations": 4,
+            "original_prompt": "Old task",
+        },
     )
 
     def shell(self, command, background=False):
@@ -42,7 +47,9 @@ class Gemini(scenarios.Scenarios, scenarios.HostTest):
     def test_a_check_beside_another_call_does_not_count(self):
         check = self.shell("sleep 2")
         both = {"tools": check["tools"] + self.shell("sleep 1; touch a.txt")["tools"]}
-        run = self.headless(f"{self.loop} Task --completion-check 'sleep 2'", [both, DONE, check, DONE])
+        run = self.headless(
+            f"{self.loop} Task --completion-check 'sleep 2'", [both, DONE, check, DONE]
+        )
         self.assertIn("in parallel", run.turns[2])
         self.assert_loop(status="completed", iteration=2)
 
@@ -51,7 +58,9 @@ class Gemini(scenarios.Scenarios, scenarios.HostTest):
         subprocess.run(["make", "dist"], cwd=checkout, check=True, capture_output=True)
         shutil.unpack_archive(checkout / "dist/ralph-gemini.tar.gz", unpacked)
         self.assertEqual(subprocess.call(["diff", "-r", unpacked, checkout / "dist/gemini"]), 0)
-        run = self.lab.cli("extensions", "install", checkout / "dist/gemini", "--consent", stdin="y\n")
+        run = self.lab.cli(
+            "extensions", "install", checkout / "dist/gemini", "--consent", stdin="y\n"
+        )
         self.assertEqual(run.code, 0, run.output)
         shutil.rmtree(checkout)
         self.assert_three_turns()

@@ -1,0 +1,113 @@
+"""Measure the hook's time and memory. Exits 1 if a figure misses its target.
+
+Each ratio is the median over pairs of runs made back to back, so that the machine's drift cancels.
+"""
+
+import json
+import os
+import platform
+import statistics
+import subprocess
+import sys
+import time
+
+from .players import Claude
+from .support import SCRIPT, ProjectTest
+
+PAIRS = int(os.environ.get("PAIRS", "101"))
+MAX_MEGABYTES = 25
+FLOOR = [sys.executable, "-IS", "-c", "import json"]
+HOOK = [sys.executable, "-IS", str(SCRIPT), "hook", "--host", "claude"]
+# A child's peak starts at its parent's size, so a parent smaller than the hook must start it.
+PEAK = (
+    "import os, sys; child = os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ); "
+    "print(os.wait4(child, 0)[2].ru_maxrss)"
+)
+
+
+class Case:
+    """One command, with its input and the state that it must find."""
+
+    def __init__(self, command, payload=None, state=None, expect=b""):
+        self.command, self.data, self.expect = command, json.dumps(payload).encode(), expect
+        self.state, self.saved = state, state and state.read_bytes()
+
+    def run(self, *prefix):
+        if self.state:
+            self.state.write_bytes(self.saved)
+        began = time.perf_counter()
+        done = subprocess.run([*prefix, *self.command], input=self.data, capture_output=True)
+        seconds = time.perf_counter() - began
+        assert self.expect in done.stdout and not done.stderr, done
+        return seconds, done.stdout
+
+    def megabytes(self):
+        peak = int(self.run(sys.executable, "-IS", "-c", PEAK)[1].split()[-1])
+        return peak / (1e6 if sys.platform == "darwin" else 1e3)
+
+
+class Cases(ProjectTest):
+    def no_loop(self):
+        """A shell call in a project that holds 20 ended loops."""
+        self.new_project()
+        for _ in range(20):
+            chat = self.chat(Claude)
+            chat.start("Task --max-iterations 1")
+            chat.stop()
+        return Case(HOOK, chat.payload("PostToolUse.passed"), expect=b"{}")
+
+    def iteration(self, number, transcript_megabytes=0):
+        """A turn's end after this many real iterations, each with an edit and a reflog entry."""
+        self.new_project()
+        chat, reflog = self.chat(Claude), self.write(".git/logs/HEAD", "")
+        chat.start("Task --unlimited --promise DONE")
+        for step in range(1, number + 1):
+            with reflog.open("a") as file:
+                entry = (
+                    f"{step - 1:<040} {step:<040} A <a@example.invalid> {int(time.time())} +0000"
+                )
+                print(f"{entry}\tcommit: Step {step}", file=file)
+            chat.edit(f"src/module_{step}.py")
+            if step < number:
+                chat.stop()
+        fields = {"last_assistant_message": "Not <promise>DONE</promise> yet."}
+        if transcript_megabytes:
+            content = [{"type": "text", "text": "word " * 180}]
+            line = json.dumps({"type": "assistant", "message": {"content": content}}).ljust(999)
+            path = self.write("transcript.jsonl", (line + "\n") * 1000 * transcript_megabytes)
+            fields = {"last_assistant_message": None, "transcript_path": str(path)}
+        expect = f"[Ralph loop iteration {number + 1} ".encode()
+        return Case(HOOK, chat.payload("Stop.first", **fields), self.state_file(), expect)
+
+
+def compare(name, case, reference, target):
+    pairs = [(case.run()[0], reference.run()[0]) for _ in range(PAIRS)]
+    ratio, peak = statistics.median(a / b for a, b in pairs), case.megabytes()
+    ours, theirs = (statistics.median(side) * 1000 for side in zip(*pairs))
+    met = ratio <= target and peak < MAX_MEGABYTES
+    print(
+        f"{name:34} {ratio:.2f}x (at most {target}x)  {ours:.0f} ms / {theirs:.0f} ms  "
+        f"{peak:.1f} MB{'' if met else '  MISSED'}"
+    )
+    return met
+
+
+def main():
+    print(f"Python {platform.python_version()}, {platform.machine()}, {PAIRS} pairs")
+    cases, floor = Cases(), Case(FLOOR)
+    cases.setUp()
+    try:
+        fifth = cases.iteration(5)
+        rows = [
+            ("no loop / floor", cases.no_loop(), floor, 2.2),
+            ("iteration / floor", fifth, floor, 3),
+            ("200 MB transcript / 1 MB", cases.iteration(5, 200), cases.iteration(5, 1), 1.15),
+            ("iteration 5,000 / iteration 5", cases.iteration(5000), fifth, 1.15),
+        ]
+        return int(False in [compare(*row) for row in rows])
+    finally:
+        cases.doCleanups()
+
+
+if __name__ == "__main__":
+    sys.exit(main())
