@@ -134,7 +134,7 @@ def list_at(value: object, *keys: str) -> list[object]:
 def number_at(value: object, key: str) -> float:
     """Return the number under this key, or -1."""
     found = dig(value, key)
-    return found if isinstance(found, (int, float)) else -1
+    return found if isinstance(found, (int, float)) and 0 <= found < 1e10 else -1
 
 
 def parse_object(text: str) -> Json | None:
@@ -583,6 +583,7 @@ class Loop(Record):
     followups: int = 0  # the fewest that the host can report at the next turn's end
     watched: bool = False  # whether prompt or tool events arrive at all
     continuable: bool = False  # whether a plain "continue" resumes it
+    old_file: str = ""  # the older tool's file that it came from, until that has been moved
 
     # The iteration under way.
     cwd: str = ""
@@ -600,14 +601,13 @@ class Loop(Record):
     # The iterations so far.
     idle: int = 0
     silent: int = 0
-    reflog_mark: str = ""  # a digest of the newest entry seen
+    reflog_marks: list[str] = []  # digests of the newest entry at each recent look
     commits: int = 0
     recent_commits: list[str] = []
     files: list[str] = []
     history: list[str] = []
 
     path = ""  # of its state file
-    old_path = ""  # of the older tool's file that it comes from
 
     @property
     def live(self) -> bool:
@@ -643,11 +643,11 @@ def load_loop(path: str) -> Loop | None:
     state = parse_object(decode(read_bytes(path)))
     if not state and not os.path.exists(path):
         return None
-    if number_at(state, "version") > FORMAT:
+    if (version := number_at(state, "version")) > FORMAT:
         raise RalphError(f"{path} was written by a newer ralph.py. Update this copy.")
     loop = Loop(path=path, **{name: dig(state, name) for name in FIELDS})
     whole = all(fits(getattr(loop, name), getattr(Loop, name)) for name in FIELDS)
-    if not (whole and loop.id.isalnum() and loop.status in LIVE + ENDED):
+    if not (whole and version == FORMAT and loop.id.isalnum() and loop.status in LIVE + ENDED):
         raise RalphError(f"{path} is damaged. Repair or delete it, or start a new loop.")
     if loop.live and not loop.conversation and time.time() - loop.resumed_at > CLAIM_SECONDS:
         loop.status, loop.reason = "interrupted", "no conversation took it up within an hour"
@@ -885,17 +885,18 @@ COMMIT_ENTRY = (
 
 def read_commits(loop: Loop) -> list[str]:
     """Return the commits in the worktree's reflog since the last look, and mark the place."""
-    path, mark = git_folder(loop.cwd) + "/logs/HEAD", loop.reflog_mark
+    path, marks = git_folder(loop.cwd) + "/logs/HEAD", loop.reflog_marks
     lines = [*last_lines(path, 1 << 17), b""]
-    loop.reflog_mark, commits, since = digest(path + decode(lines[0])), [], 0
+    loop.reflog_marks = [*marks, digest(path + decode(lines[0]))][-KEPT_LINES:]
+    commits, since = [], 0
     for line in map(decode, lines):
-        if digest(path + line) == mark:
+        if digest(path + line) in marks:
             break
         if entry := re.match(COMMIT_ENTRY, line):
             commits.append((int(entry[2]), f"{entry[1]} {brief(entry[3])}"))
     else:  # With no mark (another worktree, an expired reflog), the entries' times must do.
         since = int(loop.iteration_at)
-    return [text for at, text in commits[::-1] if at >= since and text not in loop.recent_commits]
+    return [commit for made_at, commit in reversed(commits) if made_at >= since]
 
 
 def record_commits(loop: Loop) -> None:
@@ -1641,7 +1642,7 @@ def has_other_owner(loop: Loop) -> bool:
     return loop.owner != SCRIPT and os.path.exists(loop.owner)
 
 
-def start(store: Store, event: Event, text: str, options: Json) -> tuple[Loop, str]:
+def start_loop(store: Store, event: Event, text: str, options: Json) -> tuple[Loop, str]:
     """Start or resume a loop. Return it with the news, which only the first copy to run has."""
     text, options = expand_file(store.root, event.cwd, text, options)
     if "resume" in options:
@@ -1720,7 +1721,7 @@ def find_old_loop(store: Store, event: Event) -> Loop | None:
         try:
             saved = os.path.getmtime(path)
             if loop := convert_old_state(read_text(path), timestamp(saved), event):
-                loop.old_path = path
+                loop.old_file = path
                 return loop
         except RalphError as error:
             if event.kind == "stop" and time.time() - saved < CLAIM_SECONDS:
@@ -1755,7 +1756,7 @@ def status_text(loops: list[Loop], host: str) -> str:
     return "\n\n".join(shown) or "No Ralph loop to show in this project."
 
 
-def cancel(store: Store, caller: Event, target: str) -> str:
+def cancel_loops(store: Store, caller: Event, target: str) -> str:
     """End the loops that a caller means. A conversation never means another's by default."""
     if not os.path.isdir(store.folder):
         return NOTHING_TO_CANCEL
@@ -1795,15 +1796,15 @@ def on_command(store: Store, event: Event) -> Reply:
     """Carry out one of Ralph's commands. Only a loop that starts costs a model request."""
     if event.command == "loop" and event.text not in ("-h", "--help"):
         text, options = parse_text(event.text)
-        loop, news = start(store, event, text, options)
+        loop, news = start_loop(store, event, text, options)
         return announce(store, loop, news, typed=text == loop.prompt) if news else Reply()
     if event.command == "cancel":
-        return Reply(block=cancel(store, event, event.text))
+        return Reply(block=cancel_loops(store, event, event.text))
     if store.occupant(event.host, event.conversation):
         with store:  # A host may count this as a new turn, but it is no newer prompt.
-            if (loop := store.occupant(event.host, event.conversation)) and loop.live:
-                loop.turn, loop.followups = "", 0
-                store.save(loop)
+            if (own := store.occupant(event.host, event.conversation)) and own.live:
+                own.turn, own.followups = "", 0
+                store.save(own)
     if event.command == "status":
         loops, faults = store.loops()
         return Reply(block=joined("\n", status_text(loops, event.host), *faults))
@@ -1863,6 +1864,9 @@ def on_stop(store: Store, loop: Loop, event: Event) -> Reply:
 def on_event(store: Store, loop: Loop, event: Event) -> Reply:
     """Apply an event to its conversation's loop."""
     loop.owner, loop.watched = SCRIPT, loop.watched or event.kind in ("prompt", "action")
+    if loop.old_file.endswith(HOSTS[event.host].old_state) and os.path.exists(loop.old_file):
+        move(loop.old_file, store.file(loop.id + ".old"))
+    loop.old_file = ""
     if event.kind == "prompt":
         return on_prompt(store, loop, event)
     if event.kind == "close":
@@ -1909,10 +1913,9 @@ def await_message(store: Store, event: Event) -> None:
 
 def take_up(store: Store, loop: Loop, event: Event) -> str:
     """Bind a loop that no hook has seen yet to this conversation, and say so."""
-    if loop.old_path:
+    if not loop.path:
         launch(store, loop, event)
-        move(loop.old_path, store.file(loop.id + ".old"))
-        return f"Ralph loop {loop.id} took over from {loop.old_path}"
+        return f"Ralph loop {loop.id} took over from {loop.old_file}"
     bind(store, loop, event)
     return f"Ralph loop {loop.id}, started from a terminal, runs here."
 
@@ -1959,7 +1962,7 @@ def hook(args: list[str]) -> int:
     reply.notice = reply.notice and printable(reply.notice)
     if event.command:
         reply.block = printable(reply.block)
-    print(write_reply(host, event, reply))
+    print(write_reply(host, event, reply), flush=True)
     return 0
 
 
@@ -2100,6 +2103,7 @@ def install(names: list[str], python: str, remove: bool) -> None:
 # ==================================================================================================
 
 
+HOOK_MODES = (["stop-hook"], ["hook"])
 MODES = {
     "setup": "start or resume a loop",
     "help": "show the options of a loop",
@@ -2130,19 +2134,19 @@ def setup(words: list[str]) -> int:
     if words in (["-h"], ["--help"]):
         say(usage(caller.host))
         return 0
-    loop, news = start(store, caller, *parse_words(words))
+    loop, news = start_loop(store, caller, *parse_words(words))
     say(f"{news}\n{terms(loop, 70)}\n\n{briefing(loop, task_text(store, loop, MAX_REFEED))}")
     if not caller.host:
         say("\nWithin an hour, send your agent any message in this project to set it going.")
     return 0
 
 
-def status(as_json: bool, exit_code: bool) -> int:
+def report(as_json: bool, exit_code: bool) -> int:
     """Report on the project's loops, and change nothing."""
     store, caller = find_caller()
     loops, faults = store.loops()
-    report = {"loops": list(map(status_json, loops))}
-    say(json.dumps(report, indent=2) if as_json else status_text(loops, caller.host))
+    document = {"loops": list(map(status_json, loops))}
+    say(json.dumps(document, indent=2) if as_json else status_text(loops, caller.host))
     if faults:
         raise RalphError("\n".join(faults))
     completed = loops and max(loops, key=lambda loop: loop.resumed_at).status == "completed"
@@ -2166,11 +2170,11 @@ def run_mode(args: list[str]) -> int:
     except SystemExit as stop:
         return 1 if stop.code else 0  # A host would take argparse's 2 for "keep going".
     if parsed.mode == "status":
-        return status(parsed.json, parsed.exit_code)
+        return report(parsed.json, parsed.exit_code)
     if parsed.mode == "install":
         install(parsed.hosts, parsed.python, parsed.remove)
     elif parsed.mode == "cancel":
-        say(cancel(*find_caller(), parsed.id or ("--all" if parsed.all else "")))
+        say(cancel_loops(*find_caller(), parsed.id or ("--all" if parsed.all else "")))
     else:
         setup(["--help"])
     return 0
@@ -2179,7 +2183,7 @@ def run_mode(args: list[str]) -> int:
 def main(args: list[str] | None = None) -> int:
     """Run one mode, and return the exit code."""
     args = sys.argv[1:] if args is None else args
-    if args[:1] in (["stop-hook"], ["hook"]):
+    if args[:1] in HOOK_MODES:
         return hook(args[1:])
     try:
         return setup(args[1:]) if args[:1] == ["setup"] else run_mode(args)
@@ -2189,4 +2193,7 @@ def main(args: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    exit_code = main()
+    if sys.flags.no_site and sys.argv[1:2] in HOOK_MODES:  # a tenth of a hook's time is teardown
+        os._exit(exit_code)
+    sys.exit(exit_code)

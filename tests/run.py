@@ -1,29 +1,45 @@
-"""Run the tests in the given modules or folder, and close on a line `N passed, N failed`."""
+"""Run test modules side by side, and close on a line `N passed, N failed`.
 
+Each argument is a folder, which stands for the test files directly in it, or a dotted name.
+"""
+
+import io
 import sys
 import unittest
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 REPO = Path(__file__).resolve().parents[1]
 
 
 def modules(name):
-    """A folder stands for the test files directly in it; anything else is a dotted name."""
     files = sorted((REPO / name).glob("test_*.py"))
     return [".".join(path.relative_to(REPO).with_suffix("").parts) for path in files] or [name]
 
 
-def main(names):
-    sys.path[0] = str(REPO)
-    suite = unittest.defaultTestLoader.loadTestsFromNames(m for n in names for m in modules(n))
+def run(name):
+    """Return a module's report, and how many of its tests passed, failed and were skipped."""
+    sys.path[0], details = str(REPO), io.StringIO()
+    suite = unittest.defaultTestLoader.loadTestsFromName(name)
     total = suite.countTestCases()
-    result = unittest.TextTestRunner(stream=sys.stdout).run(suite)
-    failures = result.failures + result.errors
-    failed = len({getattr(test, "test_case", test).id() for test, _ in failures})
-    skipped = len(result.skipped)
-    tail = f", {skipped} skipped" if skipped else ""
-    print(f"{total - failed - skipped} passed, {failed} failed{tail}")
-    return 0 if result.wasSuccessful() else 1
+    result = unittest.TextTestRunner(stream=details).run(suite)
+    problems = result.failures + result.errors
+    failed = len({getattr(test, "test_case", test).id() for test, _ in problems})
+    passed = total - failed - len(result.skipped)
+    return f"{name}: {details.getvalue() if failed else 'ok'}", passed, failed, len(result.skipped)
+
+
+def main(names):
+    totals = [0, 0, 0]
+    with ProcessPoolExecutor() as pool:
+        for report, *counts in pool.map(
+            run, [module for name in names for module in modules(name)]
+        ):
+            print(report.encode("ascii", "backslashreplace").decode(), flush=True)
+            totals = [total + count for total, count in zip(totals, counts)]
+    passed, failed, skipped = totals
+    print(f"{passed} passed, {failed} failed" + (f", {skipped} skipped" if skipped else ""))
+    return int(failed > 0 or passed == 0)
 
 
 if __name__ == "__main__":
