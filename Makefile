@@ -20,7 +20,7 @@ test-hosts: $(TOOLS)/hosts/node_modules/.bin/claude
 	$(PYTHON) tests/run.py tests/hosts
 
 test-windows: $(TOOLS)/windows/python.exe $(TOOLS)/powershell/bin/pwsh
-	PATH="$(TOOLS)/powershell/bin:$$PATH" $(PYTHON) tests/run.py tests.test_launchers
+	PATH="$(TOOLS)/powershell/powershell:$$PATH" $(PYTHON) tests/run.py tests.test_launchers
 	export WINEPREFIX="$(TOOLS)/wine" WINEDEBUG=-all; \
 	bash -o pipefail -c 'wine "$<" tests/run.py < /dev/null 2>&1 | cat'
 

@@ -35,6 +35,7 @@ MAX_PROMPT_BYTES = 1 << 20
 MAX_VALUE = 2_000  # characters in an option's value
 MAX_REFEED = 40_000  # Claude cuts a re-feed somewhere past 50,000 characters
 MAX_CONTEXT = 3_000  # and added context at 10,000
+MAX_TAGS = 200  # judged in one message
 KEPT_LOOPS = 20
 KEPT_FILES = 200
 KEPT_LINES = 8  # of recent iterations, and of recent commits
@@ -68,6 +69,7 @@ WAITING_HINT = (
 )
 TASK_FILE = "The exact text of your task is in {} (if your file tool refuses it, use the shell)."
 MENTION = "the tag was quoted or part of a sentence"
+STILL_RUNNING = "One is running in another conversation. If that is gone, first use: {} {}"
 NOTHING_TO_CANCEL = "No Ralph loop to cancel here."
 INSTALLED = "Installed. Start {} in this folder and type: {} YOUR TASK"
 REMOVED = "Removed Ralph from {}. ralph.py and .ralph-loop are yours to delete."
@@ -99,6 +101,7 @@ See also: {status}, {cancel}"""
 # ==================================================================================================
 
 Json = dict[str, object]
+BUSY_ERRORS = (PermissionError, FileExistsError) if os.name == "nt" else BlockingIOError
 
 
 class RalphError(Exception):
@@ -229,9 +232,10 @@ def decode(data: bytes, errors: str = "replace") -> str:
 
 def wait_if_busy(error: OSError, since: float) -> None:
     """Pause before another try at a file that another process holds. Raise any other error."""
-    on_windows = os.name == "nt" and isinstance(error, (PermissionError, FileExistsError))
-    if not (on_windows or isinstance(error, BlockingIOError)) or time.time() > since + BUSY_SECONDS:
+    if not isinstance(error, BUSY_ERRORS):
         raise error
+    if time.time() > since + BUSY_SECONDS:
+        raise OSError(f"Another process holds on to Ralph's files ({error}). Try again.")
     time.sleep(0.01)
 
 
@@ -278,6 +282,14 @@ def move(source: str, target: str) -> None:
             wait_if_busy(error, since)
 
 
+def delete(path: str) -> None:
+    """Remove a file, if it is there."""
+    try:
+        os.remove(path)
+    except FileNotFoundError:
+        return
+
+
 def write_text(path: str, text: str) -> None:
     """Replace a file whole or not at all, and keep its permissions."""
     draft = path + ".ralph-tmp"
@@ -288,8 +300,7 @@ def write_text(path: str, text: str) -> None:
             file.write(text.encode("utf-8", "backslashreplace"))
         move(draft, path)
     finally:
-        if os.path.isfile(draft):
-            os.remove(draft)
+        delete(draft)
 
 
 # ==================================================================================================
@@ -396,7 +407,7 @@ def recognise(word: str, at_edge: bool, first: bool) -> str:
 
 
 def ends_prose(rest: str) -> bool:
-    """Tell whether the end of the line, or something like an option, comes next."""
+    """Tell whether the end of the line comes next, or the start of an option or a near miss."""
     return bool(re.match(r"[ \t]*(\n|$|(--|[\u2013\u2014])(max|unli|prom|comp|stal))", rest))
 
 
@@ -535,7 +546,7 @@ def claims(message: str, tag: str) -> list[str]:
         return []
     message = re.sub(FENCE, "-", message.replace("\r\n", "\n"))
     found = []
-    for match in re.finditer(f"(?s)<{tag}>((?:(?!<{tag}>).)*?)</{tag}>", message):
+    for match in list(re.finditer(f"(?s)<{tag}>((?:(?!<{tag}>).)*?)</{tag}>", message))[-MAX_TAGS:]:
         start, end = match.span()
         if not is_mention(message[max(0, start - 300) : start], message[end : end + 100]):
             found.append(squeeze(match[1]))
@@ -654,11 +665,15 @@ def load_loop(path: str) -> Loop | None:
     return loop
 
 
+def by_end(loops: list[Loop]) -> list[Loop]:
+    """Return the loops that have ended, the latest first."""
+    return sorted((loop for loop in loops if not loop.live), key=lambda loop: -loop.updated_at)
+
+
 def try_lock(path: str) -> int:
     """Take a lock that the system frees when its holder dies, and return its descriptor."""
     if sys.platform == "win32":
-        if os.path.exists(path):
-            os.remove(path)  # refused for as long as its holder has it open
+        delete(path)  # refused for as long as its holder has it open
         return os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY)
     descriptor = os.open(path, os.O_CREAT | os.O_WRONLY, 0o666)
     try:
@@ -739,14 +754,9 @@ class Store:
 
     def prune(self) -> None:
         """Delete all but the loops that ended last, with the files named after them."""
-        ended = sorted(
-            (one.updated_at, one.id, one.path) for one in self.loops()[0] if not one.live
-        )
-        for _, name, state in ended[:-KEPT_LOOPS]:
-            for path in filter(
-                os.path.exists, (state, self.file(name + ".md"), self.file(name + ".old"))
-            ):
-                os.remove(path)
+        for loop in by_end(self.loops()[0])[KEPT_LOOPS:]:
+            for path in (loop.path, self.file(loop.id + ".md"), self.file(loop.id + ".old")):
+                delete(path)
 
     def log(self, event: str, loop: Loop, **details: object) -> None:
         """Add a line to the user's log, if there is one. A failure to log never ends a loop."""
@@ -826,6 +836,7 @@ class Event(Record):
     pile: str | None = None  # all that the agent has said since the user's last message
 
 
+# The state of the check is a phrase that follows "the check".
 LEADING_CD = r"(?:cd +([^;&|\n]+)(?:&&|;|\n)\s*)?"
 SPOILERS = {
     "||": "had `|| true` or the like after it, which hides its result",
@@ -910,16 +921,14 @@ def record_commits(loop: Loop) -> None:
 def read_transcript(path: str) -> str:
     """Return the agent's last text since the user's, from the tail of a JSONL transcript."""
     for size in (1 << 15, 1 << 21):
-        for entry in map(parse_object, map(decode, last_lines(path, size))):
+        for line in last_lines(path, size):
+            entry = parse_object(decode(line))
             message = dig(entry, "message") or entry
             speaker = dig(entry, "type") or dig(message, "role") or dig(entry, "role")
+            if speaker not in ("user", "assistant", "gemini") or dig(entry, "isSidechain"):
+                continue
             blocks = [text_at(block, "text") for block in list_at(message, "content")]
-            texts = list(filter(str.strip, [text_at(message, "content"), *blocks]))
-            if (
-                texts
-                and speaker in ("user", "assistant", "gemini")
-                and not dig(entry, "isSidechain")
-            ):
+            if texts := list(filter(str.strip, [text_at(message, "content"), *blocks])):
                 return "" if speaker == "user" else texts[-1]
     return ""
 
@@ -984,9 +993,7 @@ def decide(loop: Loop, event: Event, now: float) -> tuple[str, str]:
     if is_ghost(loop, event):
         return "interrupted", NEWER_PROMPT
     if is_promised(loop, event.text) and (loop.check == "passed" or not loop.completion_check):
-        return "completed", "the promise was given" + (
-            " and the check passed" if loop.check else ""
-        )
+        return "completed", "the check passed" if loop.check else "the promise was given"
     if event.usage_limit:
         return "waiting", "the host hit a usage limit"
     if event.failure:
@@ -1352,7 +1359,7 @@ def read_event(host: Host, payload: Json) -> Event:
                 event.command, event.text = command, event.text[len(word) :].strip()
     folders = dict.fromkeys(map(resolve, filter(None, event.folders)))
     event.folders = list(filter(os.path.isdir, folders)) or [resolve(".")]
-    event.cwd = resolve(cwd or event.folders[0], event.cwd)
+    event.cwd = os.path.join(cwd, event.cwd)
     event.conversation = event.conversation or "unknown"
     return event
 
@@ -1456,7 +1463,7 @@ def history_line(loop: Loop, message: str, refusal: str) -> str:
         f"promise refused: {refusal}" if refusal else loop.check and "check " + loop.check,
         message and not refusal and f'"{brief(message, 50)}"',
     )
-    return f"{loop.iteration:>5} {duration(time.time() - loop.iteration_at):>5}  {deeds}"
+    return f"{loop.iteration:>5} {duration(loop.updated_at - loop.iteration_at):>5}  {deeds}"
 
 
 def progress(loop: Loop) -> str:
@@ -1465,17 +1472,19 @@ def progress(loop: Loop) -> str:
     return f"{position(loop)}, {duration(loop.seconds)}, {changes}"
 
 
+def resume_command(loop: Loop, host: str) -> str:
+    """Say what to type to resume a loop."""
+    answer = loop.status == "blocked" and "YOUR ANSWER"
+    higher_cap = cap_used_up(loop) and f"--max-iterations {loop.iteration * 2}"
+    return joined(" ", command_for(host, "loop"), "--resume", answer, higher_cap)
+
+
 def next_step(loop: Loop, host: str) -> str:
     """Say what the user can type next."""
-    if loop.live:
-        nudge = 'if it has gone quiet, type "continue"' if loop.conversation else "send any message"
-        return f"{nudge} in the chat; to end it, {command_for(host, 'cancel')} {loop.id}"
-    return joined(
-        " ",
-        command_for(host, "loop") + " --resume",
-        loop.status == "blocked" and "YOUR ANSWER",
-        cap_used_up(loop) and f"--max-iterations {loop.iteration * 2}",
-    )
+    if not loop.live:
+        return resume_command(loop, host)
+    nudge = 'if it has gone quiet, type "continue"' if loop.conversation else "send any message"
+    return f"{nudge} in the chat; to end it, {command_for(host, 'cancel')} {loop.id}"
 
 
 def summary(loop: Loop) -> str:
@@ -1584,19 +1593,17 @@ def loop_to_resume(loops: list[Loop], event: Event) -> Loop:
     """Pick the caller's unfinished loop, else the latest one that ended unfinished."""
     unfinished = [loop for loop in loops if loop.status != "completed"]
     own = [loop for loop in unfinished if loop.conversation == event.conversation != ""]
-    if choices := own or [loop for loop in unfinished if not loop.live]:
-        return max(choices, key=lambda loop: (loop.live, loop.updated_at))
-    cancel = command_for(event.host, "cancel")
-    hint = unfinished and f"If the chat of a running one is gone, first {cancel} {unfinished[0].id}"
+    if choices := own or by_end(unfinished):
+        return choices[0]
+    hint = unfinished and STILL_RUNNING.format(command_for(event.host, "cancel"), unfinished[0].id)
     raise RalphError(joined(" ", "There is no unfinished loop to resume here.", hint))
 
 
 def resume(loop: Loop, host: str) -> Loop:
     """Ready a loop for its next iteration."""
-    cut_short(loop)
     if cap_used_up(loop):
-        loop.status = "max_iterations"
-        raise RalphError(f"That loop has used up its cap. Raise it: {next_step(loop, host)}")
+        raise RalphError(f"That loop has used up its cap. Raise it: {resume_command(loop, host)}")
+    cut_short(loop)
     open_iteration(loop)
     return loop
 
@@ -1751,9 +1758,8 @@ def status_json(loop: Loop) -> Json:
 
 def status_text(loops: list[Loop], host: str) -> str:
     """Describe the live loops, and the one that ended last."""
-    ended = sorted((loop for loop in loops if not loop.live), key=lambda loop: loop.updated_at)
-    shown = [describe(loop, host) for loop in loops if loop.live or loop is ended[-1]]
-    return "\n\n".join(shown) or "No Ralph loop to show in this project."
+    shown = [loop for loop in loops if loop.live] + by_end(loops)[:1]
+    return "\n\n".join(describe(loop, host) for loop in shown) or "No Ralph loop to show here."
 
 
 def cancel_loops(store: Store, caller: Event, target: str) -> str:
@@ -1814,27 +1820,33 @@ def on_command(store: Store, event: Event) -> Reply:
 def next_iteration(store: Store, loop: Loop) -> None:
     """Count an iteration. If that cannot be saved, the loop does not go on."""
     open_iteration(loop)
+    loop.touch()
     store.save(loop)
     store.log("iteration_continue", loop)
 
 
+def on_wake_up(store: Store, loop: Loop) -> Reply:
+    """Begin the iteration that a waiting loop was waiting for, if its limits allow one."""
+    if limit := limit_reached(loop, time.time()):
+        return Reply(notice=end_loop(store, loop, *limit))
+    context = task_text(store, loop, MAX_CONTEXT)
+    next_iteration(store, loop)
+    return Reply(notice="Ralph: " + position(loop), context=briefing(loop, context))
+
+
 def on_prompt(store: Store, loop: Loop, event: Event) -> Reply:
     """Deal with a prompt in a conversation whose loop is live, or was until the last turn."""
-    queued = event.may_be_queued and event.turn == loop.turn != ""
-    if loop.live and (event.automatic or queued):
+    queued = loop.live and event.may_be_queued and event.turn == loop.turn != ""
+    if event.automatic or queued:
         loop.turn, loop.message_id = event.turn or loop.turn, ""
-        loop.touch()
         if loop.status == "waiting":
-            if limit := limit_reached(loop, time.time()):
-                return Reply(notice=end_loop(store, loop, *limit))
-            next_iteration(store, loop)
-            context = briefing(loop, task_text(store, loop, MAX_CONTEXT))
-            return Reply(notice="Ralph: " + position(loop), context=context)
+            return on_wake_up(store, loop)
     elif event.text.lower().rstrip(".!") == "continue" and not cap_used_up(loop):
         return announce(store, loop, launch(store, resume(loop, event.host), event))
     elif loop.live:
         return Reply(notice=end_loop(store, loop, "interrupted", NEWER_PROMPT))
-    loop.continuable = event.automatic
+    else:
+        loop.continuable = False
     store.save(loop)
     return Reply()
 
@@ -1923,6 +1935,8 @@ def take_up(store: Store, loop: Loop, event: Event) -> str:
 def handle(event: Event) -> Reply:
     """Answer an event. Where it concerns no loop, nothing is locked and nothing is written."""
     store = find_store(event.folders, event.host, event.conversation)
+    event.folders.sort(key=lambda folder: not inside(store.root, folder))
+    event.cwd = resolve(event.folders[0], event.cwd)
     if event.command:
         return on_command(store, event)
     if not (seen := loop_for(store, event)):

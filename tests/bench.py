@@ -10,9 +10,13 @@ import statistics
 import subprocess
 import sys
 import time
+import timeit
+
+import ralph
 
 from .players import Claude
 from .support import SCRIPT, ProjectTest
+from .test_properties import HOSTILE, repeated
 
 PAIRS = int(os.environ.get("PAIRS", "101"))
 MAX_MEGABYTES = 25
@@ -92,8 +96,25 @@ def compare(name, case, reference, target):
     return met
 
 
+def parser_growth():
+    """Time the parsers on 1 MB and 100 kB of each hostile text: linear is 10x, quadratic 100x."""
+
+    def parse(text):
+        return ralph.parse_text(text), ralph.claims(text, "promise")
+
+    def seconds(text):
+        return min(timeit.repeat(lambda: parse(text), number=1, repeat=5))
+
+    times = [[seconds(repeated(piece, size)) for size in (10**6, 10**5)] for piece in HOSTILE]
+    ratio, slowest = max(large / small for large, small in times), max(times)[0] * 1000
+    print(f"{'parsing 1 MB / 100 kB, worst':34} {ratio:.1f}x (at most 20x)  {slowest:.0f} ms")
+    return ratio <= 20
+
+
 def main():
     print(f"Python {platform.python_version()}, {platform.machine()}, {PAIRS} pairs")
+    if hasattr(os, "sched_setaffinity"):  # one core, so that both sides of a pair get the same one
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     cases, floor = Cases(), Case(FLOOR)
     cases.setUp()
     try:
@@ -104,7 +125,7 @@ def main():
             ("200 MB transcript / 1 MB", cases.iteration(5, 200), cases.iteration(5, 1), 1.15),
             ("iteration 5,000 / iteration 5", cases.iteration(5000), fifth, 1.15),
         ]
-        return int(False in [compare(*row) for row in rows])
+        return int(False in [*(compare(*row) for row in rows), parser_growth()])
     finally:
         cases.doCleanups()
 

@@ -1,10 +1,10 @@
 """The change summary: commits from the reflog, and files edited."""
 
-from .players import Claude
+from .players import Claude, Cursor
 from .support import ProjectTest, needs_git, on_each_host
 
 
-class Files(ProjectTest):
+class Summary(ProjectTest):
     @on_each_host
     def test_the_refeed_names_the_last_iterations_files(self, chat):
         chat.start("Task")
@@ -19,6 +19,17 @@ class Files(ProjectTest):
         chat.start("Task")
         chat.send("PostToolUseFailure.failed", tool_name="Edit", tool_input={"file_path": "a.py"})
         self.assert_loop(files=[])
+
+    def test_which_reflog_entries_are_commits(self):
+        chat = self.chat(Claude)
+        chat.start("Task")
+        counted = ["commit (amend): A", "cherry-pick: B", "revert: C", "merge x: Merge made by ort"]
+        others = ["checkout: moving", "merge x: Fast-forward", "rebase (pick): D", "pull: E"]
+        entry = f"{'a' * 40} {'b' * 40} A B <a@example.invalid> 1000000000 +0100\t%s\n"
+        self.write(".git/logs/HEAD", "".join(entry % message for message in counted + others))
+        chat.stop()
+        subjects = ["A", "B", "C", "Merge made by ort"]
+        self.assert_loop(commits=4, recent_commits=[f"bbbbbbb {text}" for text in subjects])
 
     def test_the_summary_and_the_state_stay_small(self):
         chat = self.chat(Claude)
@@ -77,6 +88,13 @@ class Commits(ProjectTest):
         self.git("reflog", "expire", "--expire=now", "--all")
         self.commit("After")
         self.claude.stop()
+        self.assert_loop(commits=1)
+
+    def test_cursors_commits_come_from_the_loops_own_root(self):
+        chat = self.chat(Cursor)
+        chat.start("Task")
+        self.commit("Step")
+        chat.stop(workspace_roots=[str(self.scratch), str(self.root)])
         self.assert_loop(commits=1)
 
     def test_committing_is_not_idle(self):

@@ -106,8 +106,8 @@ class Install(ProjectTest):
 class Installed(ProjectTest):
     @on_each_host
     def test_a_loop_through_the_installed_hooks(self, chat):
-        if os.name == "nt" and chat.name == "gemini":
-            return  # its commands are for PowerShell, which Wine does not have
+        if os.name == "nt" and chat.name != "cursor":
+            return  # their commands need sh or PowerShell, and Wine has only cmd
         self.ralph("install", chat.name)
         self.write("json.py", "raise SystemExit('a project may have a json.py of its own')")
         chat.deliver = wiring.installed(self.root)

@@ -36,16 +36,14 @@ VALUES = [
     {},
     {"a": 1},
 ]
-HUGE = {  # each takes hours if a parser is quadratic; `make bench` times them
-    "unclosed tags": "<promise>" * 100_000 + "</promise>",
-    "unopened tags": "</promise>" * 100_000,
-    "fences": "~" * 500_000 + "\n```x" * 100_000 + DONE,
-    "quotes": "\"'\u201c" * 200_000,
-    "spaced quotes": "' \" " * 250_000,
-    "backticks": "` " * 250_000 + "`" * 500_000,
-    "spaces": "a" + " " * 1_000_000 + "b",
-    "dashes": "-" * 500_000 + " --" + "a" * 500_000,
-}
+HOSTILE = [  # 1 MB of any of these takes hours if a parser is quadratic; `make bench` times them
+    "<promise>", "</promise>", "<promise>a</promise>", "~", "\n```x", "\"'\u201c", "' \" ", "`", "` ",
+    " ", "-", " --dry-run", "a",
+]  # fmt: skip
+
+
+def repeated(piece, size):
+    return f"x --{piece * (size // len(piece.encode()))}</promise>"
 
 
 def text_of(chance, pieces, most=12):
@@ -138,10 +136,10 @@ class Properties(ProjectTest):
             self.assertEqual(self.ralph("status").code, 0)
 
     def test_huge_hostile_text_is_read_to_the_end(self):
-        for name, text in HUGE.items():
-            with self.subTest(name):
+        for piece in HOSTILE:
+            with self.subTest(piece):
                 self.new_project()
-                chat = self.chat(Claude)
-                chat.start(f"x{text}\n--promise OK")
+                chat, text = self.chat(Claude), repeated(piece, 1_000_000)
+                chat.start(f"{text}\n--promise OK")
                 self.assert_goes_on(chat.stop(text), 2)
-                self.assertTrue(self.loops()[0]["prompt"] == "x" + text.rstrip())
+                self.assertTrue(self.loops()[0]["prompt"] == text)

@@ -118,6 +118,14 @@ class Scenarios:
             self.assertIn(reason, refeed.partition("not accepted")[2])
         self.assert_loop(status="completed", iteration=6, files=["a.txt"], commits=1)
 
+    def test_a_check_with_a_great_deal_of_output(self):
+        self.write("check.sh", "seq 300000; test -f good || exit 3")
+        check = self.shell("sh check.sh")
+        script = [check, DONE, self.shell("touch good"), check, DONE]
+        run = self.headless(f"{self.loop} Task --completion-check 'sh check.sh'", script)
+        self.assertIn("the check failed (Exit", run.turns[2])
+        self.assert_loop(status="completed", iteration=2)
+
     def test_a_prompt_file_steers_the_loop(self):
         self.write("PROMPT.md", "First task --max-iterations 2")
         script = [self.shell("echo Second task > PROMPT.md"), "Working."]
