@@ -11,18 +11,15 @@ It starts no process and opens no socket. Each section uses only the sections ab
 SPDX-License-Identifier: Apache-2.0
 """
 
-from __future__ import annotations
-
-# Every tool call of the agent pays for these imports, so argparse waits until it is needed.
+# Every tool call pays for each import. So argparse waits until it is needed, and `X | None` is
+# quoted for Python 3.9 rather than imported from the future.
 import json
 import os
 import re
 import sys
 import time
 
-# ==================================================================================================
-# Texts and limits
-# ==================================================================================================
+# ===== Texts and limits ===========================================================================
 
 FORMAT = 1  # of the state files
 STATE_FOLDER = ".ralph-loop"
@@ -71,6 +68,7 @@ TASK_FILE = "The exact text of your task is in {} (if your file tool refuses it,
 MENTION = "the tag was quoted or part of a sentence"
 STILL_RUNNING = "One is running in another conversation. If that is gone, first use: {} {}"
 NOTHING_TO_CANCEL = "No Ralph loop to cancel here."
+CANCEL_CHOICES = "These loops are running. Cancel one by its id, or all with --all:"
 INSTALLED = "Installed. Start {} in this folder and type: {} YOUR TASK"
 REMOVED = "Removed Ralph from {}. ralph.py and .ralph-loop are yours to delete."
 TOO_LONG = "The prompt is over 1 MB. Shorten it, and let it name files to read."
@@ -96,9 +94,7 @@ Example: {loop} Fix the failing tests --completion-check "make test" --max-itera
 See also: {status}, {cancel}"""
 
 
-# ==================================================================================================
-# Helpers
-# ==================================================================================================
+# ===== Helpers ====================================================================================
 
 Json = dict[str, object]
 BUSY_ERRORS = (PermissionError, FileExistsError) if os.name == "nt" else BlockingIOError
@@ -140,7 +136,7 @@ def number_at(value: object, key: str) -> float:
     return found if isinstance(found, (int, float)) and 0 <= found < 1e10 else -1
 
 
-def parse_object(text: str) -> Json | None:
+def parse_object(text: str) -> "Json | None":
     """Return the JSON object in this text, or None if it holds anything else."""
     try:
         value = json.loads(text)
@@ -303,9 +299,7 @@ def write_text(path: str, text: str) -> None:
         delete(draft)
 
 
-# ==================================================================================================
-# Options: what the user typed is prose with options in it, not shell
-# ==================================================================================================
+# ===== Options: what the user typed is prose with options in it, not shell ========================
 
 TEXT_OPTIONS = ("--completion-promise", "--promise", "--completion-regex", "--completion-check")
 NUMBER_OPTIONS = ("--max-iterations", "--stall-limit")
@@ -513,9 +507,7 @@ def read_prompt_file(path: str) -> tuple[str, Json]:
     return parse_text(text)
 
 
-# ==================================================================================================
-# Promises: a tag counts when it is claimed, not when it is mentioned
-# ==================================================================================================
+# ===== Promises: a tag counts when it is claimed, not when it is mentioned ========================
 
 FENCE = r"(?ms)^[ \t]*(`{3,9}|~{3,9})[^`\n]*\n.*?(?:^[ \t]*\1|\Z)|^[ \t]*>[^\n]*"
 SAY = r"\b(?:output|emit|print|say|write|reply|respond|return|send|end|finish|give)(?: with)?"
@@ -553,9 +545,7 @@ def claims(message: str, tag: str) -> list[str]:
     return list(filter(None, found))
 
 
-# ==================================================================================================
-# The loop and its store
-# ==================================================================================================
+# ===== The loop and its store =====================================================================
 
 
 class Loop(Record):
@@ -649,7 +639,7 @@ def fits(value: object, default: object) -> bool:
     return type(value) is type(default)
 
 
-def load_loop(path: str) -> Loop | None:
+def load_loop(path: str) -> "Loop | None":
     """Read a state file, if there is one. A missing field is damage: it may have been a limit."""
     state = parse_object(decode(read_bytes(path)))
     if not state and not os.path.exists(path):
@@ -716,7 +706,7 @@ class Store:
         """Return the path of a conversation's loop, or of the loop that waits for one."""
         return self.file(f"slot-{digest(host + conversation) if conversation else 'free'}.json")
 
-    def occupant(self, host: str = "", conversation: str = "") -> Loop | None:
+    def occupant(self, host: str = "", conversation: str = "") -> "Loop | None":
         """Return the loop in a slot, unless there is none that can be read."""
         try:
             return load_loop(self.slot(host, conversation))
@@ -799,9 +789,7 @@ def find_store(folders: list[str], host: str, conversation: str) -> Store:
     return max(stores, key=lambda store: os.path.exists(store.slot()))
 
 
-# ==================================================================================================
-# Events, actions and commits
-# ==================================================================================================
+# ===== Events, actions and commits ================================================================
 
 
 class Event(Record):
@@ -833,7 +821,7 @@ class Event(Record):
     background: list[str] = []  # the types of the tasks that still run
     transcript = ""
     message_id = ""  # set if the message comes as an event of its own
-    pile: str | None = None  # all that the agent has said since the user's last message
+    pile: "str | None" = None  # all that the agent has said since the user's last message
 
 
 # The state of the check is a phrase that follows "the check".
@@ -949,9 +937,7 @@ def record_turn(loop: Loop, event: Event) -> None:
     loop.silent = loop.silent + 1 if loop.idle and silent else 0
 
 
-# ==================================================================================================
-# The decision: pure functions of a loop and the end of its turn
-# ==================================================================================================
+# ===== The decision: pure functions of a loop and the end of its turn =============================
 
 NEWER_PROMPT = "a newer prompt took its place"
 
@@ -977,7 +963,7 @@ def cap_used_up(loop: Loop) -> bool:
     return 0 < loop.max_iterations <= loop.iteration
 
 
-def limit_reached(loop: Loop, now: float) -> tuple[str, str] | None:
+def limit_reached(loop: Loop, now: float) -> "tuple[str, str] | None":
     """Return the status and reason of the limit that forbids another iteration, if one does."""
     if cap_used_up(loop):
         return "max_iterations", f"it reached its cap of {count(loop.max_iterations, 'iteration')}"
@@ -1025,9 +1011,7 @@ def objection(loop: Loop, message: str) -> str:
     return ""
 
 
-# ==================================================================================================
-# Hosts: each is its command files, a reader for its quirks, and one entry in HOSTS
-# ==================================================================================================
+# ===== Hosts: each is its command files, a reader for its quirks, and one entry in HOSTS ==========
 
 SIGNATURE = "# Written by ralph.py. Delete this line to keep your edits."
 DESCRIPTIONS = {
@@ -1090,7 +1074,7 @@ class Host(Record):
 
 HOSTS: dict[str, Host] = {}
 
-# --- Claude Code ----------------------------------------------------------------------------------
+# ----- Claude Code
 
 CLAUDE_LOOP_FILE = """\
 disable-model-invocation: true
@@ -1179,7 +1163,7 @@ HOSTS["claude"] = Host(
 )
 # fmt: on
 
-# --- Gemini CLI -----------------------------------------------------------------------------------
+# ----- Gemini CLI
 
 # Without {{args}} in a command's file, Gemini sends its prompt and then the typed line, unchanged.
 GEMINI_FILE = '{signature}\ndescription = "{description}"\nprompt = "[{name}] %s"\n'
@@ -1244,7 +1228,7 @@ HOSTS["gemini"] = Host(
 )
 # fmt: on
 
-# --- Cursor ---------------------------------------------------------------------------------------
+# ----- Cursor
 
 CURSOR_LOOP_FILE = """\
 ---
@@ -1323,7 +1307,7 @@ HOSTS["cursor"] = Host(
 )
 # fmt: on
 
-# --- Every host -----------------------------------------------------------------------------------
+# ----- Every host
 
 
 class Reply(Record):
@@ -1391,9 +1375,7 @@ def command_for(host: str, command: str) -> str:
     return "python ralph.py " + command.replace("loop", "setup")
 
 
-# ==================================================================================================
-# Wording: what the agent and the user are told
-# ==================================================================================================
+# ===== Wording: what the agent and the user are told ==============================================
 
 
 def usage(host: str) -> str:
@@ -1512,9 +1494,7 @@ def describe(loop: Loop, host: str) -> str:
     )
 
 
-# ==================================================================================================
-# A loop's life: start, resume, next iteration, end
-# ==================================================================================================
+# ===== A loop's life: start, resume, next iteration, end ==========================================
 
 
 def expand_file(root: str, cwd: str, text: str, options: Json) -> tuple[str, Json]:
@@ -1678,9 +1658,7 @@ def task_text(store: Store, loop: Loop, room: int, name_file: bool = False) -> s
     return joined("\n\n", TASK_FILE.format(path), has_room and loop.prompt)
 
 
-# ==================================================================================================
-# The older tools' state files
-# ==================================================================================================
+# ===== The older tools' state files ===============================================================
 
 OLD_NAMES = {"current_iteration": "iteration", "original_prompt": "prompt"}
 
@@ -1704,7 +1682,7 @@ def parse_old_state(text: str) -> dict[str, str]:
     return {**fields, "prompt": parts[2]}
 
 
-def convert_old_state(text: str, saved: str, event: Event) -> Loop | None:
+def convert_old_state(text: str, saved: str, event: Event) -> "Loop | None":
     """Make a loop of an older tool's file, unless it is over or may be another conversation's."""
     fields = parse_old_state(text)
     started = re.fullmatch(r"\d{4}-[\d-]+T[\d:.]+(Z|\+00:?00)", fields.get("started_at", ""))
@@ -1721,7 +1699,7 @@ def convert_old_state(text: str, saved: str, event: Event) -> Loop | None:
     return new_loop(event.host, fields.get("prompt", "").strip(), options)
 
 
-def find_old_loop(store: Store, event: Event) -> Loop | None:
+def find_old_loop(store: Store, event: Event) -> "Loop | None":
     """Return the older tool's loop that this conversation should take over."""
     for folder in (*event.folders, store.root):
         path = os.path.join(folder, HOSTS[event.host].old_state)
@@ -1738,9 +1716,7 @@ def find_old_loop(store: Store, event: Event) -> Loop | None:
     return None
 
 
-# ==================================================================================================
-# Status and cancel
-# ==================================================================================================
+# ===== Status and cancel ==========================================================================
 
 STATUS_KEYS = (
     "id host status reason iteration max_iterations max_duration stall_limit completion_promise "
@@ -1768,34 +1744,38 @@ def cancel_loops(store: Store, caller: Event, target: str) -> str:
         return NOTHING_TO_CANCEL
     with store:
         loops, faults = store.loops()
-        chosen = live = [loop for loop in loops if loop.live]
-        if target:
-            chosen = [loop for loop in live if target in (loop.id, "--all")]
-        elif caller.conversation:
-            own = [loop for loop in live if loop.conversation == caller.conversation]
-            chosen = own or [loop for loop in live if not loop.conversation]
-        if len(chosen) == 1 or (chosen and target):
+        live = [loop for loop in loops if loop.live]
+        chosen = [loop for loop in live if target in (loop.id, "--all", "")]
+        if caller.conversation and not target:
+            own = store.occupant(caller.host, caller.conversation), store.occupant()
+            chosen = [loop for loop in own if loop and loop.live][:1]
+        if chosen and (target or len(chosen) == 1):
             return "\n".join(end_loop(store, loop, "cancelled", "by the user") for loop in chosen)
-    lines = [f"  {loop.id}  {position(loop)}  {brief(loop.prompt, 40)}" for loop in live]
-    others = joined(
-        "\n", live and "Running loops (cancel one by its id, or --all):", *lines, *faults
-    )
+    lines = [f"{loop.id}  {position(loop)}  {brief(loop.prompt, 40)}" for loop in live]
+    others = joined("\n", live and CANCEL_CHOICES, *lines, *faults)
     if target not in ("", "--all", *(loop.id for loop in loops)):
         raise RalphError(f"There is no loop {brief(target)}. {others}")
     if chosen or faults:
         raise RalphError(others)
-    return f"{NOTHING_TO_CANCEL} {others}"
+    return joined(" ", NOTHING_TO_CANCEL, others)
 
 
-# ==================================================================================================
-# The hook
-# ==================================================================================================
+# ===== The hook ===================================================================================
 
 
 def announce(store: Store, loop: Loop, news: str, typed: bool = False) -> Reply:
     """Tell the user and the agent that a loop begins with this prompt."""
     task = "" if typed else task_text(store, loop, MAX_CONTEXT, name_file=True)
     return Reply(notice=f"{news}\n{terms(loop, 200)}", context=briefing(loop, task))
+
+
+def forget_turn(store: Store, event: Event) -> None:
+    """Let a loop go on in whatever turn comes next: a host may count a command as a new one."""
+    if os.path.exists(store.slot(event.host, event.conversation)):
+        with store:
+            if (loop := store.occupant(event.host, event.conversation)) and loop.live:
+                loop.turn, loop.followups = "", 0
+                store.save(loop)
 
 
 def on_command(store: Store, event: Event) -> Reply:
@@ -1806,11 +1786,7 @@ def on_command(store: Store, event: Event) -> Reply:
         return announce(store, loop, news, typed=text == loop.prompt) if news else Reply()
     if event.command == "cancel":
         return Reply(block=cancel_loops(store, event, event.text))
-    if store.occupant(event.host, event.conversation):
-        with store:  # A host may count this as a new turn, but it is no newer prompt.
-            if (own := store.occupant(event.host, event.conversation)) and own.live:
-                own.turn, own.followups = "", 0
-                store.save(own)
+    forget_turn(store, event)
     if event.command == "status":
         loops, faults = store.loops()
         return Reply(block=joined("\n", status_text(loops, event.host), *faults))
@@ -1898,7 +1874,7 @@ def on_event(store: Store, loop: Loop, event: Event) -> Reply:
     return Reply()
 
 
-def loop_for(store: Store, event: Event) -> Loop | None:
+def loop_for(store: Store, event: Event) -> "Loop | None":
     """Find the loop that an event concerns: its own, else one that waits to be taken up."""
     own = load_loop(store.slot(event.host, event.conversation))
     if own and own.live:
@@ -1925,11 +1901,11 @@ def await_message(store: Store, event: Event) -> None:
 
 def take_up(store: Store, loop: Loop, event: Event) -> str:
     """Bind a loop that no hook has seen yet to this conversation, and say so."""
-    if not loop.path:
+    if loop.old_file:
         launch(store, loop, event)
-        return f"Ralph loop {loop.id} took over from {loop.old_file}"
-    bind(store, loop, event)
-    return f"Ralph loop {loop.id}, started from a terminal, runs here."
+    else:
+        bind(store, loop, event)
+    return f"Ralph loop {loop.id}, from {loop.old_file or 'a terminal'}, runs here."
 
 
 def handle(event: Event) -> Reply:
@@ -1980,9 +1956,7 @@ def hook(args: list[str]) -> int:
     return 0
 
 
-# ==================================================================================================
-# Install
-# ==================================================================================================
+# ===== Install ====================================================================================
 
 PYTHONS = ("python3", "python", "py -3")
 PYTHON_COMMAND = r'("[^"$`!]*[^"$`!\\]"|[\w./:\\~+-]+)( [\w.+-]+)*'
@@ -2112,9 +2086,7 @@ def install(names: list[str], python: str, remove: bool) -> None:
         say((REMOVED if remove else INSTALLED).format(name, command_for(name, "loop")))
 
 
-# ==================================================================================================
-# The command line
-# ==================================================================================================
+# ===== The command line ===========================================================================
 
 
 HOOK_MODES = (["stop-hook"], ["hook"])
@@ -2194,7 +2166,7 @@ def run_mode(args: list[str]) -> int:
     return 0
 
 
-def main(args: list[str] | None = None) -> int:
+def main(args: "list[str] | None" = None) -> int:
     """Run one mode, and return the exit code."""
     args = sys.argv[1:] if args is None else args
     if args[:1] in HOOK_MODES:
@@ -2208,6 +2180,6 @@ def main(args: list[str] | None = None) -> int:
 
 if __name__ == "__main__":
     exit_code = main()
-    if sys.flags.no_site and sys.argv[1:2] in HOOK_MODES:  # a tenth of a hook's time is teardown
-        os._exit(exit_code)
+    if sys.flags.no_site and sys.argv[1:2] in HOOK_MODES:
+        os._exit(exit_code)  # All is written, and Python's teardown is a tenth of a hook's time.
     sys.exit(exit_code)
