@@ -37,8 +37,8 @@ VALUES = [
     {"a": 1},
 ]
 HOSTILE = [  # 1 MB of any of these takes hours if a parser is quadratic; `make bench` times them
-    "<promise>", "</promise>", "<promise>a</promise>", "~", "\n```x", "\"'\u201c", "' \" ", "`", "` ",
-    " ", "-", " --dry-run", "a",
+    "<promise>", "</promise>", "<promise>a</promise>", "~", "\n```x", "\"'\u201c", "' \" ",
+    "`", "` ", " ", "-", " --dry-run", "a",
 ]  # fmt: skip
 
 
