@@ -39,6 +39,7 @@ KEPT_LINES = 8  # of recent iterations, and of recent commits
 CLAIM_SECONDS = 3600
 BUSY_SECONDS = 10
 REPLY_SECONDS = 2
+JITTER = 0.1  # seconds by which one hook may start later than another
 
 LIVE = ("running", "waiting")
 ENDED = (
@@ -859,7 +860,7 @@ def judge_check(root: str, loop: Loop, event: Event) -> str:
         return event.failure
     if not ran_in_project(root, loop, event.cwd, (cd[1] or "").strip("\"' ").replace("\\ ", " ")):
         return "ran in another folder than the project's"
-    began = time.time() - event.seconds if event.seconds >= 0 else loop.check_began_at
+    began = time.time() - event.seconds + JITTER if event.seconds >= 0 else loop.check_began_at
     return "ran in parallel with another action" if 0 < began < loop.acted_at else "passed"
 
 
@@ -1040,10 +1041,10 @@ class Host(Record):
     shell_variable = ""  # set in its agent's shell
     conversation_variable = ""
 
-    # Payloads in, and replies out: for each field of a Reply, the JSON that carries it.
+    # Payloads in, and replies out: for each field of a Reply, the JSON that carries it at @.
     marker = ""  # a key that sets its payloads apart, where an event's name does not
     events: dict[str, str] = {}  # the kind of each
-    shell_tools = edit_tools = mcp_tools = ""  # patterns
+    shell_tools = edit_tools = mcp_tools = "none"  # patterns
     prompt_replies: dict[str, str] = {}
     other_replies: dict[str, str] = {}
 
@@ -1167,20 +1168,23 @@ HOSTS["claude"] = Host(
 
 # Without {{args}} in a command's file, Gemini sends its prompt and then the typed line, unchanged.
 GEMINI_FILE = '{signature}\ndescription = "{description}"\nprompt = "[{name}] %s"\n'
-GEMINI_RESULT = (
-    r"(?:\n(Exit Code: -?[1-9]\d*))?(?:\n(Signal: \w+))?(?:\nBackground PIDs: .*)?"
-    r"(?:\nProcess Group PGID: \d+)?\s*(?:</untrusted_context>)?\s*$"
-)
+GEMINI_FAILURE = r"\n(Exit Code|Signal): (\S+)"
+GEMINI_TRAILER = r"(?=(\n(Signal|Background PIDs): .*)*$)"
 
 
 def gemini_failure(text: str) -> str:
     """Say why a shell call did not succeed. Gemini tells only in the text meant for the model."""
     opening = text[:120].removeprefix("<untrusted_context>").lstrip()
-    if opening.startswith("Output:") and (end := re.search(GEMINI_RESULT, text[-500:])):
-        return "was killed by a signal" if end[2] else f"failed ({end[1]})" if end[1] else ""
-    if "background" in opening:
-        return "was sent to the background"
-    return "timed out" if "timeout" in opening else "did not run to its end"
+    if not opening.startswith("Output:"):
+        if "background" in opening:
+            return "was sent to the background"
+        return "timed out" if "timeout" in opening else "did not run to its end"
+    # Gemini's own lines end at the process group. Without that line, any could be one of them.
+    body = text.rpartition("\nProcess Group PGID: ")[0]
+    end = re.search(GEMINI_FAILURE + (body and GEMINI_TRAILER), (body or text)[-999:])
+    if not end:
+        return ""
+    return "was killed by a signal" if "Signal" in end[0] else f"failed (Exit code {end[2]})"
 
 
 def read_gemini(payload: Json, event: Event) -> None:
@@ -1194,9 +1198,9 @@ def read_gemini(payload: Json, event: Event) -> None:
     elif event.kind == "action":
         result = payload.get("tool_response")
         event.cwd = text_at(payload, "tool_input", "dir_path")
-        event.failure = (event.shell and gemini_failure(text_at(result, "llmContent"))) or (
-            "failed" if dig(result, "error") else ""
-        )
+        event.failure = event.shell and gemini_failure(text_at(result, "llmContent"))
+        if dig(result, "error") and not event.failure:
+            event.failure = "failed"
 
 
 # fmt: off
@@ -1313,7 +1317,7 @@ HOSTS["cursor"] = Host(
 class Reply(Record):
     """What Ralph has to say to an event."""
 
-    always = True
+    always = True  # lets a host name what all its replies hold
     notice = ""  # for the user
     context = ""  # for the agent, beside a prompt
     block = ""  # in place of a prompt, for the user; in place of stopping, for the agent
@@ -1469,9 +1473,15 @@ def next_step(loop: Loop, host: str) -> str:
     return f"{nudge} in the chat; to end it, {command_for(host, 'cancel')} {loop.id}"
 
 
+def headline(loop: Loop) -> str:
+    """Name a loop, and say how it stands."""
+    name = joined(" ", "Ralph loop", loop.id, loop.host and f"({loop.host})", loop.status)
+    return joined(": ", name, loop.reason)
+
+
 def summary(loop: Loop) -> str:
     """Say why a loop ended, how far it got, and how to go on."""
-    text = f"Ralph loop {loop.id} {loop.status}: {loop.reason}\nEnded at {progress(loop)}."
+    text = f"{headline(loop)}\nEnded at {progress(loop)}."
     return text if loop.status == "completed" else f"{text}\nTo go on: {next_step(loop, loop.host)}"
 
 
@@ -1480,9 +1490,7 @@ def describe(loop: Loop, host: str) -> str:
     filled = 20 * loop.iteration // loop.max_iterations if loop.max_iterations else 0
     return joined(
         "\n",
-        joined(
-            ": ", f"Ralph loop {loop.id} ({loop.host or 'no host yet'}) {loop.status}", loop.reason
-        ),
+        headline(loop),
         f"[{'#' * min(20, filled):-<20}] {progress(loop)}",
         terms(loop, 70),
         f"Active:  {duration(time.time() - loop.updated_at)} ago",
@@ -1613,7 +1621,8 @@ def launch(store: Store, loop: Loop, event: Event) -> str:
     """Save a new or resumed loop in the place of the caller's last, and say so."""
     earlier, ended = store.occupant(event.host, event.conversation), ""
     if earlier and earlier.live and earlier.id != loop.id:
-        ended = end_loop(store, earlier, "interrupted", "a new loop took its place").split("\n")[0]
+        end_loop(store, earlier, "interrupted", "a new loop took its place")
+        ended = headline(earlier)
     loop.cwd = event.cwd
     loop.resumed_at = loop.updated_at = time.time()
     read_commits(loop)  # those made so far are not this iteration's
@@ -1682,17 +1691,20 @@ def parse_old_state(text: str) -> dict[str, str]:
     return {**fields, "prompt": parts[2]}
 
 
-def convert_old_state(text: str, saved: str, event: Event) -> "Loop | None":
+def convert_old_state(path: str, event: Event) -> "Loop | None":
     """Make a loop of an older tool's file, unless it is over or may be another conversation's."""
+    text, saved = read_text(path), timestamp(os.path.getmtime(path))
     fields = parse_old_state(text)
     started = re.fullmatch(r"\d{4}-[\d-]+T[\d:.]+(Z|\+00:?00)", fields.get("started_at", ""))
     recent = (started[0] if started else saved) > timestamp(time.time() - CLAIM_SECONDS)
     ours = fields["session_id"] == event.conversation if fields.get("session_id") else recent
     if not ours or fields.get("active", "true").lower() != "true":
         return None
-    ignore_case = fields.get("promise_case_insensitive", "").lower() == "true"
-    iteration = max(1, parse_number("iteration", fields.get("iteration", "1")))
-    options: Json = {"promise_case_insensitive": ignore_case, "iteration": iteration}
+    options: Json = {
+        "old_file": path,
+        "iteration": max(1, parse_number("iteration", fields.get("iteration", "1"))),
+        "promise_case_insensitive": fields.get("promise_case_insensitive", "").lower() == "true",
+    }
     for flag in (*NUMBER_OPTIONS, "--max-duration", *TEXT_OPTIONS):
         if value := fields.get(flag[2:].replace("-", "_")):
             set_option(options, flag, value)
@@ -1702,17 +1714,15 @@ def convert_old_state(text: str, saved: str, event: Event) -> "Loop | None":
 def find_old_loop(store: Store, event: Event) -> "Loop | None":
     """Return the older tool's loop that this conversation should take over."""
     for folder in (*event.folders, store.root):
-        path = os.path.join(folder, HOSTS[event.host].old_state)
-        try:
-            saved = os.path.getmtime(path)
-            if loop := convert_old_state(read_text(path), timestamp(saved), event):
-                loop.old_file = path
-                return loop
-        except RalphError as error:
-            if event.kind == "stop" and time.time() - saved < CLAIM_SECONDS:
-                raise RalphError(f"Cannot take over {path}: {error}") from None
-        except (FileNotFoundError, NotADirectoryError):
-            continue
+        if os.path.isfile(path := os.path.join(folder, HOSTS[event.host].old_state)):
+            try:
+                if loop := convert_old_state(path, event):
+                    return loop
+            except FileNotFoundError:  # another hook has just taken it over
+                continue
+            except RalphError as error:
+                if event.kind == "stop" and time.time() - os.path.getmtime(path) < CLAIM_SECONDS:
+                    raise RalphError(f"Cannot take over {path}: {error}") from None
     return None
 
 

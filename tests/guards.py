@@ -10,7 +10,7 @@ REPO = Path(__file__).resolve().parents[1]
 GUARDS = [  # the test in test_faults.py, the guard's code, and what takes its place
     ("Killed.test_at_any_point_of_a_turn", 'draft = path + ".ralph-tmp"', 'draft = path + ".ralph-tmp"; open(path, "w").close()'),
     ("Killed.test_at_any_point_of_a_move", 'move(slot, self.file(earlier.id + ".json"))', "pass"),
-    ("Killed.test_at_any_point_of_a_move", "loop.old_file = path", "loop.old_file = path; delete(path)"),
+    ("Killed.test_at_any_point_of_a_move", '"old_file": path,', '"old_file": delete(path) or path,'),
     ("Killed.test_its_lock_dies_with_it", "os.O_CREAT | os.O_WRONLY, 0o666", "os.O_CREAT | os.O_EXCL | os.O_WRONLY"),
     ("Races.test_cancel_beats_a_hook_in_flight", "        loop = loop_for(store, event)\n", "        loop = seen\n"),
     ("Races.test_a_duplicate_hook_counts_no_second_turn", "loop.iteration != seen.iteration", "False"),

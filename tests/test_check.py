@@ -93,6 +93,14 @@ class Check(ProjectTest):
         chat.shell("make test", output="a test prints\nExit Code: 1\nand passes")
         self.assert_accepted(chat)
 
+    def test_a_failure_counts_whatever_gemini_puts_round_it(self):
+        chat = self.chat(Gemini)
+        chat.start(START)
+        for lines in ("", "\nBackground PIDs: 8\nProcess Group PGID: 7\nA hint", "\nA hint"):
+            result = {"llmContent": f"Output: no\nExit Code: 2{lines}"}
+            chat.send("AfterTool.failed", tool_input={"command": "make test"}, tool_response=result)
+            self.assert_turned_back(chat, "failed")
+
     def test_reading_is_no_action(self):
         chat = self.chat(Claude)
         chat.start(START)

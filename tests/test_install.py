@@ -3,6 +3,9 @@
 import json
 import os
 import shutil
+from unittest import mock
+
+import ralph
 
 from . import wiring
 from .players import PLAYERS, Claude
@@ -101,6 +104,28 @@ class Install(ProjectTest):
         self.assertIsNone(settings["hooks"]["stop"][0]["loop_limit"])
         self.assertEqual(set(settings["hooks"]), set(PLAYERS[2].samples))
         self.assertNotRegex(self.read(".cursor/hooks.json"), r"\|\||//|;")
+
+
+class FourthHost(ProjectTest):
+    def test_it_is_one_entry_and_its_reader(self):
+        def read(payload, event):
+            event.text = payload.get("said", event.text)
+
+        host = ralph.Host(
+            name="new", read=read, events={"asked": "prompt", "answered": "stop"},
+            prompt_replies={"block": '"refuse": @'},
+            other_replies={"block": '"again": @', "notice": '"show": @'},
+            command_path="{}.md", loop_file="{signature}\n{loop_text}", other_file="{signature}",
+            settings=".new/hooks.json",
+        )  # fmt: skip
+        self.patch(mock.patch.dict(ralph.HOSTS, new=host))
+        self.assertEqual(self.ralph("install", "new").code, 0)
+        self.assertIn("hook --host new", self.read(".new/hooks.json"))
+        self.assertEqual(self.hook({"hook_event_name": "answered"}), {})
+        self.hook({"hook_event_name": "asked", "prompt": "/ralph-loop Task --promise DONE"})
+        self.assertIn("Task", self.hook({"hook_event_name": "answered", "said": "No."})["again"])
+        self.hook({"hook_event_name": "answered", "said": DONE})
+        self.assert_loop(host="new", status="completed", iteration=2)
 
 
 class Installed(ProjectTest):

@@ -118,6 +118,12 @@ class Scenarios:
             self.assertIn(reason, refeed.partition("not accepted")[2])
         self.assert_loop(status="completed", iteration=6, files=["a.txt"], commits=1)
 
+    def test_an_earlier_turns_promise_is_not_this_turns(self):
+        script = [DONE, self.shell("true"), {"text": []}]
+        self.headless(f"{self.loop} Task --completion-check true --max-iterations 2", script)
+        self.assertEqual(self.ralph("status", "--exit-code").code, 1)
+        self.assert_loop(iteration=2)
+
     def test_a_check_with_a_great_deal_of_output(self):
         self.write("check.sh", "seq 300000; test -f good || exit 3")
         check = self.shell("sh check.sh")

@@ -99,6 +99,13 @@ class Claude(scenarios.Scenarios, scenarios.HostTest):
         self.assertEqual(len(run.requests), 3)
         self.assert_loop(status="max_iterations", iteration=2)
 
+    def test_the_readmes_recipe_for_ci(self):
+        self.write("Makefile", "test:\n\ttest -f fixed\n")
+        typed = '/ralph-loop Fix the build --completion-check "make test" --max-duration 1h'
+        script = [self.create("fixed", "yes"), self.shell("make test"), DONE]
+        self.lab.cli("-p", typed, "--allowedTools", "Edit,Write,Bash(make test)", script=script)
+        self.assertEqual(self.ralph("status", "--exit-code").code, 0)
+
     def test_the_command_files_answer_where_no_hook_does(self):
         self.ralph("setup", "The waiting task")
         (self.root / ".claude/settings.json").unlink()
@@ -138,6 +145,6 @@ class Claude(scenarios.Scenarios, scenarios.HostTest):
         checkout = self.checkout()
         self.headless(f"{self.loop} Task --max-iterations 2", ["No."], "--plugin-dir", checkout)
         self.assert_loop(status="max_iterations", iteration=2)
-        self.lab.cli("plugin", "marketplace", "add", checkout)
+        self.lab.cli("plugin", "marketplace", "add", "./", cwd=checkout)
         self.lab.cli("plugin", "install", "ralph@ralph")
         self.assert_three_turns()

@@ -58,9 +58,8 @@ class Gemini(scenarios.Scenarios, scenarios.HostTest):
         subprocess.run(["make", "dist"], cwd=checkout, check=True, capture_output=True)
         shutil.unpack_archive(checkout / "dist/ralph-gemini.tar.gz", unpacked)
         self.assertEqual(subprocess.call(["diff", "-r", unpacked, checkout / "dist/gemini"]), 0)
-        run = self.lab.cli(
-            "extensions", "install", checkout / "dist/gemini", "--consent", stdin="y\n"
-        )
+        args = ("extensions", "install", "dist/gemini", "--consent")
+        run = self.lab.cli(*args, stdin="y\n", cwd=checkout)
         self.assertEqual(run.code, 0, run.output)
         shutil.rmtree(checkout)
         self.assert_three_turns()
