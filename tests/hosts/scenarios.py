@@ -181,12 +181,20 @@ class Scenarios:
             status="interrupted", iteration=4, prompt="Line one\ntwo\nthree\nfour\nfive"
         )
 
-    def test_a_crash_is_resumed(self):
+    def crash(self):
         with self.lab.terminal(script=["One.", SLOW]) as cli:
             cli.say(f"{self.loop} The task --promise DONE")
             cli.wait(lambda: len(cli.requests) == 2)
             cli.crash()
         self.assert_loop(status="running", iteration=2)
+
+    def test_a_crash_is_resumed_in_the_reopened_conversation(self):
+        self.crash()
+        self.assertIn("The task", self.headless("continue", [DONE], *self.reopen).turns[0])
+        self.assert_loop(status="completed", iteration=3)
+
+    def test_a_crash_is_resumed_in_a_new_conversation(self):
+        self.crash()
         self.ralph("cancel")
         self.headless(f"{self.loop} --resume", [DONE])
         self.assert_loop(status="completed", iteration=3)

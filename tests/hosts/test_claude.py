@@ -11,7 +11,7 @@ def call(tool, **arguments):
 
 
 class Claude(scenarios.Scenarios, scenarios.HostTest):
-    host = "claude"
+    host, reopen = "claude", ("--continue",)
     permissions = ("--permission-mode", "default", "--allowedTools", "Bash,Edit,Write,NotebookEdit")
     loop, status, cancel, help = "/ralph-loop", "/ralph-status", "/cancel-ralph", "/ralph-help"
     old_state = (

@@ -12,7 +12,7 @@ def call(tool, **arguments):
 
 
 class Gemini(scenarios.Scenarios, scenarios.HostTest):
-    host, permissions = "gemini", ("--yolo",)
+    host, permissions, reopen = "gemini", ("--yolo",), ("--resume", "latest")
     loop, status, cancel, help = "/ralph:loop", "/ralph:status", "/ralph:cancel", "/ralph:help"
     old_state = (
         ".gemini/ralph/state.json",
