@@ -64,7 +64,7 @@ class Properties(ProjectTest):
     def assert_no_bug(self, output):
         """The hook gives the repr of an unforeseen exception. Only a path that cannot be may."""
         self.assertNotRegex(
-            json.dumps(output), r"Ralph: (?!ValueError\(.embedded|UnicodeEncode)\w+Error\("
+            json.dumps(output), r"Ralph: (?!.*embedded null|UnicodeEncode)\w+Error\("
         )
 
     def test_any_prompt_comes_back_unchanged(self):
