@@ -1,6 +1,6 @@
 """The change summary: commits from the reflog, and files edited."""
 
-from .players import Claude, Cursor
+from .players import Claude, Cursor, Gemini
 from .support import ProjectTest, needs_git, on_each_host
 
 
@@ -19,6 +19,11 @@ class Summary(ProjectTest):
         chat.start("Task")
         chat.send("PostToolUseFailure.failed", tool_name="Edit", tool_input={"file_path": "a.py"})
         self.assert_loop(files=[])
+        chat, error = self.chat(Gemini), {"error": {"type": "file_not_found"}}
+        chat.start("Task")
+        tool = {"tool_name": "replace", "tool_input": {"file_path": "a.py"}}
+        chat.send("AfterTool.passed", tool_response=error, **tool)
+        self.assert_loop(host="gemini", files=[])
 
     def test_which_reflog_entries_are_commits(self):
         chat = self.chat(Claude)

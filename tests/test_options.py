@@ -165,6 +165,10 @@ class PromptFile(ProjectTest):
             self.assertIn("Second task", chat.stop().refeed)
         self.assert_loop(max_iterations=9, prompt="Second task")
 
+    def test_an_empty_one_is_refused(self):
+        self.write("PROMPT.md", " \n")
+        self.assert_refused(self.ralph("setup", "--prompt-file", "PROMPT.md"), "PROMPT.md is empty")
+
     def test_an_unusable_edit_is_reported(self):
         self.write("PROMPT.md", "First task")
         chat = self.chat(Claude)
