@@ -1607,14 +1607,19 @@ def reread_prompt(store: Store, loop: Loop) -> str:
     return ""
 
 
-def bind(store: Store, loop: Loop, event: Event) -> None:
-    """Give a loop to an event's conversation and turn. An event of no kind is a shell's call."""
+def bind(store: Store, loop: Loop, event: Event) -> str:
+    """Give a loop to an event's conversation and turn, and say what is wrong with its prompt file.
+
+    An event of no kind is a shell's call.
+    """
+    problem = reread_prompt(store, loop)
     loop.host, loop.conversation, loop.cwd = event.host, event.conversation, event.cwd
     loop.owner, loop.turn = event.kind and SCRIPT, event.turn
     loop.watched = event.kind == "prompt"
     loop.followups = loop.idle = loop.silent = loop.heard = 0
     store.seat(loop)
     store.save(loop)
+    return problem
 
 
 def launch(store: Store, loop: Loop, event: Event) -> str:
@@ -1626,8 +1631,7 @@ def launch(store: Store, loop: Loop, event: Event) -> str:
     loop.cwd = event.cwd
     loop.resumed_at = loop.updated_at = time.time()
     read_commits(loop)  # those made so far are not this iteration's
-    problem = reread_prompt(store, loop)
-    bind(store, loop, event)
+    problem = bind(store, loop, event)
     store.log("loop_started", loop, host=loop.host, max_iterations=loop.max_iterations)
     verb = f"resumed at {position(loop)}" if loop.iteration > 1 else "started"
     return joined("\n", ended, problem, f"Ralph loop {loop.id} {verb}.")
@@ -1811,13 +1815,21 @@ def next_iteration(store: Store, loop: Loop) -> None:
     store.log("iteration_continue", loop)
 
 
+def go_on(store: Store, loop: Loop, room: int, refusal: str = "") -> tuple[str, str]:
+    """Begin the next iteration. Return the user's notice, and the prompt as it now stands."""
+    problem = reread_prompt(store, loop)
+    task = task_text(store, loop, room)
+    next_iteration(store, loop)
+    notice = joined("; ", position(loop), refusal and f"promise refused: {refusal}", problem)
+    return "Ralph: " + notice, task
+
+
 def on_wake_up(store: Store, loop: Loop) -> Reply:
     """Begin the iteration that a waiting loop was waiting for, if its limits allow one."""
     if limit := limit_reached(loop, time.time()):
         return Reply(notice=end_loop(store, loop, *limit))
-    context = task_text(store, loop, MAX_CONTEXT)
-    next_iteration(store, loop)
-    return Reply(notice="Ralph: " + position(loop), context=briefing(loop, context))
+    notice, task = go_on(store, loop, MAX_CONTEXT)
+    return Reply(notice=notice, context=briefing(loop, task))
 
 
 def on_prompt(store: Store, loop: Loop, event: Event) -> Reply:
@@ -1852,11 +1864,9 @@ def on_stop(store: Store, loop: Loop, event: Event) -> Reply:
         loop.turn = ""  # the wake-up will be a turn of its own
         store.save(loop)
         return Reply(notice=f"Ralph: waiting after {position(loop)}: {loop.reason}")
-    loop.followups, problem = event.followups + 1, reread_prompt(store, loop)
-    task = task_text(store, loop, MAX_REFEED)
-    next_iteration(store, loop)
-    notice = joined("; ", position(loop), refusal and f"promise refused: {refusal}", problem)
-    return Reply(notice="Ralph: " + notice, block=briefing(loop, task, advice))
+    loop.followups = event.followups + 1
+    notice, task = go_on(store, loop, MAX_REFEED, refusal)
+    return Reply(notice=notice, block=briefing(loop, task, advice))
 
 
 def on_event(store: Store, loop: Loop, event: Event) -> Reply:
@@ -1911,11 +1921,11 @@ def await_message(store: Store, event: Event) -> None:
 
 def take_up(store: Store, loop: Loop, event: Event) -> str:
     """Bind a loop that no hook has seen yet to this conversation, and say so."""
+    news = f"Ralph loop {loop.id}, from {loop.old_file or 'a terminal'}, runs here."
     if loop.old_file:
         launch(store, loop, event)
-    else:
-        bind(store, loop, event)
-    return f"Ralph loop {loop.id}, from {loop.old_file or 'a terminal'}, runs here."
+        return news
+    return joined("\n", news, bind(store, loop, event))
 
 
 def handle(event: Event) -> Reply:

@@ -165,6 +165,17 @@ class PromptFile(ProjectTest):
             self.assertIn("Second task", chat.stop().refeed)
         self.assert_loop(max_iterations=9, prompt="Second task")
 
+    def test_an_edit_reaches_an_iteration_that_begins_with_a_prompt(self):
+        chat, path = self.chat(Claude), self.write("PROMPT.md", "First task")
+        self.ralph("setup", "--prompt-file", "PROMPT.md")
+        self.write(path, "Second task")
+        with self.subTest("taken up from a terminal"):
+            self.assertIn("Second task", chat.say("Go").context)
+        chat.stop("", "Stop.background-subagent-3")
+        self.write(path, "Third task")
+        with self.subTest("woken up"):
+            self.assertIn("Third task", chat.wake().context)
+
     def test_an_empty_one_is_refused(self):
         self.write("PROMPT.md", " \n")
         self.assert_refused(self.ralph("setup", "--prompt-file", "PROMPT.md"), "PROMPT.md is empty")
