@@ -67,6 +67,7 @@ WAITING_HINT = (
 )
 TASK_FILE = "The exact text of your task is in {} (if your file tool refuses it, use the shell)."
 MENTION = "the tag was quoted or part of a sentence"
+NOTHING_TO_RESUME = "There is no unfinished loop to resume here."
 STILL_RUNNING = "One is running in another conversation. If that is gone, first use: {} {}"
 NOTHING_TO_CANCEL = "No Ralph loop to cancel here."
 CANCEL_CHOICES = "These loops are running. Cancel one by its id, or all with --all:"
@@ -353,9 +354,14 @@ def parse_duration(value: str) -> int:
     return max(1, round(seconds)) if seconds else 0
 
 
+def field_for(flag: str) -> str:
+    """Return the name that a loop has for an option."""
+    return flag[2:].replace("-", "_")
+
+
 def set_option(options: Json, flag: str, value: str) -> None:
     """Check an option's value, and keep it under the name that a loop has for it."""
-    name = flag.replace("--promise", "--completion-promise")[2:].replace("-", "_")
+    name = field_for("--completion-promise" if flag == "--promise" else flag)
     if name == "completion_promise":
         value = squeeze(re.sub("</?promise>", "", value))
     if not 0 < len(value.strip()) <= MAX_VALUE:
@@ -366,7 +372,8 @@ def set_option(options: Json, flag: str, value: str) -> None:
     elif flag == "--max-duration":
         parsed = parse_duration(value)
     elif flag == "--completion-regex":
-        parsed = compile_ere(value) and value
+        compile_ere(value)  # to refuse a bad one now
+        parsed = value
     if options.setdefault(name, parsed) != parsed:
         raise RalphError(f"{flag} has two values. {IF_PROSE}")
 
@@ -445,7 +452,7 @@ def take_options(text: str, start: int, options: Json) -> int:
             value, end = take_value(text, word.end(), flag)
             set_option(options, flag, value)
         else:
-            options[flag[2:].replace("-", "_")], end = True, word.end()
+            options[field_for(flag)], end = True, word.end()
     return end
 
 
@@ -490,7 +497,7 @@ def parse_words(words: list[str]) -> tuple[str, Json]:
             has_next = rest and not equals and not re.fullmatch(r"--[a-z]\S*", rest[0])
             set_option(options, flag, rest.pop(0) if has_next else value)
         elif flag:
-            options[flag[2:].replace("-", "_")] = True
+            options[field_for(flag)] = True
         else:
             prose.append(word)
     return " ".join(prose).replace("\r\n", "\n").strip(), options
@@ -530,6 +537,7 @@ def is_mention(before: str, after: str) -> bool:
     lead = re.split(r"\n|(?<!e\.g)[.!?][*_)]*\s|[\u3002\uff01]", before)[-1]
     if re.search(r"[^\W_][*_ ]*$", lead) and re.search(r"[.!\u3002\uff01]", rest):
         return True  # in any language, it is a word in a sentence
+    # "I will now give it:" announces the promise, where any other "will" only plans it.
     return bool(re.search(DOUBT, re.sub(r"(?:will|ll) now|now i(?: will|.ll)", "", lead)))
 
 
@@ -825,9 +833,8 @@ class Event(Record):
     pile: "str | None" = None  # all that the agent has said since the user's last message
 
 
-# The state of the check is a phrase that follows "the check".
 LEADING_CD = r"(?:cd +([^;&|\n]+)(?:&&|;|\n)\s*)?"
-SPOILERS = {
+SPOILERS = {  # the first that follows the command, and a phrase to go after "the check"
     "||": "had `|| true` or the like after it, which hides its result",
     "|": "ran in a pipe, which hides its result",
     "&&": "was not run exactly and by itself",
@@ -1044,7 +1051,8 @@ class Host(Record):
     # Payloads in, and replies out: for each field of a Reply, the JSON that carries it at @.
     marker = ""  # a key that sets its payloads apart, where an event's name does not
     events: dict[str, str] = {}  # the kind of each
-    shell_tools = edit_tools = mcp_tools = "none"  # patterns
+    shell_tools = edit_tools = "none"  # names, joined by |
+    mcp_tools = "none"  # a pattern
     prompt_replies: dict[str, str] = {}
     other_replies: dict[str, str] = {}
 
@@ -1572,9 +1580,10 @@ def end_loop(store: Store, loop: Loop, status: str, reason: str) -> str:
     loop.touch()
     loop.status, loop.reason, loop.continuable = status, reason, status in ("interrupted", "error")
     store.save(loop)
-    store.log("loop_ended", loop, status=status, summary=summary(loop))
+    text = summary(loop)
+    store.log("loop_ended", loop, status=status, summary=text)
     store.prune()
-    return summary(loop)
+    return text
 
 
 def loop_to_resume(loops: list[Loop], event: Event) -> Loop:
@@ -1584,7 +1593,7 @@ def loop_to_resume(loops: list[Loop], event: Event) -> Loop:
     if choices := own or by_end(unfinished):
         return choices[0]
     hint = unfinished and STILL_RUNNING.format(command_for(event.host, "cancel"), unfinished[0].id)
-    raise RalphError(joined(" ", "There is no unfinished loop to resume here.", hint))
+    raise RalphError(joined(" ", NOTHING_TO_RESUME, hint))
 
 
 def resume(loop: Loop, host: str) -> Loop:
@@ -1645,11 +1654,12 @@ def has_other_owner(loop: Loop) -> bool:
 def start_loop(store: Store, event: Event, text: str, options: Json) -> tuple[Loop, str]:
     """Start or resume a loop. Return it with the news, which only the first copy to run has."""
     text, options = expand_file(store.root, event.cwd, text, options)
-    if "resume" in options:
-        loop = None if os.path.isdir(store.folder) else loop_to_resume([], event)  # which refuses
-    else:
+    loop = None
+    if "resume" not in options:
         loop = new_loop(event.host, text, options)
         loop.folder = inside(store.root, event.folders[0])
+    elif not os.path.isdir(store.folder):
+        raise RalphError(NOTHING_TO_RESUME)
     with store:
         twin = store.occupant(event.host, event.conversation)
         if event.kind and twin and has_other_owner(twin) and twin.turn == event.turn and twin.live:
@@ -1710,14 +1720,14 @@ def convert_old_state(path: str, event: Event) -> "Loop | None":
         "promise_case_insensitive": fields.get("promise_case_insensitive", "").lower() == "true",
     }
     for flag in (*NUMBER_OPTIONS, "--max-duration", *TEXT_OPTIONS):
-        if value := fields.get(flag[2:].replace("-", "_")):
+        if value := fields.get(field_for(flag)):
             set_option(options, flag, value)
     return new_loop(event.host, fields.get("prompt", "").strip(), options)
 
 
 def find_old_loop(store: Store, event: Event) -> "Loop | None":
     """Return the older tool's loop that this conversation should take over."""
-    for folder in (*event.folders, store.root):
+    for folder in dict.fromkeys((*event.folders, store.root)):
         if os.path.isfile(path := os.path.join(folder, HOSTS[event.host].old_state)):
             try:
                 if loop := convert_old_state(path, event):

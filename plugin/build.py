@@ -55,12 +55,8 @@ def generated() -> dict[str, str]:
         runs = ralph.launchers(host, f'"{root}/ralph.py"')
         hooks = {**host.required, "hooks": ralph.hook_entries(host, runs)}
         documents[f"plugin/{name}/hooks/hooks.json"] = hooks
-        files.update(
-            {
-                f"plugin/{name}/{path}": text
-                for path, text in ralph.command_files(host, runs).items()
-            }
-        )
+        for path, text in ralph.command_files(host, runs).items():
+            files[f"plugin/{name}/{path}"] = text
     return {**files, **{path: json.dumps(doc, indent=2) + "\n" for path, doc in documents.items()}}
 
 
