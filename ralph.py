@@ -557,66 +557,74 @@ def claims(message: str, tag: str) -> list[str]:
 # ===== The loop and its store =====================================================================
 
 
-class Loop(Record):
-    """One loop. The annotated fields are its state file; lists are replaced, never changed."""
+class State(Record):
+    """The fields of a state file. Lists are replaced, never changed."""
 
-    id: str = ""
-    host: str = ""
-    conversation: str = ""  # empty until one claims a loop started from a terminal
-    status: str = "running"
-    reason: str = ""
-    iteration: int = 1
+    id = ""
+    host = ""
+    conversation = ""  # empty until one claims a loop started from a terminal
+    status = "running"
+    reason = ""
+    iteration = 1
 
     # What the user asked for. A limit of 0 is no limit.
-    task: str = ""
+    task = ""
     instructions: list[str] = []
-    prompt_file: str = ""
-    folder: str = "."  # where the loop was started, from the project's root
-    max_iterations: int = 0
-    max_duration: int = 0
-    stall_limit: int = DEFAULT_STALL_LIMIT
-    completion_promise: str = ""
-    completion_regex: str = ""
-    promise_case_insensitive: bool = False
-    completion_check: str = ""
+    prompt_file = ""
+    folder = "."  # where the loop was started, from the project's root
+    max_iterations = 0
+    max_duration = 0
+    stall_limit = DEFAULT_STALL_LIMIT
+    completion_promise = ""
+    completion_regex = ""
+    promise_case_insensitive = False
+    completion_check = ""
 
     # Times, in seconds.
-    started_at: float = 0.0
-    resumed_at: float = 0.0  # or started: the time limit runs from here
-    iteration_at: float = 0.0
-    updated_at: float = 0.0
-    seconds: float = 0.0  # spent live
+    started_at = 0.0
+    resumed_at = 0.0  # or started: the time limit runs from here
+    iteration_at = 0.0
+    updated_at = 0.0
+    seconds = 0.0  # spent live
 
     # Whose turn it is.
-    owner: str = ""  # the copy of this script that drives the loop
-    turn: str = ""  # the host's name for the prompt that the loop answers
-    followups: int = 0  # the fewest that the host can report at the next turn's end
-    watched: bool = False  # whether prompt or tool events arrive at all
-    continuable: bool = False  # whether a plain "continue" resumes it
-    old_file: str = ""  # the older tool's file that it came from, until that has been moved
+    owner = ""  # the copy of this script that drives the loop
+    turn = ""  # the host's name for the prompt that the loop answers
+    followups = 0  # the fewest that the host can report at the next turn's end
+    watched = False  # whether prompt or tool events arrive at all
+    continuable = False  # whether a plain "continue" resumes it
+    old_file = ""  # the older tool's file that it came from, until that has been moved
 
     # The iteration under way.
-    cwd: str = ""
-    actions: int = 0
-    acted_at: float = 0.0
+    cwd = ""
+    actions = 0
+    acted_at = 0.0
     edited: list[str] = []
-    new_commits: int = 0
-    check: str = ""  # "passed", or why not; empty if it was not run
-    check_began_at: float = 0.0
-    message: str = ""  # for a host that reports it apart from the turn's end
-    message_id: str = ""
-    heard: int = 0  # the length and digest of a host's pile of earlier messages
-    heard_digest: str = ""
+    new_commits = 0
+    check = ""  # "passed", or why not; empty if it was not run
+    check_began_at = 0.0
+    message = ""  # for a host that reports it apart from the turn's end
+    message_id = ""
+    heard = 0  # the length and digest of a host's pile of earlier messages
+    heard_digest = ""
 
     # The iterations so far.
-    idle: int = 0
-    silent: int = 0
+    idle = 0
+    silent = 0
     reflog_marks: list[str] = []  # digests of the newest entry at each recent look
-    commits: int = 0
+    commits = 0
     recent_commits: list[str] = []
     files: list[str] = []
     history: list[str] = []
 
+
+FIELDS = {name: default for name, default in vars(State).items() if not name.startswith("_")}
+
+
+class Loop(State):
+    """One loop, and where it is kept."""
+
+    root = ""  # of its project
     path = ""  # of its state file
 
     @property
@@ -635,8 +643,28 @@ class Loop(Record):
         self.seconds += max(0.0, time.time() - self.updated_at)
         self.updated_at = time.time()
 
+    def pick(self, *names: str) -> Json:
+        """Return these fields by name."""
+        return {name: getattr(self, name) for name in names}
 
-FIELDS = Loop.__annotations__
+    def file(self, suffix: str) -> str:
+        """Return the path of a file that is named after it."""
+        return os.path.join(self.root, STATE_FOLDER, self.id + suffix)
+
+    def save(self) -> None:
+        """Write its state file."""
+        write_text(self.path, json.dumps({"version": FORMAT} | self.pick(*FIELDS)) + "\n")
+
+    def log(self, event: str, **details: object) -> None:
+        """Add a line to the user's log, if there is one. A failure to log never ends a loop."""
+        if name := os.environ.get("RALPH_LOG_FILE"):
+            details.update(self.pick("iteration", "id"), time=timestamp(time.time()))
+            try:
+                os.makedirs(os.path.dirname(path := resolve(self.root, name)), exist_ok=True)
+                with open(path, "a", encoding="ascii") as file:
+                    file.write(json.dumps({"event": event} | details) + "\n")
+            except OSError:
+                return
 
 
 def fits(value: object, default: object) -> bool:
@@ -648,15 +676,16 @@ def fits(value: object, default: object) -> bool:
     return type(value) is type(default)
 
 
-def load_loop(path: str) -> "Loop | None":
+def load_loop(root: str, path: str) -> "Loop | None":
     """Read a state file, if there is one. A missing field is damage: it may have been a limit."""
     state = parse_object(decode(read_bytes(path)))
     if not state and not os.path.exists(path):
         return None
     if (version := number_at(state, "version")) > FORMAT:
         raise RalphError(f"{path} was written by a newer ralph.py. Update this copy.")
-    loop = Loop(path=path, **{name: dig(state, name) for name in FIELDS})
-    whole = all(fits(getattr(loop, name), getattr(Loop, name)) for name in FIELDS)
+    fields = {name: dig(state, name) for name in FIELDS}
+    loop = Loop(root=root, path=path, **fields)
+    whole = all(map(fits, fields.values(), FIELDS.values()))
     if not (whole and version == FORMAT and loop.id.isalnum() and loop.status in LIVE + ENDED):
         raise RalphError(f"{path} is damaged. Repair or delete it, or start a new loop.")
     if loop.live and not loop.conversation and time.time() - loop.resumed_at > CLAIM_SECONDS:
@@ -687,11 +716,13 @@ class Store:
     """A project's loops. Reading needs no lock; every change is made inside `with store:`.
 
     A conversation's latest loop sits in a slot named by a digest, so a hook reads one file however
-    many loops there are. A loop that loses its slot is kept under its id.
+    many loops there are. A loop that loses its slot is kept under its id. The slot named "free" is
+    a terminal's, and holds the loop that waits for a conversation.
     """
 
-    def __init__(self, root: str) -> None:
+    def __init__(self, root: str, slot: str = "free") -> None:
         self.root, self.folder = root, os.path.join(root, STATE_FOLDER)
+        self.slot = self.file(f"slot-{slot}.json")  # the caller's
 
     def __enter__(self) -> None:
         os.makedirs(self.folder, exist_ok=True)
@@ -711,14 +742,10 @@ class Store:
         """Return the path of a file in the store."""
         return os.path.join(self.folder, name)
 
-    def slot(self, host: str = "", conversation: str = "") -> str:
-        """Return the path of a conversation's loop, or of the loop that waits for one."""
-        return self.file(f"slot-{digest(host + conversation) if conversation else 'free'}.json")
-
-    def occupant(self, host: str = "", conversation: str = "") -> "Loop | None":
-        """Return the loop in a slot, unless there is none that can be read."""
+    def occupant(self) -> "Loop | None":
+        """Return the loop in the caller's slot, unless there is none that can be read."""
         try:
-            return load_loop(self.slot(host, conversation))
+            return load_loop(self.root, self.slot)
         except RalphError:
             return None
 
@@ -727,46 +754,23 @@ class Store:
         loops, faults = [], []
         for name in sorted(os.listdir(self.folder)) if os.path.isdir(self.folder) else []:
             try:
-                if name.endswith(".json") and (loop := load_loop(self.file(name))):
+                if name.endswith(".json") and (loop := load_loop(self.root, self.file(name))):
                     loops.append(loop)
             except (RalphError, OSError) as error:
                 faults.append(str(error))
         return sorted(loops, key=lambda loop: (not loop.live, -loop.resumed_at)), faults
 
-    def save(self, loop: Loop) -> None:
-        """Write a loop's state."""
-        state = {name: getattr(loop, name) for name in FIELDS}
-        write_text(loop.path, json.dumps({"version": FORMAT, **state}) + "\n")
-
     def seat(self, loop: Loop) -> None:
-        """Move a loop into its conversation's slot, and keep whatever was there."""
-        slot = self.slot(loop.host, loop.conversation)
-        if loop.path == slot:
+        """Move a loop into the caller's slot, and keep whatever was there."""
+        if loop.path == self.slot:
             return
-        if earlier := self.occupant(loop.host, loop.conversation):
-            move(slot, self.file(earlier.id + ".json"))
-        elif os.path.exists(slot):
-            move(slot, f"{slot}.{loop.id}.unread")
+        if earlier := self.occupant():
+            move(self.slot, earlier.file(".json"))
+        elif os.path.exists(self.slot):
+            move(self.slot, f"{self.slot}.{loop.id}.unread")
         if loop.path:
-            move(loop.path, slot)
-        loop.path = slot
-
-    def prune(self) -> None:
-        """Delete all but the loops that ended last, with the files named after them."""
-        for loop in by_end(self.loops()[0])[KEPT_LOOPS:]:
-            for path in (loop.path, self.file(loop.id + ".md"), self.file(loop.id + ".old")):
-                delete(path)
-
-    def log(self, event: str, loop: Loop, **details: object) -> None:
-        """Add a line to the user's log, if there is one. A failure to log never ends a loop."""
-        if name := os.environ.get("RALPH_LOG_FILE"):
-            details.update(iteration=loop.iteration, id=loop.id, time=timestamp(time.time()))
-            try:
-                os.makedirs(os.path.dirname(path := resolve(self.root, name)), exist_ok=True)
-                with open(path, "a", encoding="ascii") as file:
-                    file.write(json.dumps({"event": event, **details}) + "\n")
-            except OSError:
-                return
+            move(loop.path, self.slot)
+        loop.root, loop.path = self.root, self.slot
 
 
 def nearest(folder: str, *names: str) -> str:
@@ -790,12 +794,13 @@ def main_worktree(folder: str) -> str:
 
 def find_store(folders: list[str], host: str, conversation: str) -> Store:
     """Return the store that has a conversation's loop, wherever its agent has gone since."""
+    slot = digest(host + conversation) if conversation else "free"
     for start in (*folders, *map(main_worktree, folders)) if conversation else ():
-        for store in map(Store, upward(start)):
-            if os.path.exists(store.slot(host, conversation)):
+        for root in upward(start):
+            if os.path.exists((store := Store(root, slot)).slot):
                 return store
-    stores = [Store(nearest(folder, STATE_FOLDER, ".git")) for folder in folders]
-    return max(stores, key=lambda store: os.path.exists(store.slot()))
+    roots = [nearest(folder, STATE_FOLDER, ".git") for folder in folders]
+    return Store(max(roots, key=lambda root: os.path.exists(Store(root).slot)), slot)
 
 
 # ===== Events, actions and commits ================================================================
@@ -843,10 +848,10 @@ SPOILERS = {  # the first that follows the command, and a phrase to go after "th
 }
 
 
-def ran_in_project(root: str, loop: Loop, cwd: str, cd: str) -> bool:
+def ran_in_project(loop: Loop, cwd: str, cd: str) -> bool:
     """Tell whether the check ran where the loop started, or at the top of one of its worktrees."""
-    place, homes = resolve(cwd, cd), [root, resolve(root, loop.folder)]
-    if main_worktree(place) == main_worktree(root):
+    place, homes = resolve(cwd, cd), [loop.root, resolve(loop.root, loop.folder)]
+    if main_worktree(place) == main_worktree(loop.root):
         homes.append(nearest(place, ".git"))
     # Claude reports the folder after the command. So a check with a `cd` of its own can only be
     # placed somewhere in the project, and a relative `cd` before a check is sure only from the top.
@@ -855,7 +860,7 @@ def ran_in_project(root: str, loop: Loop, cwd: str, cd: str) -> bool:
     return place in homes and (cwd in homes or resolve(os.sep, cd) == place)
 
 
-def judge_check(root: str, loop: Loop, event: Event) -> str:
+def judge_check(loop: Loop, event: Event) -> str:
     """Return the state of the check after an action: "passed", or why not."""
     before, check, after = event.shell.strip().rpartition(loop.completion_check)
     if not check:
@@ -865,19 +870,19 @@ def judge_check(root: str, loop: Loop, event: Event) -> str:
         return next(why for sign, why in SPOILERS.items() if sign in after)
     if event.failure:
         return event.failure
-    if not ran_in_project(root, loop, event.cwd, (cd[1] or "").strip("\"' ").replace("\\ ", " ")):
+    if not ran_in_project(loop, event.cwd, (cd[1] or "").strip("\"' ").replace("\\ ", " ")):
         return "ran in another folder than the project's"
     began = time.time() - event.seconds + JITTER if event.seconds >= 0 else loop.check_began_at
     return "ran in parallel with another action" if 0 < began < loop.acted_at else "passed"
 
 
-def record_action(root: str, loop: Loop, event: Event) -> None:
+def record_action(loop: Loop, event: Event) -> None:
     """Count an action, with the file that it edited and what it means for the check."""
     if loop.completion_check:
-        loop.check = judge_check(root, loop, event)
+        loop.check = judge_check(loop, event)
     if event.edited and not event.failure:
         path = resolve(event.cwd, event.edited)
-        name = inside(root, path) or path
+        name = inside(loop.root, path) or path
         loop.edited = list(dict.fromkeys([*loop.edited, name]))[:KEPT_FILES]
         loop.files = list(dict.fromkeys([*loop.files, name]))[:KEPT_FILES]
     loop.actions, loop.acted_at = loop.actions + 1, time.time()
@@ -1574,15 +1579,17 @@ def open_iteration(loop: Loop) -> None:
     loop.iteration, loop.iteration_at = loop.iteration + 1, time.time()
 
 
-def end_loop(store: Store, loop: Loop, status: str, reason: str) -> str:
-    """Save a loop as ended, and return its summary."""
+def end_loop(loop: Loop, status: str, reason: str) -> str:
+    """Save a loop as ended, delete all but those that ended last, and return its summary."""
     cut_short(loop)
     loop.touch()
     loop.status, loop.reason, loop.continuable = status, reason, status in ("interrupted", "error")
-    store.save(loop)
+    loop.save()
     text = summary(loop)
-    store.log("loop_ended", loop, status=status, summary=text)
-    store.prune()
+    loop.log("loop_ended", status=status, summary=text)
+    for old in by_end(Store(loop.root).loops()[0])[KEPT_LOOPS:]:
+        for path in (old.path, old.file(".md"), old.file(".old")):
+            delete(path)
     return text
 
 
@@ -1605,10 +1612,10 @@ def resume(loop: Loop, host: str) -> Loop:
     return loop
 
 
-def reread_prompt(store: Store, loop: Loop) -> str:
+def reread_prompt(loop: Loop) -> str:
     """Take up edits to the prompt file. If it is unusable the last text serves: say why."""
-    path = resolve(store.root, loop.prompt_file)
-    if loop.prompt_file and inside(store.root, path) and os.path.exists(path):
+    path = resolve(loop.root, loop.prompt_file)
+    if loop.prompt_file and inside(loop.root, path) and os.path.exists(path):
         try:
             loop.task = read_prompt_file(path)[0] or loop.task
         except (RalphError, OSError) as error:
@@ -1621,27 +1628,27 @@ def bind(store: Store, loop: Loop, event: Event) -> str:
 
     An event of no kind is a shell's call.
     """
-    problem = reread_prompt(store, loop)
+    store.seat(loop)
+    problem = reread_prompt(loop)
     loop.host, loop.conversation, loop.cwd = event.host, event.conversation, event.cwd
     loop.owner, loop.turn = event.kind and SCRIPT, event.turn
     loop.watched = event.kind == "prompt"
     loop.followups = loop.idle = loop.silent = loop.heard = 0
-    store.seat(loop)
-    store.save(loop)
+    loop.save()
     return problem
 
 
 def launch(store: Store, loop: Loop, event: Event) -> str:
     """Save a new or resumed loop in the place of the caller's last, and say so."""
-    earlier, ended = store.occupant(event.host, event.conversation), ""
+    earlier, ended = store.occupant(), ""
     if earlier and earlier.live and earlier.id != loop.id:
-        end_loop(store, earlier, "interrupted", "a new loop took its place")
+        end_loop(earlier, "interrupted", "a new loop took its place")
         ended = headline(earlier)
     loop.cwd = event.cwd
     loop.resumed_at = loop.updated_at = time.time()
     read_commits(loop)  # those made so far are not this iteration's
     problem = bind(store, loop, event)
-    store.log("loop_started", loop, host=loop.host, max_iterations=loop.max_iterations)
+    loop.log("loop_started", host=loop.host, max_iterations=loop.max_iterations)
     verb = f"resumed at {position(loop)}" if loop.iteration > 1 else "started"
     return joined("\n", ended, problem, f"Ralph loop {loop.id} {verb}.")
 
@@ -1661,7 +1668,7 @@ def start_loop(store: Store, event: Event, text: str, options: Json) -> tuple[Lo
     elif not os.path.isdir(store.folder):
         raise RalphError(NOTHING_TO_RESUME)
     with store:
-        twin = store.occupant(event.host, event.conversation)
+        twin = store.occupant()
         if event.kind and twin and has_other_owner(twin) and twin.turn == event.turn and twin.live:
             return twin, ""
         if not loop:
@@ -1670,14 +1677,14 @@ def start_loop(store: Store, event: Event, text: str, options: Json) -> tuple[Lo
         return loop, launch(store, loop, event)
 
 
-def task_text(store: Store, loop: Loop, room: int, name_file: bool = False) -> str:
+def task_text(loop: Loop, room: int, name_file: bool = False) -> str:
     """Return the prompt as the agent gets it: itself if there is room, else a file that has it."""
     has_room = len(loop.prompt.encode("utf-16-le", "replace")) <= 2 * room  # as the hosts count
     if has_room and not name_file:
         return loop.prompt
-    write_text(path := store.file(loop.id + ".md"), loop.prompt)
+    write_text(path := loop.file(".md"), loop.prompt)
     if loop.prompt_file and not loop.instructions:  # Gemini's file tool refuses what git ignores
-        path = resolve(store.root, loop.prompt_file)
+        path = resolve(loop.root, loop.prompt_file)
     return joined("\n\n", TASK_FILE.format(path), has_room and loop.prompt)
 
 
@@ -1751,7 +1758,7 @@ STATUS_KEYS = (
 
 def status_json(loop: Loop) -> Json:
     """Describe a loop to a program. Text that is not set is null."""
-    fields = {key: getattr(loop, key) for key in STATUS_KEYS.split()}
+    fields = loop.pick(*STATUS_KEYS.split())
     fields.update(started_at=timestamp(loop.started_at), updated_at=timestamp(loop.updated_at))
     return {key: None if value == "" else value for key, value in fields.items()}
 
@@ -1771,10 +1778,10 @@ def cancel_loops(store: Store, caller: Event, target: str) -> str:
         live = [loop for loop in loops if loop.live]
         chosen = [loop for loop in live if target in (loop.id, "--all", "")]
         if caller.conversation and not target:
-            own = store.occupant(caller.host, caller.conversation), store.occupant()
+            own = store.occupant(), Store(store.root).occupant()
             chosen = [loop for loop in own if loop and loop.live][:1]
         if chosen and (target or len(chosen) == 1):
-            return "\n".join(end_loop(store, loop, "cancelled", "by the user") for loop in chosen)
+            return "\n".join(end_loop(loop, "cancelled", "by the user") for loop in chosen)
     lines = [f"{loop.id}  {position(loop)}  {brief(loop.prompt, 40)}" for loop in live]
     others = joined("\n", live and CANCEL_CHOICES, *lines, *faults)
     if target not in ("", "--all", *(loop.id for loop in loops)):
@@ -1787,19 +1794,19 @@ def cancel_loops(store: Store, caller: Event, target: str) -> str:
 # ===== The hook ===================================================================================
 
 
-def announce(store: Store, loop: Loop, news: str, typed: bool = False) -> Reply:
+def announce(loop: Loop, news: str, typed: bool = False) -> Reply:
     """Tell the user and the agent that a loop begins with this prompt."""
-    task = "" if typed else task_text(store, loop, MAX_CONTEXT, name_file=True)
+    task = "" if typed else task_text(loop, MAX_CONTEXT, name_file=True)
     return Reply(notice=f"{news}\n{terms(loop, 200)}", context=briefing(loop, task))
 
 
 def forget_turn(store: Store, event: Event) -> None:
     """Let a loop go on in whatever turn comes next: a host may count a command as a new one."""
-    if os.path.exists(store.slot(event.host, event.conversation)):
+    if os.path.exists(store.slot):
         with store:
-            if (loop := store.occupant(event.host, event.conversation)) and loop.live:
+            if (loop := store.occupant()) and loop.live:
                 loop.turn, loop.followups = "", 0
-                store.save(loop)
+                loop.save()
 
 
 def on_command(store: Store, event: Event) -> Reply:
@@ -1807,7 +1814,7 @@ def on_command(store: Store, event: Event) -> Reply:
     if event.command == "loop" and event.text not in ("-h", "--help"):
         text, options = parse_text(event.text)
         loop, news = start_loop(store, event, text, options)
-        return announce(store, loop, news, typed=text == loop.prompt) if news else Reply()
+        return announce(loop, news, typed=text == loop.prompt) if news else Reply()
     if event.command == "cancel":
         return Reply(block=cancel_loops(store, event, event.text))
     forget_turn(store, event)
@@ -1817,28 +1824,28 @@ def on_command(store: Store, event: Event) -> Reply:
     return Reply(block=usage(event.host))
 
 
-def next_iteration(store: Store, loop: Loop) -> None:
+def next_iteration(loop: Loop) -> None:
     """Count an iteration. If that cannot be saved, the loop does not go on."""
     open_iteration(loop)
     loop.touch()
-    store.save(loop)
-    store.log("iteration_continue", loop)
+    loop.save()
+    loop.log("iteration_continue")
 
 
-def go_on(store: Store, loop: Loop, room: int, refusal: str = "") -> tuple[str, str]:
+def go_on(loop: Loop, room: int, refusal: str = "") -> tuple[str, str]:
     """Begin the next iteration. Return the user's notice, and the prompt as it now stands."""
-    problem = reread_prompt(store, loop)
-    task = task_text(store, loop, room)
-    next_iteration(store, loop)
+    problem = reread_prompt(loop)
+    task = task_text(loop, room)
+    next_iteration(loop)
     notice = joined("; ", position(loop), refusal and f"promise refused: {refusal}", problem)
     return "Ralph: " + notice, task
 
 
-def on_wake_up(store: Store, loop: Loop) -> Reply:
+def on_wake_up(loop: Loop) -> Reply:
     """Begin the iteration that a waiting loop was waiting for, if its limits allow one."""
     if limit := limit_reached(loop, time.time()):
-        return Reply(notice=end_loop(store, loop, *limit))
-    notice, task = go_on(store, loop, MAX_CONTEXT)
+        return Reply(notice=end_loop(loop, *limit))
+    notice, task = go_on(loop, MAX_CONTEXT)
     return Reply(notice=notice, context=briefing(loop, task))
 
 
@@ -1848,34 +1855,34 @@ def on_prompt(store: Store, loop: Loop, event: Event) -> Reply:
     if event.automatic or queued:
         loop.turn, loop.message_id = event.turn or loop.turn, ""
         if loop.status == "waiting":
-            return on_wake_up(store, loop)
+            return on_wake_up(loop)
     elif event.text.lower().rstrip(".!") == "continue" and not cap_used_up(loop):
-        return announce(store, loop, launch(store, resume(loop, event.host), event))
+        return announce(loop, launch(store, resume(loop, event.host), event))
     elif loop.live:
-        return Reply(notice=end_loop(store, loop, "interrupted", NEWER_PROMPT))
+        return Reply(notice=end_loop(loop, "interrupted", NEWER_PROMPT))
     else:
         loop.continuable = False
-    store.save(loop)
+    loop.save()
     return Reply()
 
 
-def on_stop(store: Store, loop: Loop, event: Event) -> Reply:
+def on_stop(loop: Loop, event: Event) -> Reply:
     """Take stock of a turn, decide, and save the outcome before acting on it."""
     if loop.status == "waiting" and not limit_reached(loop, time.time()):
-        next_iteration(store, loop)  # no prompt hook has told of the wake-up
+        next_iteration(loop)  # no prompt hook has told of the wake-up
     record_turn(loop, event)
     loop.status, loop.reason = decide(loop, event, time.time())
     refusal = objection(loop, event.text)
     advice = advise(loop, event, refusal)
     close_iteration(loop, event.text, refusal)
     if not loop.live:
-        return Reply(notice=end_loop(store, loop, loop.status, loop.reason))
+        return Reply(notice=end_loop(loop, loop.status, loop.reason))
     if loop.status == "waiting":
         loop.turn = ""  # the wake-up will be a turn of its own
-        store.save(loop)
+        loop.save()
         return Reply(notice=f"Ralph: waiting after {position(loop)}: {loop.reason}")
     loop.followups = event.followups + 1
-    notice, task = go_on(store, loop, MAX_REFEED, refusal)
+    notice, task = go_on(loop, MAX_REFEED, refusal)
     return Reply(notice=notice, block=briefing(loop, task, advice))
 
 
@@ -1883,34 +1890,34 @@ def on_event(store: Store, loop: Loop, event: Event) -> Reply:
     """Apply an event to its conversation's loop."""
     loop.owner, loop.watched = SCRIPT, loop.watched or event.kind in ("prompt", "action")
     if loop.old_file.endswith(HOSTS[event.host].old_state) and os.path.exists(loop.old_file):
-        move(loop.old_file, store.file(loop.id + ".old"))
+        move(loop.old_file, loop.file(".old"))
     loop.old_file = ""
     if event.kind == "prompt":
         return on_prompt(store, loop, event)
     if event.kind == "close":
-        return Reply(notice=end_loop(store, loop, "interrupted", "its conversation ended"))
+        return Reply(notice=end_loop(loop, "interrupted", "its conversation ended"))
     loop.touch()
     if loop.status == "running":
         loop.turn = loop.turn or event.turn
     if event.kind == "stop":
-        return on_stop(store, loop, event)
+        return on_stop(loop, event)
     if event.kind == "action":
-        record_action(store.root, loop, event)
+        record_action(loop, event)
     elif event.kind == "message":
         loop.message, loop.message_id = event.text, event.message_id
     elif loop.completion_check in event.shell:
         loop.check_began_at = time.time()
-    store.save(loop)
+    loop.save()
     return Reply()
 
 
 def loop_for(store: Store, event: Event) -> "Loop | None":
     """Find the loop that an event concerns: its own, else one that waits to be taken up."""
-    own = load_loop(store.slot(event.host, event.conversation))
+    own = load_loop(store.root, store.slot)
     if own and own.live:
         return None if has_other_owner(own) else own
     # An agent that ran `setup` with no name for its conversation reports that very action next.
-    free = store.occupant()
+    free = Store(store.root).occupant()
     takes = free and event.kind in ("prompt", "message", "stop", free.host and "action")
     if free and takes and free.live and free.host in ("", event.host) and not event.aborted:
         return free
@@ -1957,7 +1964,7 @@ def handle(event: Event) -> Reply:
             return Reply()  # it was cancelled meanwhile, or a twin of this hook counted the turn
         news = take_up(store, loop, event) if loop.live and not loop.owner else ""
         if news and event.kind == "prompt":
-            return announce(store, loop, news)
+            return announce(loop, news)
         reply = on_event(store, loop, event)
     reply.notice = joined("\n", news, reply.notice)
     return reply
@@ -2151,7 +2158,7 @@ def setup(words: list[str]) -> int:
         say(usage(caller.host))
         return 0
     loop, news = start_loop(store, caller, *parse_words(words))
-    say(f"{news}\n{terms(loop, 70)}\n\n{briefing(loop, task_text(store, loop, MAX_REFEED))}")
+    say(f"{news}\n{terms(loop, 70)}\n\n{briefing(loop, task_text(loop, MAX_REFEED))}")
     if not caller.host:
         say("\nWithin an hour, send your agent any message in this project to set it going.")
     return 0

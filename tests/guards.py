@@ -9,7 +9,7 @@ from pathlib import Path
 REPO = Path(__file__).resolve().parents[1]
 GUARDS = [  # the test in test_faults.py, the guard's code, and what takes its place
     ("Killed.test_at_any_point_of_a_turn", 'draft = path + ".ralph-tmp"', 'draft = path + ".ralph-tmp"; open(path, "w").close()'),
-    ("Killed.test_at_any_point_of_a_move", 'move(slot, self.file(earlier.id + ".json"))', "pass"),
+    ("Killed.test_at_any_point_of_a_move", 'move(self.slot, earlier.file(".json"))', "pass"),
     ("Killed.test_at_any_point_of_a_move", '"old_file": path,', '"old_file": delete(path) or path,'),
     ("Killed.test_its_lock_dies_with_it", "os.O_CREAT | os.O_WRONLY, 0o666", "os.O_CREAT | os.O_EXCL | os.O_WRONLY"),
     ("Races.test_cancel_beats_a_hook_in_flight", "        loop = loop_for(store, event)\n", "        loop = seen\n"),
@@ -20,9 +20,9 @@ GUARDS = [  # the test in test_faults.py, the guard's code, and what takes its p
     ("BadState.test_edited", "if not (whole and ", "if not ("),
     ("BadState.test_newer", '"version")) > FORMAT', '"version")) > 99'),
     ("BadState.test_deleted", "if not state and not os.path.exists(path):", "if False:"),
-    ("BadState.test_it_harms_no_other_loop_and_a_new_one_sets_it_aside", 'move(slot, f"{slot}.{loop.id}.unread")', "pass"),
-    ("BadState.test_an_edited_prompt_path_stays_in_the_project", " and inside(store.root, path) and ", " and "),
-    ("BadState.test_state_of_format_1_opens_whole", "    idle: int = 0\n", "    idle: int = 0\n    added: int = 0\n"),
+    ("BadState.test_it_harms_no_other_loop_and_a_new_one_sets_it_aside", 'move(self.slot, f"{self.slot}.{loop.id}.unread")', "pass"),
+    ("BadState.test_an_edited_prompt_path_stays_in_the_project", " and inside(loop.root, path) and ", " and "),
+    ("BadState.test_state_of_format_1_opens_whole", "    idle = 0\n", "    idle = 0\n    added = 0\n"),
     ("Writing.test_a_failed_save_stops_the_agent_and_keeps_the_state", "            return os.replace(source, target)\n        except OSError as error:\n", "            return os.replace(source, target)\n        except OSError as error:\n            return\n"),
     ("Writing.test_an_unwritable_log_ends_no_loop", "            except OSError:\n                return\n", "            except KeyError:\n                return\n"),
     ("BadInput.test_a_hook_with_bad_input_or_arguments_lets_the_agent_stop", "if wired_for not in HOSTS:", "if False:"),
