@@ -153,8 +153,8 @@ def digest(text: str) -> str:
 
 
 def printable(text: str) -> str:
-    """Replace the characters that could steer a terminal."""
-    return re.sub("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", "?", text)
+    """Replace the characters that could steer a terminal. With no text, compile no pattern."""
+    return text and re.sub("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", "?", text)
 
 
 def say(text: str, error: bool = False) -> None:
@@ -976,16 +976,16 @@ def cap_used_up(loop: Loop) -> bool:
     return 0 < loop.max_iterations <= loop.iteration
 
 
-def limit_reached(loop: Loop, now: float) -> "tuple[str, str] | None":
+def limit_reached(loop: Loop) -> "tuple[str, str] | None":
     """Return the status and reason of the limit that forbids another iteration, if one does."""
     if cap_used_up(loop):
         return "max_iterations", f"it reached its cap of {count(loop.max_iterations, 'iteration')}"
-    if 0 < loop.max_duration <= now - loop.resumed_at:
+    if 0 < loop.max_duration <= loop.updated_at - loop.resumed_at:
         return "max_duration", f"it reached its time limit of {duration(loop.max_duration)}"
     return None
 
 
-def decide(loop: Loop, event: Event, now: float) -> tuple[str, str]:
+def decide(loop: Loop, event: Event) -> tuple[str, str]:
     """Return the loop's status after this turn, and the reason. The first row that applies wins."""
     if event.aborted:
         return "interrupted", "the user stopped the turn"
@@ -999,7 +999,7 @@ def decide(loop: Loop, event: Event, now: float) -> tuple[str, str]:
         return "error", f"the host reported an error ({brief(event.failure, 200)})"
     if loop.silent >= 2:
         return "error", "two turns in a row brought no text and no action, as after an API error"
-    if limit := limit_reached(loop, now):
+    if limit := limit_reached(loop):
         return limit
     if needs := claims(event.text, "blocked"):
         return "blocked", f"the agent needs you: {brief(needs[-1], 500)}"
@@ -1040,8 +1040,7 @@ promise, then once the task is completely done, and never before, end your last 
 <promise>THE PROMISE</promise> on a line of its own."""
 UNANSWERED_TEXT = """\
 Ralph's prompt hook answers this command before it reaches you, so the hooks may not be loaded. \
-Tell the user so, and that `python ralph.py {mode}` does the same from a terminal."""
-FRONT_MATTER = "---\n{signature}\nname: {name}\ndescription: {description}\n"
+Tell the user so, and that `python ralph.py {}` does the same from a terminal."""
 
 
 class Host(Record):
@@ -1053,13 +1052,13 @@ class Host(Record):
     shell_variable = ""  # set in its agent's shell
     conversation_variable = ""
 
-    # Payloads in, and replies out: for each field of a Reply, the JSON that carries it at @.
+    # Payloads in, and replies out: for each field of a Reply, the JSON that carries it at "@".
     marker = ""  # a key that sets its payloads apart, where an event's name does not
     events: dict[str, str] = {}  # the kind of each
     shell_tools = edit_tools = "none"  # names, joined by |
     mcp_tools = "none"  # a pattern
-    prompt_replies: dict[str, str] = {}
-    other_replies: dict[str, str] = {}
+    prompt_replies: Json = {}
+    other_replies: Json = {}
 
     # Its commands, and their files beside the settings.
     commands = {
@@ -1080,22 +1079,28 @@ class Host(Record):
     def read(self, payload: Json, event: Event) -> None:
         """Fill in what only this host's payloads tell. Each entry brings its own."""
 
-    @property
-    def tools(self) -> str:
-        """The pattern for the tools whose calls are actions."""
-        return f"^({self.shell_tools}|{self.edit_tools}|{self.mcp_tools})$"
-
 
 HOSTS: dict[str, Host] = {}
+
+
+def add_host(entry: str, read: object, loop_file: str, other_file: str) -> None:
+    """Add a host. Its entry is JSON, so it shows replies and settings as the host has them."""
+    host = Host(read=read, loop_file=loop_file, other_file=other_file, **json.loads(entry))
+    HOSTS[host.name] = host
+
 
 # ----- Claude Code
 
 CLAUDE_LOOP_FILE = """\
+---
+{signature}
+name: {name}
+description: {description}
 disable-model-invocation: true
 argument-hint: "PROMPT [--max-iterations N] [--completion-promise TEXT]"
 ---
 
-{loop_text}
+{text}
 
 A hook has normally announced the loop, in a note that starts "[Ralph loop iteration". Only if \
 there is no such note for this command:
@@ -1105,6 +1110,10 @@ there is no such note for this command:
 3. Warn the user that Ralph's hooks may not be loaded, and that without them nothing repeats.
 """
 CLAUDE_OTHER_FILE = """\
+---
+{signature}
+name: {name}
+description: {description}
 disable-model-invocation: true
 allowed-tools: {allowed}
 ---
@@ -1152,35 +1161,39 @@ def read_claude(payload: Json, event: Event) -> None:
         event.background = [text_at(t, "type") for t in tasks if dig(t, "status") in UNFINISHED]
 
 
-# fmt: off
-HOSTS["claude"] = Host(
-    name="claude", read=read_claude, old_state=".claude/ralph-loop.local.md",
-    shell_variable="CLAUDE_CODE_SESSION_ID", conversation_variable="CLAUDE_CODE_SESSION_ID",
-    events={
-        "UserPromptSubmit": "prompt", "PostToolUse": "action", "PostToolUseFailure": "action",
-        "Stop": "stop", "StopFailure": "stop", "SessionEnd": "close",
+CLAUDE = r"""{
+  "name": "claude", "old_state": ".claude/ralph-loop.local.md",
+  "shell_variable": "CLAUDE_CODE_SESSION_ID", "conversation_variable": "CLAUDE_CODE_SESSION_ID",
+  "events": {
+    "UserPromptSubmit": "prompt", "PostToolUse": "action", "PostToolUseFailure": "action",
+    "Stop": "stop", "StopFailure": "stop", "SessionEnd": "close"
+  },
+  "shell_tools": "Bash|PowerShell", "edit_tools": "Edit|MultiEdit|Write|NotebookEdit",
+  "mcp_tools": "mcp__.*",
+  "prompt_replies": {
+    "notice": {"systemMessage": "@"},
+    "briefing": {
+      "hookSpecificOutput": {"hookEventName": "UserPromptSubmit", "additionalContext": "@"}
     },
-    shell_tools="Bash|PowerShell", edit_tools="Edit|MultiEdit|Write|NotebookEdit",
-    mcp_tools="mcp__.*",
-    prompt_replies={
-        "notice": '"systemMessage": @',
-        "context": '"hookSpecificOutput": '
-                   '{"hookEventName": "UserPromptSubmit", "additionalContext": @}',
-        "block": '"decision": "block", "reason": @, "hookSpecificOutput": '
-                 '{"hookEventName": "UserPromptSubmit", "suppressOriginalPrompt": true}',
-    },
-    other_replies={"notice": '"systemMessage": @', "block": '"decision": "block", "reason": @'},
-    command_path="commands/{}.md",
-    loop_file=FRONT_MATTER + CLAUDE_LOOP_FILE, other_file=FRONT_MATTER + CLAUDE_OTHER_FILE,
-    settings=".claude/settings.json", handler={"type": "command", "timeout": 30},
-    script='"${CLAUDE_PROJECT_DIR}/ralph.py"', guard=" || exit 1",
-)
-# fmt: on
+    "answer": {
+      "decision": "block", "reason": "@",
+      "hookSpecificOutput": {"hookEventName": "UserPromptSubmit", "suppressOriginalPrompt": true}
+    }
+  },
+  "other_replies": {
+    "notice": {"systemMessage": "@"},
+    "briefing": {"decision": "block", "reason": "@"}
+  },
+  "settings": ".claude/settings.json", "handler": {"type": "command", "timeout": 30},
+  "script": "\"${CLAUDE_PROJECT_DIR}/ralph.py\"", "guard": " || exit 1",
+  "command_path": "commands/{}.md"
+}"""
+add_host(CLAUDE, read_claude, CLAUDE_LOOP_FILE, CLAUDE_OTHER_FILE)
 
 # ----- Gemini CLI
 
 # Without {{args}} in a command's file, Gemini sends its prompt and then the typed line, unchanged.
-GEMINI_FILE = '{signature}\ndescription = "{description}"\nprompt = "[{name}] %s"\n'
+GEMINI_FILE = '{signature}\ndescription = "{description}"\nprompt = "[{name}] {text}"\n'
 GEMINI_FAILURE = r"\n(Exit Code|Signal): (\S+)"
 GEMINI_TRAILER = r"(?=(\n(Signal|Background PIDs): .*)*$)"
 
@@ -1216,41 +1229,42 @@ def read_gemini(payload: Json, event: Event) -> None:
             event.failure = "failed"
 
 
-# fmt: off
-HOSTS["gemini"] = Host(
-    name="gemini", read=read_gemini, old_state=".gemini/ralph/state.json",
-    shell_variable="GEMINI_CLI", default_cap=5, marker="timestamp",
-    events={
-        "BeforeAgent": "prompt", "BeforeTool": "begin", "AfterTool": "action",
-        "AfterAgent": "stop", "SessionEnd": "close",
-    },
-    shell_tools="run_shell_command", edit_tools="write_file|replace", mcp_tools="mcp_.*",
-    prompt_replies={
-        "notice": '"systemMessage": @',
-        "context": '"hookSpecificOutput": {"hookEventName": "BeforeAgent", "additionalContext": @}',
-        "block": '"decision": "deny", "reason": @',
-    },
-    other_replies={
-        "notice": '"systemMessage": @',
-        "block": '"decision": "deny", "reason": @, "hookSpecificOutput": {"clearContext": true}',
-    },
-    commands={
-        "loop": "ralph:loop", "status": "ralph:status", "cancel": "ralph:cancel",
-        "help": "ralph:help",
-    },
-    command_path="commands/{}.toml",
-    loop_file=GEMINI_FILE % LOOP_TEXT, other_file=GEMINI_FILE % UNANSWERED_TEXT,
-    settings=".gemini/settings.json", guard="; exit 0",
-    handler={"name": "ralph", "type": "command", "timeout": 30_000},
-)
-# fmt: on
+GEMINI = """{
+  "name": "gemini", "old_state": ".gemini/ralph/state.json",
+  "shell_variable": "GEMINI_CLI", "default_cap": 5, "marker": "timestamp",
+  "events": {
+    "BeforeAgent": "prompt", "BeforeTool": "begin", "AfterTool": "action",
+    "AfterAgent": "stop", "SessionEnd": "close"
+  },
+  "shell_tools": "run_shell_command", "edit_tools": "write_file|replace", "mcp_tools": "mcp_.*",
+  "prompt_replies": {
+    "notice": {"systemMessage": "@"},
+    "briefing": {"hookSpecificOutput": {"hookEventName": "BeforeAgent", "additionalContext": "@"}},
+    "answer": {"decision": "deny", "reason": "@"}
+  },
+  "other_replies": {
+    "notice": {"systemMessage": "@"},
+    "briefing": {"decision": "deny", "reason": "@", "hookSpecificOutput": {"clearContext": true}}
+  },
+  "settings": ".gemini/settings.json", "guard": "; exit 0",
+  "handler": {"name": "ralph", "type": "command", "timeout": 30000},
+  "commands": {
+    "loop": "ralph:loop", "status": "ralph:status", "cancel": "ralph:cancel", "help": "ralph:help"
+  },
+  "command_path": "commands/{}.toml"
+}"""
+add_host(GEMINI, read_gemini, GEMINI_FILE, GEMINI_FILE)
 
 # ----- Cursor
 
 CURSOR_LOOP_FILE = """\
 ---
+{signature}
+name: {name}
+description: {description}
+---
 
-{loop_text}
+{text}
 
 If the user's message starts with /ralph-loop, a hook has started the loop already. With \
 --prompt-file the task is in that file; with --resume it is in the newest `.ralph-loop/*.md`. With \
@@ -1271,7 +1285,16 @@ completion_check: "make test"
 The task, in the user's own words.
 ```
 """
-CURSOR_OTHER_FILE = f"disable-model-invocation: true\n---\n\n{UNANSWERED_TEXT}\n"
+CURSOR_OTHER_FILE = """\
+---
+{signature}
+name: {name}
+description: {description}
+disable-model-invocation: true
+---
+
+{text}
+"""
 
 
 def cursor_failure(payload: Json, shell: str) -> str:
@@ -1302,27 +1325,25 @@ def read_cursor(payload: Json, event: Event) -> None:
         event.failure = "no cause given" if payload.get("status") == "error" else ""
 
 
-# fmt: off
-HOSTS["cursor"] = Host(
-    name="cursor", read=read_cursor, old_state=".cursor/ralph/scratchpad.md",
-    shell_variable="CURSOR_CONVERSATION_ID", conversation_variable="CURSOR_CONVERSATION_ID",
-    events={
-        "beforeSubmitPrompt": "prompt", "postToolUse": "action", "postToolUseFailure": "action",
-        "afterAgentResponse": "message", "stop": "stop",
-    },
-    shell_tools="Shell", edit_tools="Write|Delete", mcp_tools="MCP:.*",
-    prompt_replies={
-        "always": '"continue": true',
-        "notice": '"user_message": @',
-        "block": '"continue": false, "user_message": @',
-    },
-    other_replies={"block": '"followup_message": @'},
-    command_path="skills/{}/SKILL.md",
-    loop_file=FRONT_MATTER + CURSOR_LOOP_FILE, other_file=FRONT_MATTER + CURSOR_OTHER_FILE,
-    settings=".cursor/hooks.json", required={"version": 1}, nested=False,
-    handler={"timeout": 30}, stop_entry={"loop_limit": None},
-)
-# fmt: on
+CURSOR = """{
+  "name": "cursor", "old_state": ".cursor/ralph/scratchpad.md",
+  "shell_variable": "CURSOR_CONVERSATION_ID", "conversation_variable": "CURSOR_CONVERSATION_ID",
+  "events": {
+    "beforeSubmitPrompt": "prompt", "postToolUse": "action", "postToolUseFailure": "action",
+    "afterAgentResponse": "message", "stop": "stop"
+  },
+  "shell_tools": "Shell", "edit_tools": "Write|Delete", "mcp_tools": "MCP:.*",
+  "prompt_replies": {
+    "always": {"continue": true},
+    "notice": {"user_message": "@"},
+    "answer": {"continue": false, "user_message": "@"}
+  },
+  "other_replies": {"briefing": {"followup_message": "@"}},
+  "settings": ".cursor/hooks.json", "required": {"version": 1}, "nested": false,
+  "handler": {"timeout": 30}, "stop_entry": {"loop_limit": null},
+  "command_path": "skills/{}/SKILL.md"
+}"""
+add_host(CURSOR, read_cursor, CURSOR_LOOP_FILE, CURSOR_OTHER_FILE)
 
 # ----- Every host
 
@@ -1332,8 +1353,8 @@ class Reply(Record):
 
     always = True  # lets a host name what all its replies hold
     notice = ""  # for the user
-    context = ""  # for the agent, beside a prompt
-    block = ""  # in place of a prompt, for the user; in place of stopping, for the agent
+    briefing = ""  # for the agent: beside a prompt, or in place of stopping
+    answer = ""  # for the user, in place of a command's model request
 
 
 def host_of(payload: Json) -> Host:
@@ -1381,7 +1402,7 @@ def write_reply(host: Host, event: Event, reply: Reply) -> str:
     output = {}
     for field, form in forms.items():
         if text := getattr(reply, field):
-            output.update(json.loads("{" + form.replace("@", json.dumps(text)) + "}"))
+            output.update(json.loads(json.dumps(form).replace('"@"', json.dumps(text))))
     return json.dumps(output)
 
 
@@ -1415,7 +1436,7 @@ def wanted_tags(loop: Loop) -> str:
     )
 
 
-def briefing(loop: Loop, task: str, advice: str = "") -> str:
+def briefing_for(loop: Loop, task: str, advice: str = "") -> str:
     """Put together all that the agent needs for an iteration, even with no other context."""
     tags, check = wanted_tags(loop), loop.completion_check
     rule = PROMISE_RULE.format(tags) if tags else NO_PROMISE_RULE
@@ -1579,8 +1600,8 @@ def open_iteration(loop: Loop) -> None:
     loop.iteration, loop.iteration_at = loop.iteration + 1, time.time()
 
 
-def end_loop(loop: Loop, status: str, reason: str) -> str:
-    """Save a loop as ended, delete all but those that ended last, and return its summary."""
+def end_loop(loop: Loop, status: str, reason: str) -> Reply:
+    """Save a loop as ended, delete all but those that ended last, and sum it up."""
     cut_short(loop)
     loop.touch()
     loop.status, loop.reason, loop.continuable = status, reason, status in ("interrupted", "error")
@@ -1590,7 +1611,7 @@ def end_loop(loop: Loop, status: str, reason: str) -> str:
     for old in by_end(Store(loop.root).loops()[0])[KEPT_LOOPS:]:
         for path in (old.path, old.file(".md"), old.file(".old")):
             delete(path)
-    return text
+    return Reply(notice=text)
 
 
 def loop_to_resume(loops: list[Loop], event: Event) -> Loop:
@@ -1781,7 +1802,7 @@ def cancel_loops(store: Store, caller: Event, target: str) -> str:
             own = store.occupant(), Store(store.root).occupant()
             chosen = [loop for loop in own if loop and loop.live][:1]
         if chosen and (target or len(chosen) == 1):
-            return "\n".join(end_loop(loop, "cancelled", "by the user") for loop in chosen)
+            return "\n".join(end_loop(loop, "cancelled", "by the user").notice for loop in chosen)
     lines = [f"{loop.id}  {position(loop)}  {brief(loop.prompt, 40)}" for loop in live]
     others = joined("\n", live and CANCEL_CHOICES, *lines, *faults)
     if target not in ("", "--all", *(loop.id for loop in loops)):
@@ -1797,7 +1818,7 @@ def cancel_loops(store: Store, caller: Event, target: str) -> str:
 def announce(loop: Loop, news: str, typed: bool = False) -> Reply:
     """Tell the user and the agent that a loop begins with this prompt."""
     task = "" if typed else task_text(loop, MAX_CONTEXT, name_file=True)
-    return Reply(notice=f"{news}\n{terms(loop, 200)}", context=briefing(loop, task))
+    return Reply(notice=f"{news}\n{terms(loop, 200)}", briefing=briefing_for(loop, task))
 
 
 def forget_turn(store: Store, event: Event) -> None:
@@ -1816,37 +1837,23 @@ def on_command(store: Store, event: Event) -> Reply:
         loop, news = start_loop(store, event, text, options)
         return announce(loop, news, typed=text == loop.prompt) if news else Reply()
     if event.command == "cancel":
-        return Reply(block=cancel_loops(store, event, event.text))
+        return Reply(answer=cancel_loops(store, event, event.text))
     forget_turn(store, event)
     if event.command == "status":
         loops, faults = store.loops()
-        return Reply(block=joined("\n", status_text(loops, event.host), *faults))
-    return Reply(block=usage(event.host))
+        return Reply(answer=joined("\n", status_text(loops, event.host), *faults))
+    return Reply(answer=usage(event.host))
 
 
-def next_iteration(loop: Loop) -> None:
-    """Count an iteration. If that cannot be saved, the loop does not go on."""
-    open_iteration(loop)
-    loop.touch()
-    loop.save()
-    loop.log("iteration_continue")
-
-
-def go_on(loop: Loop, room: int, refusal: str = "") -> tuple[str, str]:
-    """Begin the next iteration. Return the user's notice, and the prompt as it now stands."""
+def go_on(loop: Loop, room: int, refusal: str = "", advice: str = "") -> Reply:
+    """Begin the next iteration. If its count cannot be saved, the loop does not go on."""
     problem = reread_prompt(loop)
     task = task_text(loop, room)
-    next_iteration(loop)
-    notice = joined("; ", position(loop), refusal and f"promise refused: {refusal}", problem)
-    return "Ralph: " + notice, task
-
-
-def on_wake_up(loop: Loop) -> Reply:
-    """Begin the iteration that a waiting loop was waiting for, if its limits allow one."""
-    if limit := limit_reached(loop, time.time()):
-        return Reply(notice=end_loop(loop, *limit))
-    notice, task = go_on(loop, MAX_CONTEXT)
-    return Reply(notice=notice, context=briefing(loop, task))
+    open_iteration(loop)
+    loop.save()
+    loop.log("iteration_continue")
+    notice = joined("; ", position(loop), refusal and "promise refused: " + refusal, problem)
+    return Reply(notice="Ralph: " + notice, briefing=briefing_for(loop, task, advice))
 
 
 def on_prompt(store: Store, loop: Loop, event: Event) -> Reply:
@@ -1855,11 +1862,13 @@ def on_prompt(store: Store, loop: Loop, event: Event) -> Reply:
     if event.automatic or queued:
         loop.turn, loop.message_id = event.turn or loop.turn, ""
         if loop.status == "waiting":
-            return on_wake_up(loop)
+            loop.touch()
+            limit = limit_reached(loop)
+            return end_loop(loop, *limit) if limit else go_on(loop, MAX_CONTEXT)
     elif event.text.lower().rstrip(".!") == "continue" and not cap_used_up(loop):
         return announce(loop, launch(store, resume(loop, event.host), event))
     elif loop.live:
-        return Reply(notice=end_loop(loop, "interrupted", NEWER_PROMPT))
+        return end_loop(loop, "interrupted", NEWER_PROMPT)
     else:
         loop.continuable = False
     loop.save()
@@ -1868,22 +1877,21 @@ def on_prompt(store: Store, loop: Loop, event: Event) -> Reply:
 
 def on_stop(loop: Loop, event: Event) -> Reply:
     """Take stock of a turn, decide, and save the outcome before acting on it."""
-    if loop.status == "waiting" and not limit_reached(loop, time.time()):
-        next_iteration(loop)  # no prompt hook has told of the wake-up
+    if loop.status == "waiting" and not limit_reached(loop):
+        go_on(loop, MAX_REFEED)  # no prompt hook has told of the wake-up
     record_turn(loop, event)
-    loop.status, loop.reason = decide(loop, event, time.time())
+    loop.status, loop.reason = decide(loop, event)
     refusal = objection(loop, event.text)
     advice = advise(loop, event, refusal)
     close_iteration(loop, event.text, refusal)
     if not loop.live:
-        return Reply(notice=end_loop(loop, loop.status, loop.reason))
+        return end_loop(loop, loop.status, loop.reason)
     if loop.status == "waiting":
         loop.turn = ""  # the wake-up will be a turn of its own
         loop.save()
         return Reply(notice=f"Ralph: waiting after {position(loop)}: {loop.reason}")
     loop.followups = event.followups + 1
-    notice, task = go_on(loop, MAX_REFEED, refusal)
-    return Reply(notice=notice, block=briefing(loop, task, advice))
+    return go_on(loop, MAX_REFEED, refusal, advice)
 
 
 def on_event(store: Store, loop: Loop, event: Event) -> Reply:
@@ -1895,7 +1903,7 @@ def on_event(store: Store, loop: Loop, event: Event) -> Reply:
     if event.kind == "prompt":
         return on_prompt(store, loop, event)
     if event.kind == "close":
-        return Reply(notice=end_loop(loop, "interrupted", "its conversation ended"))
+        return end_loop(loop, "interrupted", "its conversation ended")
     loop.touch()
     if loop.status == "running":
         loop.turn = loop.turn or event.turn
@@ -1984,11 +1992,9 @@ def hook(args: list[str]) -> int:
             reply = handle(event)
     except Exception as error:
         text = f"Ralph: {error if isinstance(error, (RalphError, OSError)) else repr(error)}"
-        reply = Reply(block=text) if event.command else Reply(notice=brief(text, 500))
+        reply = Reply(answer=text) if event.command else Reply(notice=brief(text, 500))
         say(text, error=True)  # Cursor shows no notice at a turn's end, but logs this
-    reply.notice = reply.notice and printable(reply.notice)
-    if event.command:
-        reply.block = printable(reply.block)
+    reply.notice, reply.answer = printable(reply.notice), printable(reply.answer)
     print(write_reply(host, event, reply), flush=True)
     return 0
 
@@ -2013,7 +2019,7 @@ def hook_entries(host: Host, runs: list[str]) -> dict[str, list[Json]]:
     handler = {"command": command + guard, **host.handler}
     entry: Json = {"hooks": [handler]} if host.nested else handler
     extras: dict[str, Json] = {
-        "action": {"matcher": host.tools},
+        "action": {"matcher": f"^({host.shell_tools}|{host.edit_tools}|{host.mcp_tools})$"},
         "begin": {"matcher": host.shell_tools},
         "stop": host.stop_entry,
     }
@@ -2026,9 +2032,10 @@ def command_files(host: Host, runs: list[str]) -> dict[str, str]:
     for mode, name in host.commands.items():
         calls = [f"{run} {mode}" for run in runs]
         template = host.loop_file if mode == "loop" else host.other_file
+        text = LOOP_TEXT if mode == "loop" else UNANSWERED_TEXT.format(mode)
         files[host.command_path.format(name.replace(":", "/"))] = template.format(
-            signature=SIGNATURE, name=name, description=DESCRIPTIONS[mode], loop_text=LOOP_TEXT,
-            mode=mode, run=runs[0], call=" || ".join(calls),
+            signature=SIGNATURE, name=name, description=DESCRIPTIONS[mode], text=text,
+            run=runs[0], call=" || ".join(calls),
             allowed=json.dumps([f"Bash({call})" for call in calls]),
         )  # fmt: skip
     return files
@@ -2158,7 +2165,7 @@ def setup(words: list[str]) -> int:
         say(usage(caller.host))
         return 0
     loop, news = start_loop(store, caller, *parse_words(words))
-    say(f"{news}\n{terms(loop, 70)}\n\n{briefing(loop, task_text(loop, MAX_REFEED))}")
+    say(f"{news}\n{terms(loop, 70)}\n\n{briefing_for(loop, task_text(loop, MAX_REFEED))}")
     if not caller.host:
         say("\nWithin an hour, send your agent any message in this project to set it going.")
     return 0

@@ -38,7 +38,8 @@ NEAR_MISSES = [
 
 def decide(loop, event):
     loop = dict(iteration=3, turn="first", completion_promise="DONE", watched=True) | loop
-    return ralph.decide(ralph.Loop(**loop), ralph.Event(**{"turn": "first", **event}), 100)[0]
+    event = {"turn": "first", **event}
+    return ralph.decide(ralph.Loop(updated_at=100, **loop), ralph.Event(**event))[0]
 
 
 class Decision(unittest.TestCase):

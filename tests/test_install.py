@@ -111,14 +111,14 @@ class FourthHost(ProjectTest):
         def read(payload, event):
             event.text = payload.get("said", event.text)
 
-        host = ralph.Host(
-            name="new", read=read, events={"asked": "prompt", "answered": "stop"},
-            prompt_replies={"block": '"refuse": @'},
-            other_replies={"block": '"again": @', "notice": '"show": @'},
-            command_path="{}.md", loop_file="{signature}\n{loop_text}", other_file="{signature}",
-            settings=".new/hooks.json",
-        )  # fmt: skip
-        self.patch(mock.patch.dict(ralph.HOSTS, new=host))
+        entry = """{
+          "name": "new", "events": {"asked": "prompt", "answered": "stop"},
+          "prompt_replies": {"answer": {"refuse": "@"}},
+          "other_replies": {"briefing": {"again": "@"}, "notice": {"show": "@"}},
+          "settings": ".new/hooks.json", "command_path": "{}.md"
+        }"""
+        self.patch(mock.patch.dict(ralph.HOSTS))
+        ralph.add_host(entry, read, "{signature}\n{text}", "{signature}")
         self.assertEqual(self.ralph("install", "new").code, 0)
         self.assertIn("hook --host new", self.read(".new/hooks.json"))
         self.assertEqual(self.hook({"hook_event_name": "answered"}), {})
