@@ -303,6 +303,8 @@ def write_text(path: str, text: str) -> None:
 
 # ===== Options: what the user typed is prose with options in it, not shell ========================
 
+Request = tuple[str, Json]  # a prompt, and the options that came with it
+
 TEXT_OPTIONS = ("--completion-promise", "--promise", "--completion-regex", "--completion-check")
 NUMBER_OPTIONS = ("--max-iterations", "--stall-limit")
 VALUE_OPTIONS = (*NUMBER_OPTIONS, "--max-duration", *TEXT_OPTIONS, "--prompt-file")
@@ -462,7 +464,7 @@ def check_size(text: str, slack: int = 0) -> None:
         raise RalphError(TOO_LONG)
 
 
-def parse_text(text: str) -> tuple[str, Json]:
+def parse_text(text: str) -> Request:
     """Split typed text into the prompt, unchanged, and the options."""
     check_size(text, slack=5 * MAX_VALUE)
     text = text.replace("\r\n", "\n").strip()
@@ -485,7 +487,7 @@ def parse_text(text: str) -> tuple[str, Json]:
     return (prompt[1:-1].strip() if prompt == quoted else prompt), options
 
 
-def parse_words(words: list[str]) -> tuple[str, Json]:
+def parse_words(words: list[str]) -> Request:
     """Split a shell's words into the prompt and the options."""
     options: Json = {}
     prose, rest, flag = [], list(words), "start"
@@ -503,7 +505,7 @@ def parse_words(words: list[str]) -> tuple[str, Json]:
     return " ".join(prose).replace("\r\n", "\n").strip(), options
 
 
-def read_prompt_file(path: str) -> tuple[str, Json]:
+def read_prompt_file(path: str) -> Request:
     """Read the prompt and the options in a file."""
     if not os.path.isfile(path):
         raise RalphError(f"{path} is not a file. Check the path after --prompt-file.")
@@ -635,8 +637,7 @@ class Loop(State):
     @property
     def prompt(self) -> str:
         """The task, and what the user has added to it."""
-        later = [f"Later instruction from the user: {text}" for text in self.instructions]
-        return "\n\n".join([self.task, *later])
+        return "\n\nLater instruction from the user: ".join([self.task, *self.instructions])
 
     def touch(self) -> None:
         """Note that it is active now."""
@@ -670,7 +671,7 @@ class Loop(State):
 def fits(value: object, default: object) -> bool:
     """Tell whether a value from a state file is of its field's kind."""
     if isinstance(value, list):
-        return default == [] and all(isinstance(item, str) for item in value)
+        return default == [] and set(map(type, value)) <= {str}
     if isinstance(value, (int, float)):
         return type(default) in (type(value), float) and 0 <= value < 1e10
     return type(value) is type(default)
@@ -792,17 +793,6 @@ def main_worktree(folder: str) -> str:
     return resolve(above, "../..") if above.endswith(os.sep + "worktrees") else above
 
 
-def find_store(folders: list[str], host: str, conversation: str) -> Store:
-    """Return the store that has a conversation's loop, wherever its agent has gone since."""
-    slot = digest(host + conversation) if conversation else "free"
-    for start in (*folders, *map(main_worktree, folders)) if conversation else ():
-        for root in upward(start):
-            if os.path.exists((store := Store(root, slot)).slot):
-                return store
-    roots = [nearest(folder, STATE_FOLDER, ".git") for folder in folders]
-    return Store(max(roots, key=lambda root: os.path.exists(Store(root).slot)), slot)
-
-
 # ===== Events, actions and commits ================================================================
 
 
@@ -836,6 +826,27 @@ class Event(Record):
     transcript = ""
     message_id = ""  # set if the message comes as an event of its own
     pile: "str | None" = None  # all that the agent has said since the user's last message
+
+
+def find_store(event: Event) -> Store:
+    """Return the store that has a conversation's loop, wherever its agent has gone since."""
+    slot = digest(event.host + event.conversation) if event.conversation else "free"
+    for start in (*event.folders, *map(main_worktree, event.folders)) if event.conversation else ():
+        for root in upward(start):
+            if os.path.exists((store := Store(root, slot)).slot):
+                return store
+    roots = [nearest(folder, STATE_FOLDER, ".git") for folder in event.folders]
+    return Store(max(roots, key=lambda root: os.path.exists(Store(root).slot)), slot)
+
+
+def locate(event: Event) -> Store:
+    """Settle an event's folders, with its project's first, and return that project's store."""
+    folders = map(resolve, filter(None, event.folders))
+    event.folders = list(filter(os.path.isdir, folders)) or [resolve(".")]
+    store = find_store(event)
+    event.folders.sort(key=lambda folder: not inside(store.root, folder))
+    event.cwd = resolve(event.folders[0], event.cwd)
+    return store
 
 
 LEADING_CD = r"(?:cd +([^;&|\n]+)(?:&&|;|\n)\s*)?"
@@ -1379,8 +1390,6 @@ def read_event(host: Host, payload: Json) -> Event:
         for command, name in host.commands.items():
             if word in ("/" + name, "/ralph:" + name):  # a plugin's name may go before it
                 event.command, event.text = command, event.text[len(word) :].strip()
-    folders = dict.fromkeys(map(resolve, filter(None, event.folders)))
-    event.folders = list(filter(os.path.isdir, folders)) or [resolve(".")]
     event.cwd = os.path.join(cwd, event.cwd)
     event.conversation = event.conversation or "unknown"
     return event
@@ -1539,7 +1548,7 @@ def describe(loop: Loop, host: str) -> str:
 # ===== A loop's life: start, resume, next iteration, end ==========================================
 
 
-def expand_file(root: str, cwd: str, text: str, options: Json) -> tuple[str, Json]:
+def expand_file(root: str, cwd: str, text: str, options: Json) -> Request:
     """Read the prompt file, if the options name one. Its text becomes the option `task`."""
     if "prompt_file" not in options:
         return text, options
@@ -1728,9 +1737,11 @@ def parse_old_state(text: str) -> dict[str, str]:
     parts = re.split(r"(?m)^---[ \t]*$", text.lstrip(), maxsplit=2)
     if len(parts) != 3 or parts[0]:
         raise RalphError("It is neither a JSON object nor front matter between two --- lines.")
-    pairs = (line.partition(":") for line in parts[1].split("\n"))
-    fields = {key.strip(): front_matter_value(value.strip()) for key, _, value in pairs}
-    return {**fields, "prompt": parts[2]}
+    fields = {}
+    for line in parts[1].split("\n"):
+        key, _, value = line.partition(":")
+        fields[key.strip()] = front_matter_value(value.strip())
+    return fields | {"prompt": parts[2]}
 
 
 def convert_old_state(path: str, event: Event) -> "Loop | None":
@@ -1955,9 +1966,7 @@ def take_up(store: Store, loop: Loop, event: Event) -> str:
 
 def handle(event: Event) -> Reply:
     """Answer an event. Where it concerns no loop, nothing is locked and nothing is written."""
-    store = find_store(event.folders, event.host, event.conversation)
-    event.folders.sort(key=lambda folder: not inside(store.root, folder))
-    event.cwd = resolve(event.folders[0], event.cwd)
+    store = locate(event)
     if event.command:
         return on_command(store, event)
     if not (seen := loop_for(store, event)):
@@ -2001,6 +2010,8 @@ def hook(args: list[str]) -> int:
 
 # ===== Install ====================================================================================
 
+Hooks = dict[str, list[Json]]  # the entries for each event
+
 PYTHONS = ("python3", "python", "py -3")
 PYTHON_COMMAND = r'("[^"$`!]*[^"$`!\\]"|[\w./:\\~+-]+)( [\w.+-]+)*'
 OUR_HOOK = r"""(?<![\w.-])ralph\.py["']? (stop-)?hook\b"""
@@ -2012,7 +2023,7 @@ def launchers(host: Host, script: str, python: str = "") -> list[str]:
     return [f"{name} -IS {script}" for name in pythons]
 
 
-def hook_entries(host: Host, runs: list[str]) -> dict[str, list[Json]]:
+def hook_entries(host: Host, runs: list[str]) -> Hooks:
     """Return a host's hooks as its settings hold them."""
     command = " || ".join(f"{run} hook --host {host.name}" for run in runs)
     guard = host.guard if runs[1:] else host.guard and "; exit 0"  # PowerShell 5.1 has no ||
@@ -2053,7 +2064,7 @@ def without_ralph(entries: list[object]) -> list[object]:
     return kept
 
 
-def merge_hooks(settings: Json, ours: dict[str, list[Json]]) -> Json:
+def merge_hooks(settings: Json, ours: Hooks) -> Json:
     """Return settings with these hooks in the place of Ralph's earlier ones."""
     old = settings.get("hooks", {})
     if not isinstance(old, dict) or not all(isinstance(old.get(name, []), list) for name in ours):
@@ -2080,7 +2091,7 @@ def put_file(path: str, text: str) -> None:
             os.rmdir(path)
 
 
-def wire_settings(host: Host, ours: dict[str, list[Json]]) -> None:
+def wire_settings(host: Host, ours: Hooks) -> None:
     """Put these hooks into a host's settings, and keep all else in them."""
     text = read_text(host.settings)
     if (settings := parse_object(text.strip() or "{}")) is None:
@@ -2134,79 +2145,79 @@ def install(names: list[str], python: str, remove: bool) -> None:
 
 
 HOOK_MODES = (["stop-hook"], ["hook"])
-MODES = {
-    "setup": "start or resume a loop",
-    "help": "show the options of a loop",
-    "status": "show the running loops, and how the latest one ended",
-    "cancel": "end a loop",
-    "install": "wire this script into the current folder",
-    "stop-hook": "answer a host's payload on standard input (also named hook)",
-}
-MODE_SWITCHES = (
-    ("status", "--json", "describe every loop, as JSON"),
-    ("status", "--exit-code", "exit 0 only if the latest loop completed"),
-    ("cancel", "--all", "every loop of this project"),
-    ("install", "--remove", "undo it"),
-)
+MODES = """\
+setup          start or resume a loop
+help           show the options of a loop
+status         show the running loops, and how the latest one ended
+  --json       describe every loop, as JSON
+  --exit-code  exit 0 only if the latest loop completed
+cancel         end a loop
+  --all        every loop of this project
+install        wire this script into the current folder
+  --remove     undo it
+stop-hook      answer a host's payload on standard input (also named hook)"""
 
 
-def find_caller() -> tuple[Store, Event]:
-    """Return the project's store, and who calls: an agent's shell or else a plain terminal."""
-    host = next((host for host in HOSTS.values() if os.environ.get(host.shell_variable)), Host())
-    caller = Event(host=host.name, cwd=resolve("."), folders=[resolve(".")])
-    caller.conversation = os.environ.get(host.conversation_variable, "")
-    return find_store(caller.folders, caller.host, caller.conversation), caller
+def find_caller() -> Event:
+    """Return who calls: an agent's shell, or else a plain terminal."""
+    for host in HOSTS.values():
+        if os.environ.get(host.shell_variable):
+            return Event(
+                host=host.name, conversation=os.environ.get(host.conversation_variable, "")
+            )
+    return Event()
 
 
-def setup(words: list[str]) -> int:
+def setup(caller: Event, words: list[str]) -> None:
     """Start or resume a loop from a shell."""
-    store, caller = find_caller()
     if words in (["-h"], ["--help"]):
-        say(usage(caller.host))
-        return 0
-    loop, news = start_loop(store, caller, *parse_words(words))
+        return say(usage(caller.host))
+    loop, news = start_loop(locate(caller), caller, *parse_words(words))
     say(f"{news}\n{terms(loop, 70)}\n\n{briefing_for(loop, task_text(loop, MAX_REFEED))}")
     if not caller.host:
         say("\nWithin an hour, send your agent any message in this project to set it going.")
-    return 0
 
 
-def report(as_json: bool, exit_code: bool) -> int:
-    """Report on the project's loops, and change nothing."""
-    store, caller = find_caller()
-    loops, faults = store.loops()
+def report(caller: Event, as_json: bool) -> bool:
+    """Report on the project's loops, change nothing, and tell whether the latest completed."""
+    loops, faults = locate(caller).loops()
     document = {"loops": list(map(status_json, loops))}
     say(json.dumps(document, indent=2) if as_json else status_text(loops, caller.host))
     if faults:
         raise RalphError("\n".join(faults))
-    completed = loops and max(loops, key=lambda loop: loop.resumed_at).status == "completed"
-    return int(exit_code and not completed)
+    return bool(loops) and max(loops, key=lambda loop: loop.resumed_at).status == "completed"
 
 
-def run_mode(args: list[str]) -> int:
+def run_mode(caller: Event, args: list[str]) -> int:
     """Parse the command line of the modes that take no prose, and run one."""
     import argparse
 
     parser = argparse.ArgumentParser("ralph.py")
     modes = parser.add_subparsers(dest="mode", required=True)
-    mode = {name: modes.add_parser(name, help=text) for name, text in MODES.items()}
-    for name, flag, text in MODE_SWITCHES:
-        mode[name].add_argument(flag, action="store_true", help=text)
-    mode["cancel"].add_argument("id", nargs="?", default="", help="the loop, if there are several")
-    mode["install"].add_argument("hosts", nargs="+", choices=HOSTS)
-    mode["install"].add_argument("--python", default="", help="the one interpreter for the hooks")
+    for name, text in re.findall(r"(\S+) +(.+)", MODES):
+        if not name.startswith("--"):
+            mode = modes.add_parser(name, help=text)
+        else:
+            mode.add_argument(name, action="store_true", help=text)
+    modes.choices["cancel"].add_argument(
+        "id", nargs="?", default="", help="the loop, if there are several"
+    )
+    modes.choices["install"].add_argument("hosts", nargs="+", choices=HOSTS)
+    modes.choices["install"].add_argument(
+        "--python", default="", help="the one interpreter for the hooks"
+    )
     try:
         parsed = parser.parse_args(args)
     except SystemExit as stop:
         return 1 if stop.code else 0  # A host would take argparse's 2 for "keep going".
     if parsed.mode == "status":
-        return report(parsed.json, parsed.exit_code)
+        return int(not report(caller, parsed.json) and parsed.exit_code)
     if parsed.mode == "install":
         install(parsed.hosts, parsed.python, parsed.remove)
     elif parsed.mode == "cancel":
-        say(cancel_loops(*find_caller(), parsed.id or ("--all" if parsed.all else "")))
+        say(cancel_loops(locate(caller), caller, parsed.id or ("--all" if parsed.all else "")))
     else:
-        setup(["--help"])
+        say(usage(caller.host))
     return 0
 
 
@@ -2216,7 +2227,10 @@ def main(args: "list[str] | None" = None) -> int:
     if args[:1] in HOOK_MODES:
         return hook(args[1:])
     try:
-        return setup(args[1:]) if args[:1] == ["setup"] else run_mode(args)
+        if args[:1] != ["setup"]:
+            return run_mode(find_caller(), args)
+        setup(find_caller(), args[1:])
+        return 0
     except (RalphError, OSError) as error:
         say(f"ralph: {error}", error=True)
         return 1
