@@ -841,7 +841,7 @@ def find_store(event: Event) -> Store:
 
 def locate(event: Event) -> Store:
     """Settle an event's folders, with its project's first, and return that project's store."""
-    folders = map(resolve, filter(None, event.folders))
+    folders = dict.fromkeys(map(resolve, filter(None, event.folders)))
     event.folders = list(filter(os.path.isdir, folders)) or [resolve(".")]
     store = find_store(event)
     event.folders.sort(key=lambda folder: not inside(store.root, folder))
