@@ -153,7 +153,7 @@ def digest(text: str) -> str:
 
 
 def printable(text: str) -> str:
-    """Replace the characters that could steer a terminal. With no text, compile no pattern."""
+    """Replace the characters that could steer a terminal. An empty text costs no regex."""
     return text and re.sub("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", "?", text)
 
 
@@ -773,6 +773,12 @@ class Store:
             move(loop.path, self.slot)
         loop.root, loop.path = self.root, self.slot
 
+    def prune(self) -> None:
+        """Delete all but the loops that ended last, with the files named after them."""
+        for loop in by_end(self.loops()[0])[KEPT_LOOPS:]:
+            for path in (loop.path, loop.file(".md"), loop.file(".old")):
+                delete(path)
+
 
 def nearest(folder: str, *names: str) -> str:
     """Return the nearest folder upward that holds one of these names, else the starting one."""
@@ -1052,6 +1058,7 @@ promise, then once the task is completely done, and never before, end your last 
 UNANSWERED_TEXT = """\
 Ralph's prompt hook answers this command before it reaches you, so the hooks may not be loaded. \
 Tell the user so, and that `python ralph.py {}` does the same from a terminal."""
+FRONT_MATTER = "---\n{signature}\nname: {name}\ndescription: {description}\n"
 
 
 class Host(Record):
@@ -1103,10 +1110,6 @@ def add_host(entry: str, read: object, loop_file: str, other_file: str) -> None:
 # ----- Claude Code
 
 CLAUDE_LOOP_FILE = """\
----
-{signature}
-name: {name}
-description: {description}
 disable-model-invocation: true
 argument-hint: "PROMPT [--max-iterations N] [--completion-promise TEXT]"
 ---
@@ -1121,10 +1124,6 @@ there is no such note for this command:
 3. Warn the user that Ralph's hooks may not be loaded, and that without them nothing repeats.
 """
 CLAUDE_OTHER_FILE = """\
----
-{signature}
-name: {name}
-description: {description}
 disable-model-invocation: true
 allowed-tools: {allowed}
 ---
@@ -1199,7 +1198,7 @@ CLAUDE = r"""{
   "script": "\"${CLAUDE_PROJECT_DIR}/ralph.py\"", "guard": " || exit 1",
   "command_path": "commands/{}.md"
 }"""
-add_host(CLAUDE, read_claude, CLAUDE_LOOP_FILE, CLAUDE_OTHER_FILE)
+add_host(CLAUDE, read_claude, FRONT_MATTER + CLAUDE_LOOP_FILE, FRONT_MATTER + CLAUDE_OTHER_FILE)
 
 # ----- Gemini CLI
 
@@ -1270,10 +1269,6 @@ add_host(GEMINI, read_gemini, GEMINI_FILE, GEMINI_FILE)
 
 CURSOR_LOOP_FILE = """\
 ---
-{signature}
-name: {name}
-description: {description}
----
 
 {text}
 
@@ -1296,16 +1291,7 @@ completion_check: "make test"
 The task, in the user's own words.
 ```
 """
-CURSOR_OTHER_FILE = """\
----
-{signature}
-name: {name}
-description: {description}
-disable-model-invocation: true
----
-
-{text}
-"""
+CURSOR_OTHER_FILE = "disable-model-invocation: true\n---\n\n{text}\n"
 
 
 def cursor_failure(payload: Json, shell: str) -> str:
@@ -1354,7 +1340,7 @@ CURSOR = """{
   "handler": {"timeout": 30}, "stop_entry": {"loop_limit": null},
   "command_path": "skills/{}/SKILL.md"
 }"""
-add_host(CURSOR, read_cursor, CURSOR_LOOP_FILE, CURSOR_OTHER_FILE)
+add_host(CURSOR, read_cursor, FRONT_MATTER + CURSOR_LOOP_FILE, FRONT_MATTER + CURSOR_OTHER_FILE)
 
 # ----- Every host
 
@@ -1610,16 +1596,14 @@ def open_iteration(loop: Loop) -> None:
 
 
 def end_loop(loop: Loop, status: str, reason: str) -> Reply:
-    """Save a loop as ended, delete all but those that ended last, and sum it up."""
+    """Save a loop as ended, and sum it up for the user."""
     cut_short(loop)
     loop.touch()
     loop.status, loop.reason, loop.continuable = status, reason, status in ("interrupted", "error")
     loop.save()
     text = summary(loop)
     loop.log("loop_ended", status=status, summary=text)
-    for old in by_end(Store(loop.root).loops()[0])[KEPT_LOOPS:]:
-        for path in (old.path, old.file(".md"), old.file(".old")):
-            delete(path)
+    Store(loop.root).prune()
     return Reply(notice=text)
 
 
@@ -2162,9 +2146,8 @@ def find_caller() -> Event:
     """Return who calls: an agent's shell, or else a plain terminal."""
     for host in HOSTS.values():
         if os.environ.get(host.shell_variable):
-            return Event(
-                host=host.name, conversation=os.environ.get(host.conversation_variable, "")
-            )
+            conversation = os.environ.get(host.conversation_variable, "")
+            return Event(host=host.name, conversation=conversation)
     return Event()
 
 
@@ -2199,13 +2182,10 @@ def run_mode(caller: Event, args: list[str]) -> int:
             mode = modes.add_parser(name, help=text)
         else:
             mode.add_argument(name, action="store_true", help=text)
-    modes.choices["cancel"].add_argument(
-        "id", nargs="?", default="", help="the loop, if there are several"
-    )
-    modes.choices["install"].add_argument("hosts", nargs="+", choices=HOSTS)
-    modes.choices["install"].add_argument(
-        "--python", default="", help="the one interpreter for the hooks"
-    )
+    cancelling, installing = modes.choices["cancel"], modes.choices["install"]
+    cancelling.add_argument("id", nargs="?", default="", help="the loop, if there are several")
+    installing.add_argument("hosts", nargs="+", choices=HOSTS)
+    installing.add_argument("--python", default="", help="the one interpreter for the hooks")
     try:
         parsed = parser.parse_args(args)
     except SystemExit as stop:
