@@ -149,7 +149,8 @@ def parse_object(text: str) -> "Json | None":
 
 def digest(text: str) -> str:
     """Return a short fingerprint that is safe as a file name."""
-    return f"{int.from_bytes(text.encode('utf-8', 'surrogatepass'), 'big') % (2**80 - 65):020x}"
+    number = int.from_bytes(text.encode("utf-8", "surrogatepass"), "big")
+    return format(number % (2**80 - 65), "020x")
 
 
 def printable(text: str) -> str:
@@ -312,6 +313,7 @@ SWITCHES = ("--unlimited", "--promise-case-insensitive")
 
 FLAG = r"[-\u2013\u2014]{1,3}[A-Za-z][A-Za-z0-9_-]*"  # editors turn -- into a long dash
 TOKEN = r"```[\s\S]*?```|`{1,2}[^`\n]+`{1,2}|(?<!\S)" + FLAG  # code protects what is in it
+TIME = r"([0-9]{1,6}(?:\.[0-9]+)?)([smh])"
 QUOTES = {'"': '"', "'": "'", "\u201c": "\u201d", "\u2018": "\u2019"}
 POSIX_CLASSES = {
     "alpha": r"[^\W\d_]", "alnum": r"[^\W_]", "digit": "[0-9]", "xdigit": "[0-9A-Fa-f]",
@@ -349,10 +351,11 @@ def parse_number(name: str, value: str) -> int:
 
 def parse_duration(value: str) -> int:
     """Read a time such as 90m or 1h30m, as seconds."""
-    part, units = r"([0-9]{1,6}(?:\.[0-9]+)?)([smh])", {"s": 1, "m": 60, "h": 3600}
-    if not re.fullmatch(f"0|(?:{part}){{1,3}}", value.lower()):
+    if not re.fullmatch(f"0|(?:{TIME}){{1,3}}", value.lower()):
         raise RalphError(f"--max-duration takes a time such as 90m or 8h, not '{brief(value)}'.")
-    seconds = sum(float(number) * units[unit] for number, unit in re.findall(part, value.lower()))
+    seconds = 0.0
+    for number, unit in re.findall(TIME, value.lower()):
+        seconds += float(number) * 60 ** "smh".index(unit)
     return max(1, round(seconds)) if seconds else 0
 
 
@@ -782,8 +785,11 @@ class Store:
 
 def nearest(folder: str, *names: str) -> str:
     """Return the nearest folder upward that holds one of these names, else the starting one."""
-    holders = (up for up in upward(folder) for name in names if os.path.exists(f"{up}/{name}"))
-    return next(holders, folder)
+    for above in upward(folder):
+        for name in names:
+            if os.path.exists(os.path.join(above, name)):
+                return above
+    return folder
 
 
 def git_folder(folder: str) -> str:
@@ -996,9 +1002,9 @@ def cap_used_up(loop: Loop) -> bool:
 def limit_reached(loop: Loop) -> "tuple[str, str] | None":
     """Return the status and reason of the limit that forbids another iteration, if one does."""
     if cap_used_up(loop):
-        return "max_iterations", f"it reached its cap of {count(loop.max_iterations, 'iteration')}"
+        return "max_iterations", "it reached its cap of " + count(loop.max_iterations, "iteration")
     if 0 < loop.max_duration <= loop.updated_at - loop.resumed_at:
-        return "max_duration", f"it reached its time limit of {duration(loop.max_duration)}"
+        return "max_duration", "it reached its time limit of " + duration(loop.max_duration)
     return None
 
 
@@ -1019,13 +1025,13 @@ def decide(loop: Loop, event: Event) -> tuple[str, str]:
     if limit := limit_reached(loop):
         return limit
     if needs := claims(event.text, "blocked"):
-        return "blocked", f"the agent needs you: {brief(needs[-1], 500)}"
+        return "blocked", "the agent needs you: " + brief(needs[-1], 500)
     if "subagent" in event.background:
         return "waiting", "a background subagent is at work"
     if event.background and (awaited := claims(event.text, "waiting")):
-        return "waiting", f"a background task is at work: {brief(awaited[-1], 200)}"
+        return "waiting", "a background task is at work: " + brief(awaited[-1], 200)
     if loop.watched and 0 < loop.stall_limit <= loop.idle:
-        return "stalled", f"{count(loop.idle, 'iteration')} in a row made no action and no commit"
+        return "stalled", count(loop.idle, "iteration") + " in a row made no action and no commit"
     return "running", ""
 
 
@@ -1037,7 +1043,7 @@ def objection(loop: Loop, message: str) -> str:
         texts = claims(message, "promise")
         return f"'{brief(texts[-1], 60)}' is not the loop's promise" if texts else MENTION
     if loop.completion_check and loop.check != "passed":
-        return f"the check {loop.check or 'was not run in that iteration'}"
+        return "the check " + (loop.check or "was not run in that iteration")
     return ""
 
 
@@ -1475,7 +1481,7 @@ def history_line(loop: Loop, message: str, refusal: str) -> str:
         loop.watched and count(loop.actions, "action"),
         loop.new_commits and count(loop.new_commits, "commit"),
         loop.edited and "edited " + listing(loop.edited, 2),
-        f"promise refused: {refusal}" if refusal else loop.check and "check " + loop.check,
+        "promise refused: " + refusal if refusal else loop.check and "check " + loop.check,
         message and not refusal and f'"{brief(message, 50)}"',
     )
     return f"{loop.iteration:>5} {duration(loop.updated_at - loop.iteration_at):>5}  {deeds}"
@@ -1483,8 +1489,8 @@ def history_line(loop: Loop, message: str, refusal: str) -> str:
 
 def progress(loop: Loop) -> str:
     """Say how far a loop has got."""
-    changes = f"{count(loop.commits, 'commit')}, {count(len(loop.files), 'file')} edited"
-    return f"{position(loop)}, {duration(loop.seconds)}, {changes}"
+    commits, files = count(loop.commits, "commit"), count(len(loop.files), "file")
+    return joined(", ", position(loop), duration(loop.seconds), commits, files + " edited")
 
 
 def resume_command(loop: Loop, host: str) -> str:
@@ -1510,8 +1516,8 @@ def headline(loop: Loop) -> str:
 
 def summary(loop: Loop) -> str:
     """Say why a loop ended, how far it got, and how to go on."""
-    text = f"{headline(loop)}\nEnded at {progress(loop)}."
-    return text if loop.status == "completed" else f"{text}\nTo go on: {next_step(loop, loop.host)}"
+    way_on = loop.status != "completed" and "To go on: " + resume_command(loop, loop.host)
+    return joined("\n", headline(loop), f"Ended at {progress(loop)}.", way_on)
 
 
 def describe(loop: Loop, host: str) -> str:
@@ -1558,7 +1564,7 @@ def apply_request(loop: Loop, text: str, options: Json) -> Loop:
     if loop.task and text:
         loop.instructions = [*loop.instructions, text]
     goal = loop.completion_promise or loop.completion_regex
-    loop.task = loop.task or text or (goal and f"Work until this promise is true: {goal}")
+    loop.task = loop.task or text or (goal and "Work until this promise is true: " + goal)
     if not loop.task:
         raise RalphError("There is no prompt. Say what the agent should do, before any options.")
     check_size(loop.prompt)
@@ -1620,7 +1626,7 @@ def loop_to_resume(loops: list[Loop], event: Event) -> Loop:
 def resume(loop: Loop, host: str) -> Loop:
     """Ready a loop for its next iteration."""
     if cap_used_up(loop):
-        raise RalphError(f"That loop has used up its cap. Raise it: {resume_command(loop, host)}")
+        raise RalphError("That loop has used up its cap. Raise it: " + resume_command(loop, host))
     cut_short(loop)
     open_iteration(loop)
     return loop
@@ -1663,7 +1669,7 @@ def launch(store: Store, loop: Loop, event: Event) -> str:
     read_commits(loop)  # those made so far are not this iteration's
     problem = bind(store, loop, event)
     loop.log("loop_started", host=loop.host, max_iterations=loop.max_iterations)
-    verb = f"resumed at {position(loop)}" if loop.iteration > 1 else "started"
+    verb = "resumed at " + position(loop) if loop.iteration > 1 else "started"
     return joined("\n", ended, problem, f"Ralph loop {loop.id} {verb}.")
 
 
@@ -1794,11 +1800,11 @@ def cancel_loops(store: Store, caller: Event, target: str) -> str:
         live = [loop for loop in loops if loop.live]
         chosen = [loop for loop in live if target in (loop.id, "--all", "")]
         if caller.conversation and not target:
-            own = store.occupant(), Store(store.root).occupant()
+            own = store.occupant(), Store(store.root).occupant()  # or the one from a terminal
             chosen = [loop for loop in own if loop and loop.live][:1]
         if chosen and (target or len(chosen) == 1):
             return "\n".join(end_loop(loop, "cancelled", "by the user").notice for loop in chosen)
-    lines = [f"{loop.id}  {position(loop)}  {brief(loop.prompt, 40)}" for loop in live]
+    lines = [joined("  ", loop.id, position(loop), brief(loop.prompt, 40)) for loop in live]
     others = joined("\n", live and CANCEL_CHOICES, *lines, *faults)
     if target not in ("", "--all", *(loop.id for loop in loops)):
         raise RalphError(f"There is no loop {brief(target)}. {others}")
@@ -1813,7 +1819,7 @@ def cancel_loops(store: Store, caller: Event, target: str) -> str:
 def announce(loop: Loop, news: str, typed: bool = False) -> Reply:
     """Tell the user and the agent that a loop begins with this prompt."""
     task = "" if typed else task_text(loop, MAX_CONTEXT, name_file=True)
-    return Reply(notice=f"{news}\n{terms(loop, 200)}", briefing=briefing_for(loop, task))
+    return Reply(notice=joined("\n", news, terms(loop, 200)), briefing=briefing_for(loop, task))
 
 
 def forget_turn(store: Store, event: Event) -> None:
@@ -2042,7 +2048,7 @@ def without_ralph(entries: list[object]) -> list[object]:
     for entry in entries:
         if isinstance(entry, dict) and (handlers := list_at(entry, "hooks")):
             if others := without_ralph(handlers):
-                kept.append({**entry, "hooks": others})
+                kept.append(entry | {"hooks": others})
         elif not re.search(OUR_HOOK, text_at(entry, "command")):
             kept.append(entry)
     return kept
@@ -2059,9 +2065,12 @@ def merge_hooks(settings: Json, ours: Hooks) -> Json:
             hooks[name] = entries
         elif list_at(old, name):
             del hooks[name]
+    merged = dict(settings)
     if hooks:
-        return {**settings, "hooks": hooks}
-    return {key: value for key, value in settings.items() if key != "hooks" or not old}
+        merged["hooks"] = hooks
+    elif old:
+        del merged["hooks"]
+    return merged
 
 
 def put_file(path: str, text: str) -> None:
@@ -2100,8 +2109,8 @@ def install_host(host: Host, python: str, remove: bool) -> str:
     try:
         wire_settings(host, ours)
     except RalphError as error:
-        lines = json.dumps({**host.required, "hooks": ours}, indent=2)
-        remedy = "Delete the hooks that run ralph.py." if remove else f"Paste this in:\n{lines}"
+        lines = json.dumps(host.required | {"hooks": ours}, indent=2)
+        remedy = "Delete the hooks that run ralph.py." if remove else "Paste this in:\n" + lines
         left.append(f"{host.settings} was left untouched. {error} {remedy}")
     for name, text in command_files(host, runs).items():
         if may_write(path := f"{os.path.dirname(host.settings)}/{name}", SIGNATURE):
@@ -2156,7 +2165,8 @@ def setup(caller: Event, words: list[str]) -> None:
     if words in (["-h"], ["--help"]):
         return say(usage(caller.host))
     loop, news = start_loop(locate(caller), caller, *parse_words(words))
-    say(f"{news}\n{terms(loop, 70)}\n\n{briefing_for(loop, task_text(loop, MAX_REFEED))}")
+    briefing = briefing_for(loop, task_text(loop, MAX_REFEED))
+    say(f"{news}\n{terms(loop, 70)}\n\n{briefing}")
     if not caller.host:
         say("\nWithin an hour, send your agent any message in this project to set it going.")
 
