@@ -11,8 +11,9 @@ It starts no process and opens no socket. Each section uses only the sections ab
 SPDX-License-Identifier: Apache-2.0
 """
 
-# Every tool call pays for each import. So argparse waits until it is needed, and `X | None` is
-# quoted for Python 3.9 rather than imported from the future.
+# Every tool call pays for compiling this file and for each import. So argparse waits until it is
+# needed, `X | None` is quoted for Python 3.9 rather than imported from the future, and texts are
+# filled in with %: before Python 3.12, each field of an f-string starts a parser of its own.
 import json
 import os
 import re
@@ -49,11 +50,11 @@ ENDED = (
 
 REFEED_MARK = "[Ralph loop iteration"
 PROMISE_RULE = (
-    "When the task is completely done, end your last message with {} on a line of its own. "
+    "When the task is completely done, end your last message with %s on a line of its own. "
     "Never give this promise falsely: not to leave the loop, and not because you are stuck."
 )
 CHECK_RULE = (
-    "Before you promise, run exactly `{}` with your shell tool: in the project's folder, in "
+    "Before you promise, run exactly `%s` with your shell tool: in the project's folder, in "
     "the foreground, by itself, and as your last action. It must pass."
 )
 NO_PROMISE_RULE = "This loop has no promise: it goes on until a limit or the user ends it."
@@ -65,16 +66,20 @@ WAITING_HINT = (
     "To wait for a background task to finish, end your message with <waiting>what for</waiting> "
     "on a line of its own. Never wait for a server or anything else that does not end."
 )
-TASK_FILE = "The exact text of your task is in {} (if your file tool refuses it, use the shell)."
+TASK_FILE = "The exact text of your task is in %s (if your file tool refuses it, use the shell)."
 MENTION = "the tag was quoted or part of a sentence"
 NOTHING_TO_RESUME = "There is no unfinished loop to resume here."
-STILL_RUNNING = "One is running in another conversation. If that is gone, first use: {} {}"
+STILL_RUNNING = "One is running in another conversation. If that is gone, first use: %s %s"
 NOTHING_TO_CANCEL = "No Ralph loop to cancel here."
 CANCEL_CHOICES = "These loops are running. Cancel one by its id, or all with --all:"
-INSTALLED = "Installed. Start {} in this folder and type: {} YOUR TASK"
-REMOVED = "Removed Ralph from {}. ralph.py and .ralph-loop are yours to delete."
+INSTALLED = "Installed. Start %s in this folder and type: %s YOUR TASK"
+REMOVED = "Removed Ralph from %s. ralph.py and .ralph-loop are yours to delete."
 TOO_LONG = "The prompt is over 1 MB. Shorten it, and let it name files to read."
 IF_PROSE = "If it is part of the task, put it in `backticks`."
+NO_VALUE = "%s needs a value, of up to %d characters. " + IF_PROSE
+TWO_VALUES = "%s has two values. " + IF_PROSE
+NEAR_MISS = "%s is not an option. Did you mean %s? " + IF_PROSE
+BAD_REGEX = "--completion-regex is not a valid pattern (%s). Fix it."
 
 USAGE = """\
 Usage: {loop} PROMPT [options]
@@ -150,7 +155,7 @@ def parse_object(text: str) -> "Json | None":
 def digest(text: str) -> str:
     """Return a short fingerprint that is safe as a file name."""
     number = int.from_bytes(text.encode("utf-8", "surrogatepass"), "big")
-    return format(number % (2**80 - 65), "020x")
+    return "%020x" % (number % (2**80 - 65))
 
 
 def printable(text: str) -> str:
@@ -178,20 +183,20 @@ def brief(text: str, width: int = 80) -> str:
 
 def count(number: int, noun: str) -> str:
     """Say "1 commit" or "2 commits"."""
-    return f"{number} {noun}{'' if number == 1 else 's'}"
+    return "%s %s%s" % (number, noun, "" if number == 1 else "s")
 
 
 def listing(names: list[str], most: int) -> str:
     """Name the first few, and count the rest."""
-    return joined(", ", *map(brief, names[:most]), names[most:] and f"{len(names) - most} more")
+    return joined(", ", *map(brief, names[:most]), names[most:] and "%s more" % (len(names) - most))
 
 
 def duration(seconds: float) -> str:
     """Say "45s", "12m" or "1h30m"."""
     minutes, rest = divmod(max(0, round(seconds)), 60)
     if not minutes:
-        return f"{rest}s"
-    return re.sub(r"^0h|(?<=h)0m", "", f"{minutes // 60}h{minutes % 60}m")
+        return "%ss" % rest
+    return re.sub(r"^0h|(?<=h)0m", "", "%sh%sm" % (minutes // 60, minutes % 60))
 
 
 def timestamp(seconds: float) -> str:
@@ -234,7 +239,7 @@ def wait_if_busy(error: OSError, since: float) -> None:
     if not isinstance(error, BUSY_ERRORS):
         raise error
     if time.time() > since + BUSY_SECONDS:
-        raise OSError(f"Another process holds on to Ralph's files ({error}). Try again.")
+        raise OSError("Another process holds on to Ralph's files (%s). Try again." % error)
     time.sleep(0.01)
 
 
@@ -260,7 +265,7 @@ def read_text(path: str) -> str:
             return text
     except UnicodeError:
         pass
-    raise RalphError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+    raise RalphError("%s is not UTF-8 text. Save it as UTF-8." % path)
 
 
 def last_lines(path: str, size: int) -> list[bytes]:
@@ -333,26 +338,26 @@ def compile_ere(pattern: str, ignore_case: bool = False) -> re.Pattern[str]:
         choices = [POSIX_CLASSES[name] for name in re.findall(r"\[:(\w+):\]", members)]
         if plain := re.sub(r"\[:\w+:\]", "", members):
             choices.append("[" + re.escape(plain).replace(r"\-", "-") + "]")
-        return f"(?:(?{'!' if negated else '='}{'|'.join(choices)}).)"
+        return "(?:(?%s%s).)" % ("!" if negated else "=", "|".join(choices))
 
     try:
         python = re.sub(r"\\.|\[(\^?)(\]?(?:\[:\w+:\]|(?!\[:\w+:\])[^\]])*)\]", translate, pattern)
         return re.compile(python, re.IGNORECASE if ignore_case else 0)
     except (re.error, KeyError, OverflowError, RecursionError) as error:
-        raise RalphError(f"--completion-regex is not a valid pattern ({error}). Fix it.") from None
+        raise RalphError(BAD_REGEX % error) from None
 
 
 def parse_number(name: str, value: str) -> int:
     """Read a count."""
     if not re.fullmatch("[0-9]{1,9}", value):
-        raise RalphError(f"{name} takes a whole number such as 20, not '{brief(value, 40)}'.")
+        raise RalphError("%s takes a whole number such as 20, not '%s'." % (name, brief(value, 40)))
     return int(value)
 
 
 def parse_duration(value: str) -> int:
     """Read a time such as 90m or 1h30m, as seconds."""
-    if not re.fullmatch(f"0|(?:{TIME}){{1,3}}", value.lower()):
-        raise RalphError(f"--max-duration takes a time such as 90m or 8h, not '{brief(value)}'.")
+    if not re.fullmatch("0|(?:%s){1,3}" % TIME, value.lower()):
+        raise RalphError("--max-duration takes a time such as 90m or 8h, not '%s'." % brief(value))
     seconds = 0.0
     for number, unit in re.findall(TIME, value.lower()):
         seconds += float(number) * 60 ** "smh".index(unit)
@@ -370,7 +375,7 @@ def set_option(options: Json, flag: str, value: str) -> None:
     if name == "completion_promise":
         value = squeeze(re.sub("</?promise>", "", value))
     if not 0 < len(value.strip()) <= MAX_VALUE:
-        raise RalphError(f"{flag} needs a value, of up to {MAX_VALUE} characters. {IF_PROSE}")
+        raise RalphError(NO_VALUE % (flag, MAX_VALUE))
     parsed: object = value.strip()
     if flag in NUMBER_OPTIONS:
         parsed = parse_number(flag, value)
@@ -380,7 +385,7 @@ def set_option(options: Json, flag: str, value: str) -> None:
         compile_ere(value)  # to refuse a bad one now
         parsed = value
     if options.setdefault(name, parsed) != parsed:
-        raise RalphError(f"{flag} has two values. {IF_PROSE}")
+        raise RalphError(TWO_VALUES % flag)
 
 
 def within_edits(word: str, other: str, edits: int) -> bool:
@@ -409,7 +414,7 @@ def recognise(word: str, at_edge: bool, first: bool) -> str:
         if related and (within_edits(flag, option, 2) or (flag[4:] and option.startswith(flag))):
             meant.append(option)
     if meant:
-        raise RalphError(f"{word} is not an option. Did you mean {' or '.join(meant)}? {IF_PROSE}")
+        raise RalphError(NEAR_MISS % (word, " or ".join(meant)))
     return ""
 
 
@@ -424,21 +429,21 @@ def take_value(text: str, start: int, flag: str) -> tuple[str, int]:
     if not word or re.match(r"(--|\u2014)[a-z]", word[1]):
         return "", start
     if closer := {**QUOTES, "`": "`"}.get(word[1][0]):
-        quoted = re.compile(rf".(.*?){closer}(?!\S)").match(text, word.start(1))
+        quoted = re.compile(r".(.*?)%s(?!\S)" % closer).match(text, word.start(1))
         if not quoted:
-            raise RalphError(f"The value of {flag} has an unclosed quote. Close it on that line.")
+            raise RalphError("The value of %s has an unclosed quote. Close it on that line." % flag)
         return quoted[1], quoted.end()
     rest = text[word.end() : word.end() + 200]
     if flag in TEXT_OPTIONS and not ends_prose(rest) and rest.lstrip()[:1] not in QUOTES:
-        raise RalphError(f"It is unclear where the value of {flag} ends. Put it in quotes.")
+        raise RalphError("It is unclear where the value of %s ends. Put it in quotes." % flag)
     return word[1], word.end()
 
 
 def end_of_quote(text: str, start: int) -> int:
     """Return where a quotation that opens at `start` ends, or `start` if there is none."""
     if closer := QUOTES.get(text[start : start + 1]):
-        apostrophe = "" if closer in '"\u201d' else rf"(?!(?<=\w){closer}\w)"
-        end = re.compile(rf"(?<!\\){apostrophe}{closer}").search(text, start + 1)
+        apostrophe = "" if closer in '"\u201d' else r"(?!(?<=\w)%s\w)" % closer
+        end = re.compile(r"(?<!\\)%s%s" % (apostrophe, closer)).search(text, start + 1)
         if end and not text[end.end() : end.end() + 1].strip():
             return end.end()
     return start
@@ -447,7 +452,7 @@ def end_of_quote(text: str, start: int) -> int:
 def take_options(text: str, start: int, options: Json) -> int:
     """Read the run of options at `start`, and return where it ends: `start` if it is prose."""
     end = start
-    while word := re.compile(rf"[ \t]*({FLAG})").match(text, end):
+    while word := re.compile(r"[ \t]*(%s)" % FLAG).match(text, end):
         follows = text[word.end() : word.end() + 200]
         at_edge = not follows[:1].strip() and (end > start or not start or ends_prose(follows))
         flag = recognise(word[1], at_edge, first=not end)
@@ -511,7 +516,7 @@ def parse_words(words: list[str]) -> Request:
 def read_prompt_file(path: str) -> Request:
     """Read the prompt and the options in a file."""
     if not os.path.isfile(path):
-        raise RalphError(f"{path} is not a file. Check the path after --prompt-file.")
+        raise RalphError("%s is not a file. Check the path after --prompt-file." % path)
     if os.path.getsize(path) > 3 * MAX_PROMPT_BYTES:  # too long in any encoding
         raise RalphError(TOO_LONG)
     text = read_text(path)
@@ -522,12 +527,13 @@ def read_prompt_file(path: str) -> Request:
 
 # ===== Promises: a tag counts when it is claimed, not when it is mentioned ========================
 
+TAGGED = r"(?s)<tag>((?:(?!<tag>).)*?)</tag>"
 FENCE = r"(?ms)^[ \t]*(`{3,9}|~{3,9})[^`\n]*\n.*?(?:^[ \t]*\1|\Z)|^[ \t]*>[^\n]*"
 SAY = r"\b(?:output|emit|print|say|write|reply|respond|return|send|end|finish|give)(?: with)?"
 DOUBT = (
     r"n['\u2019]t\b|['\u2019]ll\b|\b(?:not|never|cannot|unable|without|yet|premature|will|would"
     r"|shall|should|must|going to|needs? to|when|once|until|unless|if|before|later|example)\b"
-    rf"|\be\.g|\[ \]|(?:^|,|\b(?:then|and|to|finally))\W*{SAY}(?: the \w+)?\W*$"
+    r"|\be\.g|\[ \]|(?:^|,|\b(?:then|and|to|finally))\W*%s(?: the \w+)?\W*$" % SAY
 )
 
 
@@ -538,7 +544,7 @@ def is_mention(before: str, after: str) -> bool:
         return True  # the sentence goes on, asks, or closes a quotation
     if re.search(r"(?:^|\n) *\d+[.)] +$", before):
         return True  # a step in a plan
-    before = re.sub(rf"(:|{SAY})[*_ ]*\n\s*", r"\1 ", before.lower())
+    before = re.sub(r"(:|%s)[*_ ]*\n\s*" % SAY, r"\1 ", before.lower())
     lead = re.split(r"\n|(?<!e\.g)[.!?][*_)]*\s|[\u3002\uff01]", before)[-1]
     if re.search(r"[^\W_][*_ ]*$", lead) and re.search(r"[.!\u3002\uff01]", rest):
         return True  # in any language, it is a word in a sentence
@@ -548,11 +554,11 @@ def is_mention(before: str, after: str) -> bool:
 
 def claims(message: str, tag: str) -> list[str]:
     """Return the text of each <tag> that a message asserts."""
-    if f"</{tag}>" not in message:
+    if "</%s>" % tag not in message:
         return []
     message = re.sub(FENCE, "-", message.replace("\r\n", "\n"))
     found = []
-    for match in list(re.finditer(f"(?s)<{tag}>((?:(?!<{tag}>).)*?)</{tag}>", message))[-MAX_TAGS:]:
+    for match in list(re.finditer(TAGGED.replace("tag", tag), message))[-MAX_TAGS:]:
         start, end = match.span()
         if not is_mention(message[max(0, start - 300) : start], message[end : end + 100]):
             found.append(squeeze(match[1]))
@@ -686,12 +692,12 @@ def load_loop(root: str, path: str) -> "Loop | None":
     if not state and not os.path.exists(path):
         return None
     if (version := number_at(state, "version")) > FORMAT:
-        raise RalphError(f"{path} was written by a newer ralph.py. Update this copy.")
+        raise RalphError("%s was written by a newer ralph.py. Update this copy." % path)
     fields = {name: dig(state, name) for name in FIELDS}
     loop = Loop(root=root, path=path, **fields)
     whole = all(map(fits, fields.values(), FIELDS.values()))
     if not (whole and version == FORMAT and loop.id.isalnum() and loop.status in LIVE + ENDED):
-        raise RalphError(f"{path} is damaged. Repair or delete it, or start a new loop.")
+        raise RalphError("%s is damaged. Repair or delete it, or start a new loop." % path)
     if loop.live and not loop.conversation and time.time() - loop.resumed_at > CLAIM_SECONDS:
         loop.status, loop.reason = "interrupted", "no conversation took it up within an hour"
     return loop
@@ -726,7 +732,7 @@ class Store:
 
     def __init__(self, root: str, slot: str = "free") -> None:
         self.root, self.folder = root, os.path.join(root, STATE_FOLDER)
-        self.slot = self.file(f"slot-{slot}.json")  # the caller's
+        self.slot = self.file("slot-%s.json" % slot)  # the caller's
 
     def __enter__(self) -> None:
         os.makedirs(self.folder, exist_ok=True)
@@ -771,7 +777,7 @@ class Store:
         if earlier := self.occupant():
             move(self.slot, earlier.file(".json"))
         elif os.path.exists(self.slot):
-            move(self.slot, f"{self.slot}.{loop.id}.unread")
+            move(self.slot, "%s.%s.unread" % (self.slot, loop.id))
         if loop.path:
             move(loop.path, self.slot)
         loop.root, loop.path = self.root, self.slot
@@ -928,7 +934,7 @@ def read_commits(loop: Loop) -> list[str]:
         if digest(path + line) in marks:
             break
         if entry := re.match(COMMIT_ENTRY, line):
-            commits.append((int(entry[2]), f"{entry[1]} {brief(entry[3])}"))
+            commits.append((int(entry[2]), "%s %s" % (entry[1], brief(entry[3]))))
     else:  # With no mark (another worktree, an expired reflog), the entries' times must do.
         since = int(loop.iteration_at)
     return [commit for made_at, commit in reversed(commits) if made_at >= since]
@@ -1019,7 +1025,7 @@ def decide(loop: Loop, event: Event) -> tuple[str, str]:
     if event.usage_limit:
         return "waiting", "the host hit a usage limit"
     if event.failure:
-        return "error", f"the host reported an error ({brief(event.failure, 200)})"
+        return "error", "the host reported an error (%s)" % brief(event.failure, 200)
     if loop.silent >= 2:
         return "error", "two turns in a row brought no text and no action, as after an API error"
     if limit := limit_reached(loop):
@@ -1041,7 +1047,7 @@ def objection(loop: Loop, message: str) -> str:
         return ""
     if not is_promised(loop, message):
         texts = claims(message, "promise")
-        return f"'{brief(texts[-1], 60)}' is not the loop's promise" if texts else MENTION
+        return "'%s' is not the loop's promise" % brief(texts[-1], 60) if texts else MENTION
     if loop.completion_check and loop.check != "passed":
         return "the check " + (loop.check or "was not run in that iteration")
     return ""
@@ -1063,7 +1069,7 @@ promise, then once the task is completely done, and never before, end your last 
 <promise>THE PROMISE</promise> on a line of its own."""
 UNANSWERED_TEXT = """\
 Ralph's prompt hook answers this command before it reaches you, so the hooks may not be loaded. \
-Tell the user so, and that `python ralph.py {}` does the same from a terminal."""
+Tell the user so, and that `python ralph.py %s` does the same from a terminal."""
 FRONT_MATTER = "---\n{signature}\nname: {name}\ndescription: {description}\n"
 
 
@@ -1152,7 +1158,7 @@ def claude_failure(result: object, error: str) -> str:
     if dig(result, "interrupted") or error in ("Exit code 130", "Exit code 137", "Exit code 143"):
         return "was interrupted by a signal"
     error = error or text_at(result, "returnCodeInterpretation")
-    return error and f"failed ({brief(error)})"
+    return error and "failed (%s)" % brief(error)
 
 
 def read_claude(payload: Json, event: Event) -> None:
@@ -1170,7 +1176,7 @@ def read_claude(payload: Json, event: Event) -> None:
         event.failure = claude_failure(payload.get("tool_response"), error)
         event.seconds = number_at(payload, "duration_ms") / 1000
     elif failed:
-        event.failure, event.usage_limit = f"{error} {message}", error == "rate_limit"
+        event.failure, event.usage_limit = "%s %s" % (error, message), error == "rate_limit"
     else:
         event.text, event.transcript = message, text_at(payload, "transcript_path")
         tasks = list_at(payload, "background_tasks")
@@ -1226,7 +1232,7 @@ def gemini_failure(text: str) -> str:
     end = re.search(GEMINI_FAILURE + (body and GEMINI_TRAILER), (body or text)[-999:])
     if not end:
         return ""
-    return "was killed by a signal" if "Signal" in end[0] else f"failed (Exit code {end[2]})"
+    return "was killed by a signal" if "Signal" in end[0] else "failed (Exit code %s)" % end[2]
 
 
 def read_gemini(payload: Json, event: Event) -> None:
@@ -1303,12 +1309,13 @@ CURSOR_OTHER_FILE = "disable-model-invocation: true\n---\n\n{text}\n"
 def cursor_failure(payload: Json, shell: str) -> str:
     """Say why a tool call did not succeed."""
     if payload["hook_event_name"] == "postToolUseFailure":
-        timed_out = payload.get("failure_type") == "timeout"
-        return "timed out" if timed_out else f"failed ({brief(text_at(payload, 'error_message'))})"
+        if payload.get("failure_type") == "timeout":
+            return "timed out"
+        return "failed (%s)" % brief(text_at(payload, "error_message"))
     code = dig(parse_object(text_at(payload, "tool_output")), "exitCode")
     if not shell or code == 0:
         return ""
-    return "gave no exit code, as in the background" if code is None else f"failed (exit {code})"
+    return "gave no exit code, as in the background" if code is None else "failed (exit %s)" % code
 
 
 def read_cursor(payload: Json, event: Event) -> None:
@@ -1424,7 +1431,7 @@ def usage(host: str) -> str:
 
 def position(loop: Loop) -> str:
     """Say "iteration 3 of 20"."""
-    return f"iteration {loop.iteration} of {loop.max_iterations or 'unlimited'}"
+    return "iteration %s of %s" % (loop.iteration, loop.max_iterations or "unlimited")
 
 
 def wanted_tags(loop: Loop) -> str:
@@ -1432,17 +1439,17 @@ def wanted_tags(loop: Loop) -> str:
     literal, pattern = loop.completion_promise, loop.completion_regex
     return joined(
         " or ",
-        literal and f"<promise>{literal}</promise>",
-        pattern and f"<promise>text that matches /{pattern}/</promise>",
+        literal and "<promise>%s</promise>" % literal,
+        pattern and "<promise>text that matches /%s/</promise>" % pattern,
     )
 
 
 def briefing_for(loop: Loop, task: str, advice: str = "") -> str:
     """Put together all that the agent needs for an iteration, even with no other context."""
     tags, check = wanted_tags(loop), loop.completion_check
-    rule = PROMISE_RULE.format(tags) if tags else NO_PROMISE_RULE
-    rules = joined("\n", advice, rule, check and CHECK_RULE.format(check))
-    return joined("\n\n", f"[Ralph loop {position(loop)}]", task, rules)
+    rule = PROMISE_RULE % tags if tags else NO_PROMISE_RULE
+    rules = joined("\n", advice, rule, check and CHECK_RULE % check)
+    return joined("\n\n", "[Ralph loop %s]" % position(loop), task, rules)
 
 
 def advise(loop: Loop, event: Event, refusal: str) -> str:
@@ -1451,7 +1458,7 @@ def advise(loop: Loop, event: Event, refusal: str) -> str:
         "\n",
         loop.commits and "Recent commits: " + listing(loop.recent_commits[::-1][:5], 5),
         loop.edited and "Edited in the last iteration: " + listing(loop.edited, 10),
-        refusal and f"Your promise was not accepted: {refusal}.",
+        refusal and "Your promise was not accepted: %s." % refusal,
         (refusal or (loop.idle and loop.watched)) and BLOCKED_HINT,
         event.background and WAITING_HINT,
     )
@@ -1463,15 +1470,15 @@ def terms(loop: Loop, width: int) -> str:
         ", ",
         wanted_tags(loop) or "never: with no promise, it runs until a limit",
         loop.promise_case_insensitive and "in any case",
-        loop.completion_check and f"after `{loop.completion_check}` passes",
+        loop.completion_check and "after `%s` passes" % loop.completion_check,
     )
     limits = joined(
         ", ",
         count(loop.max_iterations, "iteration") if loop.max_iterations else "unlimited iterations",
         loop.max_duration and duration(loop.max_duration),
-        loop.stall_limit and f"{loop.stall_limit} idle in a row",
+        loop.stall_limit and "%s idle in a row" % loop.stall_limit,
     )
-    return f"Prompt:  {brief(loop.prompt, width)}\nDone:    {goal}\nLimits:  {limits}"
+    return "Prompt:  %s\nDone:    %s\nLimits:  %s" % (brief(loop.prompt, width), goal, limits)
 
 
 def history_line(loop: Loop, message: str, refusal: str) -> str:
@@ -1482,9 +1489,9 @@ def history_line(loop: Loop, message: str, refusal: str) -> str:
         loop.new_commits and count(loop.new_commits, "commit"),
         loop.edited and "edited " + listing(loop.edited, 2),
         "promise refused: " + refusal if refusal else loop.check and "check " + loop.check,
-        message and not refusal and f'"{brief(message, 50)}"',
+        message and not refusal and '"%s"' % brief(message, 50),
     )
-    return f"{loop.iteration:>5} {duration(loop.updated_at - loop.iteration_at):>5}  {deeds}"
+    return "%5d %5s  %s" % (loop.iteration, duration(loop.updated_at - loop.iteration_at), deeds)
 
 
 def progress(loop: Loop) -> str:
@@ -1496,7 +1503,7 @@ def progress(loop: Loop) -> str:
 def resume_command(loop: Loop, host: str) -> str:
     """Say what to type to resume a loop."""
     answer = loop.status == "blocked" and "YOUR ANSWER"
-    higher_cap = cap_used_up(loop) and f"--max-iterations {loop.iteration * 2}"
+    higher_cap = cap_used_up(loop) and "--max-iterations %s" % (loop.iteration * 2)
     return joined(" ", command_for(host, "loop"), "--resume", answer, higher_cap)
 
 
@@ -1505,19 +1512,19 @@ def next_step(loop: Loop, host: str) -> str:
     if not loop.live:
         return resume_command(loop, host)
     nudge = 'if it has gone quiet, type "continue"' if loop.conversation else "send any message"
-    return f"{nudge} in the chat; to end it, {command_for(host, 'cancel')} {loop.id}"
+    return "%s in the chat; to end it, %s %s" % (nudge, command_for(host, "cancel"), loop.id)
 
 
 def headline(loop: Loop) -> str:
     """Name a loop, and say how it stands."""
-    name = joined(" ", "Ralph loop", loop.id, loop.host and f"({loop.host})", loop.status)
+    name = joined(" ", "Ralph loop", loop.id, loop.host and "(%s)" % loop.host, loop.status)
     return joined(": ", name, loop.reason)
 
 
 def summary(loop: Loop) -> str:
     """Say why a loop ended, how far it got, and how to go on."""
     way_on = loop.status != "completed" and "To go on: " + resume_command(loop, loop.host)
-    return joined("\n", headline(loop), f"Ended at {progress(loop)}.", way_on)
+    return joined("\n", headline(loop), "Ended at %s." % progress(loop), way_on)
 
 
 def describe(loop: Loop, host: str) -> str:
@@ -1526,9 +1533,9 @@ def describe(loop: Loop, host: str) -> str:
     return joined(
         "\n",
         headline(loop),
-        f"[{'#' * min(20, filled):-<20}] {progress(loop)}",
+        "[%s] %s" % (("#" * min(20, filled)).ljust(20, "-"), progress(loop)),
         terms(loop, 70),
-        f"Active:  {duration(time.time() - loop.updated_at)} ago",
+        "Active:  %s ago" % duration(time.time() - loop.updated_at),
         loop.commits and "Commits: " + listing(loop.recent_commits[::-1][:3], 3),
         loop.files and "Edited:  " + listing(loop.files, 5),
         loop.history and "Recent iterations:",
@@ -1549,7 +1556,7 @@ def expand_file(root: str, cwd: str, text: str, options: Json) -> Request:
     if path.endswith(ARGUMENTS_FILE):  # it holds just what the user typed
         return expand_file(root, cwd, joined("\n\n", task, text), from_file | options)
     if not (task or from_file):
-        raise RalphError(f"{path} is empty. Write the prompt in it.")
+        raise RalphError("%s is empty. Write the prompt in it." % path)
     source: Json = {"task": task, "prompt_file": inside(root, path)} if task else {}
     return text, from_file | options | source
 
@@ -1619,7 +1626,7 @@ def loop_to_resume(loops: list[Loop], event: Event) -> Loop:
     own = [loop for loop in unfinished if loop.conversation == event.conversation != ""]
     if choices := own or by_end(unfinished):
         return choices[0]
-    hint = unfinished and STILL_RUNNING.format(command_for(event.host, "cancel"), unfinished[0].id)
+    hint = unfinished and STILL_RUNNING % (command_for(event.host, "cancel"), unfinished[0].id)
     raise RalphError(joined(" ", NOTHING_TO_RESUME, hint))
 
 
@@ -1639,7 +1646,7 @@ def reread_prompt(loop: Loop) -> str:
         try:
             loop.task = read_prompt_file(path)[0] or loop.task
         except (RalphError, OSError) as error:
-            return f"{loop.prompt_file} was not read again: {error}"
+            return "%s was not read again: %s" % (loop.prompt_file, error)
     return ""
 
 
@@ -1670,7 +1677,7 @@ def launch(store: Store, loop: Loop, event: Event) -> str:
     problem = bind(store, loop, event)
     loop.log("loop_started", host=loop.host, max_iterations=loop.max_iterations)
     verb = "resumed at " + position(loop) if loop.iteration > 1 else "started"
-    return joined("\n", ended, problem, f"Ralph loop {loop.id} {verb}.")
+    return joined("\n", ended, problem, "Ralph loop %s %s." % (loop.id, verb))
 
 
 def has_other_owner(loop: Loop) -> bool:
@@ -1705,7 +1712,7 @@ def task_text(loop: Loop, room: int, name_file: bool = False) -> str:
     write_text(path := loop.file(".md"), loop.prompt)
     if loop.prompt_file and not loop.instructions:  # Gemini's file tool refuses what git ignores
         path = resolve(loop.root, loop.prompt_file)
-    return joined("\n\n", TASK_FILE.format(path), has_room and loop.prompt)
+    return joined("\n\n", TASK_FILE % path, has_room and loop.prompt)
 
 
 # ===== The older tools' state files ===============================================================
@@ -1765,7 +1772,7 @@ def find_old_loop(store: Store, event: Event) -> "Loop | None":
                 continue
             except RalphError as error:
                 if event.kind == "stop" and time.time() - os.path.getmtime(path) < CLAIM_SECONDS:
-                    raise RalphError(f"Cannot take over {path}: {error}") from None
+                    raise RalphError("Cannot take over %s: %s" % (path, error)) from None
     return None
 
 
@@ -1807,7 +1814,7 @@ def cancel_loops(store: Store, caller: Event, target: str) -> str:
     lines = [joined("  ", loop.id, position(loop), brief(loop.prompt, 40)) for loop in live]
     others = joined("\n", live and CANCEL_CHOICES, *lines, *faults)
     if target not in ("", "--all", *(loop.id for loop in loops)):
-        raise RalphError(f"There is no loop {brief(target)}. {others}")
+        raise RalphError("There is no loop %s. %s" % (brief(target), others))
     if chosen or faults:
         raise RalphError(others)
     return joined(" ", NOTHING_TO_CANCEL, others)
@@ -1890,7 +1897,7 @@ def on_stop(loop: Loop, event: Event) -> Reply:
     if loop.status == "waiting":
         loop.turn = ""  # the wake-up will be a turn of its own
         loop.save()
-        return Reply(notice=f"Ralph: waiting after {position(loop)}: {loop.reason}")
+        return Reply(notice="Ralph: waiting after %s: %s" % (position(loop), loop.reason))
     loop.followups = event.followups + 1
     return go_on(loop, MAX_REFEED, refusal, advice)
 
@@ -1947,7 +1954,7 @@ def await_message(store: Store, event: Event) -> None:
 
 def take_up(store: Store, loop: Loop, event: Event) -> str:
     """Bind a loop that no hook has seen yet to this conversation, and say so."""
-    news = f"Ralph loop {loop.id}, from {loop.old_file or 'a terminal'}, runs here."
+    news = "Ralph loop %s, from %s, runs here." % (loop.id, loop.old_file or "a terminal")
     if loop.old_file:
         launch(store, loop, event)
         return news
@@ -1986,11 +1993,11 @@ def hook(args: list[str]) -> int:
         host = host_of(payload)
         wired_for = " ".join(args).removeprefix("--host").strip(" =") if args else host.name
         if wired_for not in HOSTS:
-            raise RalphError(f"A hook takes only --host {'|'.join(HOSTS)}. Run install again.")
+            raise RalphError("A hook takes only --host %s. Run install again." % "|".join(HOSTS))
         if wired_for == host.name and (event := read_event(host, payload)).kind:
             reply = handle(event)
     except Exception as error:
-        text = f"Ralph: {error if isinstance(error, (RalphError, OSError)) else repr(error)}"
+        text = "Ralph: %s" % (error if isinstance(error, (RalphError, OSError)) else repr(error))
         reply = Reply(answer=text) if event.command else Reply(notice=brief(text, 500))
         say(text, error=True)  # Cursor shows no notice at a turn's end, but logs this
     reply.notice, reply.answer = printable(reply.notice), printable(reply.answer)
@@ -2010,17 +2017,17 @@ OUR_HOOK = r"""(?<![\w.-])ralph\.py["']? (stop-)?hook\b"""
 def launchers(host: Host, script: str, python: str = "") -> list[str]:
     """Return the ways to start a script, to be tried in turn if the host allows a shell list."""
     pythons = [python] if python else PYTHONS if host.guard else PYTHONS[:1]
-    return [f"{name} -IS {script}" for name in pythons]
+    return ["%s -IS %s" % (name, script) for name in pythons]
 
 
 def hook_entries(host: Host, runs: list[str]) -> Hooks:
     """Return a host's hooks as its settings hold them."""
-    command = " || ".join(f"{run} hook --host {host.name}" for run in runs)
+    command = " || ".join("%s hook --host %s" % (run, host.name) for run in runs)
     guard = host.guard if runs[1:] else host.guard and "; exit 0"  # PowerShell 5.1 has no ||
     handler = {"command": command + guard, **host.handler}
     entry: Json = {"hooks": [handler]} if host.nested else handler
     extras: dict[str, Json] = {
-        "action": {"matcher": f"^({host.shell_tools}|{host.edit_tools}|{host.mcp_tools})$"},
+        "action": {"matcher": "^(%s|%s|%s)$" % (host.shell_tools, host.edit_tools, host.mcp_tools)},
         "begin": {"matcher": host.shell_tools},
         "stop": host.stop_entry,
     }
@@ -2031,13 +2038,13 @@ def command_files(host: Host, runs: list[str]) -> dict[str, str]:
     """Return the text of a host's command files, by their paths beside its settings."""
     files = {}
     for mode, name in host.commands.items():
-        calls = [f"{run} {mode}" for run in runs]
+        calls = ["%s %s" % (run, mode) for run in runs]
         template = host.loop_file if mode == "loop" else host.other_file
-        text = LOOP_TEXT if mode == "loop" else UNANSWERED_TEXT.format(mode)
+        text = LOOP_TEXT if mode == "loop" else UNANSWERED_TEXT % mode
         files[host.command_path.format(name.replace(":", "/"))] = template.format(
             signature=SIGNATURE, name=name, description=DESCRIPTIONS[mode], text=text,
             run=runs[0], call=" || ".join(calls),
-            allowed=json.dumps([f"Bash({call})" for call in calls]),
+            allowed=json.dumps(["Bash(%s)" % call for call in calls]),
         )  # fmt: skip
     return files
 
@@ -2111,12 +2118,12 @@ def install_host(host: Host, python: str, remove: bool) -> str:
     except RalphError as error:
         lines = json.dumps(host.required | {"hooks": ours}, indent=2)
         remedy = "Delete the hooks that run ralph.py." if remove else "Paste this in:\n" + lines
-        left.append(f"{host.settings} was left untouched. {error} {remedy}")
+        left.append("%s was left untouched. %s %s" % (host.settings, error, remedy))
     for name, text in command_files(host, runs).items():
-        if may_write(path := f"{os.path.dirname(host.settings)}/{name}", SIGNATURE):
+        if may_write(path := "%s/%s" % (os.path.dirname(host.settings), name), SIGNATURE):
             put_file(path, "" if remove else text)
         elif not remove:
-            left.append(f"{path} is not Ralph's, and was kept. Rename it and install again.")
+            left.append("%s is not Ralph's, and was kept. Rename it and install again." % path)
     return "\n".join(left)
 
 
@@ -2131,7 +2138,7 @@ def install(names: list[str], python: str, remove: bool) -> None:
     if left := joined("\n", *(install_host(HOSTS[name], python, remove) for name in names)):
         raise RalphError(left)
     for name in names:
-        say((REMOVED if remove else INSTALLED).format(name, command_for(name, "loop")))
+        say(REMOVED % name if remove else INSTALLED % (name, command_for(name, "loop")))
 
 
 # ===== The command line ===========================================================================
@@ -2166,7 +2173,7 @@ def setup(caller: Event, words: list[str]) -> None:
         return say(usage(caller.host))
     loop, news = start_loop(locate(caller), caller, *parse_words(words))
     briefing = briefing_for(loop, task_text(loop, MAX_REFEED))
-    say(f"{news}\n{terms(loop, 70)}\n\n{briefing}")
+    say("%s\n%s\n\n%s" % (news, terms(loop, 70), briefing))
     if not caller.host:
         say("\nWithin an hour, send your agent any message in this project to set it going.")
 
@@ -2222,7 +2229,7 @@ def main(args: "list[str] | None" = None) -> int:
         setup(find_caller(), args[1:])
         return 0
     except (RalphError, OSError) as error:
-        say(f"ralph: {error}", error=True)
+        say("ralph: %s" % error, error=True)
         return 1
 
 
