@@ -1853,13 +1853,18 @@ def on_command(store: Store, event: Event) -> Reply:
     return Reply(answer=usage(event.host))
 
 
-def go_on(loop: Loop, room: int, refusal: str = "", advice: str = "") -> Reply:
-    """Begin the next iteration. If its count cannot be saved, the loop does not go on."""
-    problem = reread_prompt(loop)
-    task = task_text(loop, room)
+def next_iteration(loop: Loop) -> None:
+    """Count an iteration. If that cannot be saved, the loop does not go on."""
     open_iteration(loop)
     loop.save()
     loop.log("iteration_continue")
+
+
+def go_on(loop: Loop, room: int, refusal: str = "", advice: str = "") -> Reply:
+    """Begin the next iteration, with the prompt as it now stands."""
+    problem = reread_prompt(loop)
+    task = task_text(loop, room)
+    next_iteration(loop)
     notice = joined("; ", position(loop), refusal and "promise refused: " + refusal, problem)
     return Reply(notice="Ralph: " + notice, briefing=briefing_for(loop, task, advice))
 
@@ -1886,7 +1891,7 @@ def on_prompt(store: Store, loop: Loop, event: Event) -> Reply:
 def on_stop(loop: Loop, event: Event) -> Reply:
     """Take stock of a turn, decide, and save the outcome before acting on it."""
     if loop.status == "waiting" and not limit_reached(loop):
-        go_on(loop, MAX_REFEED)  # no prompt hook has told of the wake-up
+        next_iteration(loop)  # no prompt hook has told of the wake-up
     record_turn(loop, event)
     loop.status, loop.reason = decide(loop, event)
     refusal = objection(loop, event.text)

@@ -89,6 +89,13 @@ class Waiting(ProjectTest):
         self.claude.say("Something else")
         self.assert_stops(self.claude.stop(), "interrupted")
 
+    def test_a_loop_that_ends_keeps_the_prompt_that_its_agent_was_given(self):
+        self.write("PROMPT.md", "First")
+        self.claude.start("--prompt-file PROMPT.md --promise DONE")
+        self.claude.stop("429", "StopFailure.rate-limit")
+        self.write("PROMPT.md", "Never given")
+        self.assert_stops(self.claude.stop(DONE), "completed", iteration=2, prompt="First")
+
     def test_a_usage_limit_with_or_without_a_prompt_hook(self):
         for go_on in (self.claude.say, self.claude.new_turn):
             self.claude.start("Task")
