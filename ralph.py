@@ -319,6 +319,7 @@ SWITCHES = ("--unlimited", "--promise-case-insensitive")
 FLAG = r"[-\u2013\u2014]{1,3}[A-Za-z][A-Za-z0-9_-]*"  # editors turn -- into a long dash
 TOKEN = r"```[\s\S]*?```|`{1,2}[^`\n]+`{1,2}|(?<!\S)" + FLAG  # code protects what is in it
 TIME = r"([0-9]{1,6}(?:\.[0-9]+)?)([smh])"
+UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600}
 QUOTES = {'"': '"', "'": "'", "\u201c": "\u201d", "\u2018": "\u2019"}
 POSIX_CLASSES = {
     "alpha": r"[^\W\d_]", "alnum": r"[^\W_]", "digit": "[0-9]", "xdigit": "[0-9A-Fa-f]",
@@ -360,7 +361,7 @@ def parse_duration(value: str) -> int:
         raise RalphError("--max-duration takes a time such as 90m or 8h, not '%s'." % brief(value))
     seconds = 0.0
     for number, unit in re.findall(TIME, value.lower()):
-        seconds += float(number) * 60 ** "smh".index(unit)
+        seconds += float(number) * UNIT_SECONDS[unit]
     return max(1, round(seconds)) if seconds else 0
 
 
@@ -527,7 +528,7 @@ def read_prompt_file(path: str) -> Request:
 
 # ===== Promises: a tag counts when it is claimed, not when it is mentioned ========================
 
-TAGGED = r"(?s)<tag>((?:(?!<tag>).)*?)</tag>"
+TAGGED = r"(?s)<{0}>((?:(?!<{0}>).)*?)</{0}>"
 FENCE = r"(?ms)^[ \t]*(`{3,9}|~{3,9})[^`\n]*\n.*?(?:^[ \t]*\1|\Z)|^[ \t]*>[^\n]*"
 SAY = r"\b(?:output|emit|print|say|write|reply|respond|return|send|end|finish|give)(?: with)?"
 DOUBT = (
@@ -558,7 +559,7 @@ def claims(message: str, tag: str) -> list[str]:
         return []
     message = re.sub(FENCE, "-", message.replace("\r\n", "\n"))
     found = []
-    for match in list(re.finditer(TAGGED.replace("tag", tag), message))[-MAX_TAGS:]:
+    for match in list(re.finditer(TAGGED.format(tag), message))[-MAX_TAGS:]:
         start, end = match.span()
         if not is_mention(message[max(0, start - 300) : start], message[end : end + 100]):
             found.append(squeeze(match[1]))
