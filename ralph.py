@@ -1,150 +1,141 @@
 #!/usr/bin/env python3
-"""Ralph hands a coding agent the same prompt until the work is done or a limit is reached.
+"""Ralph gives a coding agent the same prompt until the work is done or a limit is reached.
 
-Copy this file into a project and run `python ralph.py install claude` (or gemini, or cursor).
-The host then calls it as a hook, and data flows one way:
+Copy this file into a project and run `python3 ralph.py install claude` (or gemini, or cursor).
+The host, which is the program that runs the agent, then calls this script as a hook:
 
-    payload -> event -> (loop, event) -> outcome -> saved loop -> the host's reply
+    payload -> Host.read -> event -> advance(loop, event, facts) -> save -> Host.write -> reply
 
-It starts no process and opens no socket. Each section uses only the sections above it.
+The script never starts a process and never opens a socket. Each section uses only the sections
+above it. To follow one call from start to end, begin with `handle`, in the section "The hook".
 
 SPDX-License-Identifier: Apache-2.0
 """
 
-# Every tool call pays for compiling this file and for each import. So argparse waits until it is
-# needed, `X | None` is quoted for Python 3.9 rather than imported from the future, and texts are
-# filled in with %: before Python 3.12, each field of an f-string starts a parser of its own.
+from __future__ import annotations
+
+import argparse
 import json
 import os
 import re
 import sys
 import time
+from pathlib import Path
 
-# ===== Texts and limits ===========================================================================
+# ===== Constants ==================================================================================
 
-FORMAT = 1  # of the state files
-STATE_FOLDER = ".ralph-loop"
-ARGUMENTS_FILE = ".ralph-args.txt"
+SCRIPT = Path(os.path.realpath(__file__))
+STATE_FORMAT = 2
+LOCAL_FOLDER = ".ralph-loop"  # in the working tree
+ARGUMENTS_FILE = ".ralph-args.txt"  # written by an agent whose prompt hook did not run
 CAP_VARIABLE = "RALPH_DEFAULT_MAX_ITERATIONS"
-SCRIPT = os.path.realpath(__file__)
+LOG_VARIABLE = "RALPH_LOG_FILE"
+BRIEFING_MARK = "[Ralph loop iteration"  # starts every briefing, which is what the agent is told
 
+DEFAULT_CAP = 50
 DEFAULT_STALL_LIMIT = 5
-MAX_PROMPT_BYTES = 1 << 20
-MAX_VALUE = 2_000  # characters in an option's value
-MAX_REFEED = 40_000  # Claude cuts a re-feed somewhere past 50,000 characters
-MAX_CONTEXT = 3_000  # and added context at 10,000
+MAX_PROMPT_BYTES = 1024 * 1024
+MAX_VALUE_LENGTH = 2_000  # of an option's value
 MAX_TAGS = 200  # judged in one message
-KEPT_LOOPS = 20
-KEPT_FILES = 200
+
+KEPT_LOOPS = 20  # that have ended
+KEPT_FILES = 200  # in a list of edited files
 KEPT_LINES = 8  # of recent iterations, and of recent commits
-CLAIM_SECONDS = 3600
-BUSY_SECONDS = 10
-REPLY_SECONDS = 2
-JITTER = 0.1  # seconds by which one hook may start later than another
+
+CLAIM_SECONDS = 3600  # how long a loop waits for a conversation to take it
+BUSY_SECONDS = 10  # how long to wait for a file that another process holds
+MESSAGE_SECONDS = 2  # how long a turn's end waits for a last message that is reported separately
+JITTER_SECONDS = 0.1  # how much later one hook may start than another
 
 LIVE = ("running", "waiting")
 ENDED = (
-    "completed", "max_iterations", "max_duration", "blocked", "stalled", "error", "interrupted",
+    "completed",
+    "max_iterations",
+    "max_duration",
+    "blocked",
+    "stalled",
+    "error",
+    "interrupted",
     "cancelled",
-)  # fmt: skip
-
-REFEED_MARK = "[Ralph loop iteration"
-PROMISE_RULE = (
-    "When the task is completely done, end your last message with %s on a line of its own. "
-    "Never give this promise falsely: not to leave the loop, and not because you are stuck."
 )
-CHECK_RULE = (
-    "Before you promise, run exactly `%s` with your shell tool: in the project's folder, in "
-    "the foreground, by itself, and as your last action. It must pass."
-)
-NO_PROMISE_RULE = "This loop has no promise: it goes on until a limit or the user ends it."
-BLOCKED_HINT = (
-    "If you need something that only the user can give, end your message with "
-    "<blocked>what you need</blocked> on a line of its own."
-)
-WAITING_HINT = (
-    "To wait for a background task to finish, end your message with <waiting>what for</waiting> "
-    "on a line of its own. Never wait for a server or anything else that does not end."
-)
-TASK_FILE = "The exact text of your task is in %s (if your file tool refuses it, use the shell)."
-MENTION = "the tag was quoted or part of a sentence"
-NOTHING_TO_RESUME = "There is no unfinished loop to resume here."
-STILL_RUNNING = "One is running in another conversation. If that is gone, first use: %s %s"
-NOTHING_TO_CANCEL = "No Ralph loop to cancel here."
-CANCEL_CHOICES = "These loops are running. Cancel one by its id, or all with --all:"
-INSTALLED = "Installed. Start %s in this folder and type: %s YOUR TASK"
-REMOVED = "Removed Ralph from %s. ralph.py and .ralph-loop are yours to delete."
-TOO_LONG = "The prompt is over 1 MB. Shorten it, and let it name files to read."
-IF_PROSE = "If it is part of the task, put it in `backticks`."
-NO_VALUE = "%s needs a value, of up to %d characters. " + IF_PROSE
-TWO_VALUES = "%s has two values. " + IF_PROSE
-NEAR_MISS = "%s is not an option. Did you mean %s? " + IF_PROSE
-BAD_REGEX = "--completion-regex is not a valid pattern (%s). Fix it."
-
-USAGE = """\
-Usage: {loop} PROMPT [options]
-
-Hands the agent the same prompt each time it stops, until it is done or a limit is reached.
-
-  --max-iterations N          At most N turns (default 50, on Gemini 5; 0 is unlimited)
-  --unlimited                 Drop the default cap
-  --completion-promise TEXT   Done when the agent outputs <promise>TEXT</promise> (or --promise)
-  --completion-regex ERE      Done when the text in that tag matches
-  --promise-case-insensitive  Ignore case in both
-  --completion-check CMD      Done only if the agent's last action was CMD, and it passed
-  --max-duration 90m          No new iteration after this long (s, m, h)
-  --stall-limit N             End after N idle iterations in a row (default 5; 0 is off)
-  --prompt-file PATH          Read prompt and options from a file; edit it to steer the loop
-  --resume [TEXT]             As the first word: continue an unfinished loop, and add TEXT
-
-Example: {loop} Fix the failing tests --completion-check "make test" --max-iterations 20
-See also: {status}, {cancel}"""
-
-
-# ===== Helpers ====================================================================================
-
-Json = dict[str, object]
-BUSY_ERRORS = (PermissionError, FileExistsError) if os.name == "nt" else BlockingIOError
 
 
 class RalphError(Exception):
-    """A refusal or fault, worded for the user: the cause, then the remedy."""
+    """A refusal or a fault. The message is for the user: first the cause, then the remedy."""
 
 
-class Record:
-    """A class whose attributes are its fields and their defaults."""
+# ===== Text and JSON ==============================================================================
 
-    def __init__(self, **fields: object) -> None:
-        vars(self).update(fields)
+Json = dict[str, object]
 
-
-def dig(value: object, *keys: str) -> object:
-    """Return what lies under these keys of nested JSON objects, or None."""
-    for key in keys:
-        value = value.get(key) if isinstance(value, dict) else None
-    return value
+# Characters that can steer a terminal, such as the escape in "\x1b[2J" or a right-to-left mark.
+CONTROL_CHARACTER = "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
 
 
-def text_at(value: object, *keys: str) -> str:
-    """Return the string under these keys, or an empty one."""
-    found = dig(value, *keys)
-    return found if isinstance(found, str) else ""
+def printable(text: str) -> str:
+    """Return the text with a question mark for each character that could steer a terminal."""
+    return re.sub(CONTROL_CHARACTER, "?", text)
 
 
-def list_at(value: object, *keys: str) -> list[object]:
-    """Return the list under these keys, or an empty one."""
-    found = dig(value, *keys)
-    return found if isinstance(found, list) else []
+def say(text: str, *, error: bool = False) -> None:
+    """Print the text safely, in whatever encoding the console has."""
+    stream = sys.stderr if error else sys.stdout
+    data = printable(text).encode(stream.encoding, "backslashreplace")
+    print(data.decode(stream.encoding), file=stream, flush=True)
 
 
-def number_at(value: object, key: str) -> float:
-    """Return the number under this key, or -1."""
-    found = dig(value, key)
-    return found if isinstance(found, (int, float)) and 0 <= found < 1e10 else -1
+def squeeze(text: str) -> str:
+    """Return the text with each run of whitespace reduced to one space."""
+    return " ".join(text.split())
 
 
-def parse_object(text: str) -> "Json | None":
-    """Return the JSON object in this text, or None if it holds anything else."""
+def shorten(text: str, width: int = 80) -> str:
+    """Return the text on one line, cut to fit the width."""
+    line = squeeze(text.lstrip()[: width * 10])
+    return line if len(line) <= width else line[: width - 3] + "..."
+
+
+def join_lines(*lines: str | None) -> str:
+    """Join the lines that are not empty."""
+    return "\n".join(line for line in lines if line)
+
+
+def plural(number: int, noun: str) -> str:
+    """Return "1 commit" or "2 commits"."""
+    return f"1 {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def format_list(names: list[str], most: int) -> str:
+    """Return the first few names and a count of the rest: "a.py, b.py, 3 more"."""
+    shown = [shorten(name) for name in names[:most]]
+    if len(names) > most:
+        shown.append(f"{len(names) - most} more")
+    return ", ".join(shown)
+
+
+def format_duration(seconds: float) -> str:
+    """Return "45s", "12m", "2h" or "1h30m"."""
+    seconds = max(0, round(seconds))
+    hours, minutes = divmod(seconds // 60, 60)
+    if hours:
+        return f"{hours}h{minutes}m" if minutes else f"{hours}h"
+    return f"{minutes}m" if minutes else f"{seconds}s"
+
+
+def format_time(seconds: float) -> str:
+    """Return a time in ISO 8601, in UTC."""
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
+
+
+def digest(text: str) -> str:
+    """Return a short fingerprint that is safe as a file name. Saved state depends on its value."""
+    number = int.from_bytes(text.encode("utf-8", "surrogatepass"), "big")
+    prime = 2**80 - 65
+    return f"{number % prime:020x}"
+
+
+def parse_object(text: str) -> Json | None:
+    """Return the JSON object in the text, or None if the text holds anything else."""
     try:
         value = json.loads(text)
     except (ValueError, RecursionError):
@@ -152,83 +143,61 @@ def parse_object(text: str) -> "Json | None":
     return value if isinstance(value, dict) else None
 
 
-def digest(text: str) -> str:
-    """Return a short fingerprint that is safe as a file name."""
-    number = int.from_bytes(text.encode("utf-8", "surrogatepass"), "big")
-    return "%020x" % (number % (2**80 - 65))
+def value_at(value: object, *keys: str) -> object:
+    """Return the value under these keys of nested JSON objects, or None."""
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
 
 
-def printable(text: str) -> str:
-    """Replace the characters that could steer a terminal. An empty text costs no regex."""
-    return text and re.sub("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", "?", text)
+def text_at(value: object, *keys: str) -> str:
+    """Return the string under these keys, or an empty string."""
+    found = value_at(value, *keys)
+    return found if isinstance(found, str) else ""
 
 
-def say(text: str, error: bool = False) -> None:
-    """Print text in whatever encoding the console has."""
-    stream = sys.stderr if error else sys.stdout
-    data = printable(text).encode(stream.encoding, "backslashreplace")
-    print(data.decode(stream.encoding), file=stream)
+def list_at(value: object, *keys: str) -> list[object]:
+    """Return the list under these keys, or an empty list."""
+    found = value_at(value, *keys)
+    return found if isinstance(found, list) else []
 
 
-def squeeze(text: str) -> str:
-    """Reduce each run of whitespace to one space."""
-    return " ".join(text.split())
+def number_at(value: object, *keys: str) -> float | None:
+    """Return the number under these keys, or None if it is missing, negative or absurdly large."""
+    found = value_at(value, *keys)
+    if isinstance(found, (int, float)) and 0 <= found < 1e11:
+        return found
+    return None
 
 
-def brief(text: str, width: int = 80) -> str:
-    """Fit text on one line."""
-    line = squeeze(text.lstrip()[: width * 10])
-    return line if len(line) <= width else line[: width - 3] + "..."
+# ===== Files ======================================================================================
+
+BUSY_ERRORS = (PermissionError, FileExistsError) if os.name == "nt" else (BlockingIOError,)
 
 
-def count(number: int, noun: str) -> str:
-    """Say "1 commit" or "2 commits"."""
-    return "%s %s%s" % (number, noun, "" if number == 1 else "s")
-
-
-def listing(names: list[str], most: int) -> str:
-    """Name the first few, and count the rest."""
-    return joined(", ", *map(brief, names[:most]), names[most:] and "%s more" % (len(names) - most))
-
-
-def duration(seconds: float) -> str:
-    """Say "45s", "12m" or "1h30m"."""
-    minutes, rest = divmod(max(0, round(seconds)), 60)
-    if not minutes:
-        return "%ss" % rest
-    return re.sub(r"^0h|(?<=h)0m", "", "%sh%sm" % (minutes // 60, minutes % 60))
-
-
-def timestamp(seconds: float) -> str:
-    """Write a time in ISO 8601."""
-    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
-
-
-def joined(separator: str, *parts: object) -> str:
-    """Join the parts that apply: those that are not empty, zero or false."""
-    return separator.join(map(str, filter(None, parts)))
-
-
-def resolve(folder: str, path: str = "") -> str:
+def resolve(folder: Path, path: str | Path = "") -> Path:
     """Return the real path of `path` as seen from `folder`."""
-    if os.name == "nt":  # Cursor writes /c:/work, and Git Bash /c/work
-        folder, path = (re.sub(r"^/([A-Za-z]):?/", r"\1:/", part) for part in (folder, path))
-    return os.path.realpath(os.path.join(folder, os.path.expanduser(path)))
+    name = os.path.expanduser(path)
+    if os.name == "nt":  # Cursor writes /c:/work, and Git Bash writes /c/work.
+        name = re.sub(r"^/([A-Za-z]):?/", r"\1:/", name)
+    return Path(os.path.realpath(folder / name))
 
 
-def upward(path: str) -> list[str]:
-    """Return a path and the folders above it."""
-    parent = os.path.dirname(path)
-    return [path, *upward(parent)] if parent != path else [path]
+def relative_name(path: Path, folder: Path) -> str:
+    """Return the path from the folder if it lies inside it, and otherwise the whole path."""
+    return path.relative_to(folder).as_posix() if path.is_relative_to(folder) else str(path)
 
 
-def inside(root: str, path: str) -> str:
-    """Return a real path relative to `root`, or an empty string if it lies outside."""
-    return os.path.relpath(path, root).replace(os.sep, "/") if root in upward(path) else ""
+def find_above(folder: Path, *names: str) -> Path | None:
+    """Return the nearest folder, from this one upward, that holds one of these names."""
+    for candidate in (folder, *folder.parents):
+        if any(os.path.exists(candidate / name) for name in names):
+            return candidate
+    return None
 
 
 def decode(data: bytes, errors: str = "replace") -> str:
-    """Decode UTF-8, or UTF-16 with a BOM, and drop any BOMs and carriage returns."""
+    """Decode UTF-8, or UTF-16 with a BOM. Return the text with no BOM and with Unix line ends."""
     encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8"
     text = data.decode(encoding, errors).lstrip("\ufeff")
     return text.replace("\r\n", "\n") if "\n" in text else text.replace("\r", "\n")
@@ -238,18 +207,19 @@ def wait_if_busy(error: OSError, since: float) -> None:
     """Pause before another try at a file that another process holds. Raise any other error."""
     if not isinstance(error, BUSY_ERRORS):
         raise error
-    if time.time() > since + BUSY_SECONDS:
-        raise OSError("Another process holds on to Ralph's files (%s). Try again." % error)
+    if time.monotonic() > since + BUSY_SECONDS:
+        raise OSError(f"Another process holds on to Ralph's files ({error}). Try again.")
     time.sleep(0.01)
 
 
-def read_bytes(path: str, tail: int = 1 << 24) -> bytes:
-    """Return a file's last bytes, which is all of a small one. A missing file has none."""
-    since = time.time()
+def read_bytes(path: Path, tail: int | None = None) -> bytes:
+    """Return a file's bytes, or only the last `tail` of them. A missing file has none."""
+    since = time.monotonic()
     while os.path.isfile(path):
         try:
-            with open(path, "rb") as file:
-                file.seek(max(0, file.seek(0, os.SEEK_END) - tail))
+            with path.open("rb") as file:
+                if tail is not None:
+                    file.seek(max(0, file.seek(0, os.SEEK_END) - tail))
                 return file.read()
         except FileNotFoundError:
             break
@@ -258,27 +228,28 @@ def read_bytes(path: str, tail: int = 1 << 24) -> bytes:
     return b""
 
 
-def read_text(path: str) -> str:
-    """Read a text file as people save it."""
+def read_text(path: Path) -> str:
+    """Return the text of a file that a person saved. Refuse one in an unknown encoding."""
     try:
-        if "\0" not in (text := decode(read_bytes(path), "strict")):
-            return text
+        text = decode(read_bytes(path), "strict")
     except UnicodeError:
-        pass
-    raise RalphError("%s is not UTF-8 text. Save it as UTF-8." % path)
+        text = None
+    if text is None or "\0" in text:
+        raise RalphError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+    return text
 
 
-def last_lines(path: str, size: int) -> list[bytes]:
-    """Return the lines in the tail of a file that Ralph can do without, newest first."""
+def last_lines(path: Path, size: int) -> list[bytes]:
+    """Return the lines in a file's last `size` bytes, newest first. An unreadable file has none."""
     try:
         return read_bytes(path, size).splitlines()[::-1]
     except OSError:
         return []
 
 
-def move(source: str, target: str) -> None:
-    """Rename in one step. Windows refuses while another process has either file open."""
-    since = time.time()
+def move(source: Path, target: Path) -> None:
+    """Rename a file in one step. Windows refuses while another process has either file open."""
+    since = time.monotonic()
     while True:
         try:
             return os.replace(source, target)
@@ -286,433 +257,33 @@ def move(source: str, target: str) -> None:
             wait_if_busy(error, since)
 
 
-def delete(path: str) -> None:
-    """Remove a file, if it is there."""
+def write_text(path: Path, text: str) -> None:
+    """Replace a file completely or not at all, and keep its permissions."""
+    draft = path.with_name(path.name + ".ralph-tmp")
     try:
-        os.remove(path)
-    except FileNotFoundError:
-        return
-
-
-def write_text(path: str, text: str) -> None:
-    """Replace a file whole or not at all, and keep its permissions."""
-    draft = path + ".ralph-tmp"
-    try:
-        with open(draft, "wb") as file:
-            if os.path.isfile(path):
-                os.chmod(draft, os.stat(path).st_mode & 0o777)
+        with draft.open("wb") as file:
+            if path.is_file():
+                draft.chmod(path.stat().st_mode & 0o777)
             file.write(text.encode("utf-8", "backslashreplace"))
         move(draft, path)
     finally:
-        delete(draft)
+        draft.unlink(missing_ok=True)
 
 
-# ===== Options: what the user typed is prose with options in it, not shell ========================
-
-Request = tuple[str, Json]  # a prompt, and the options that came with it
-
-TEXT_OPTIONS = ("--completion-promise", "--promise", "--completion-regex", "--completion-check")
-NUMBER_OPTIONS = ("--max-iterations", "--stall-limit")
-VALUE_OPTIONS = (*NUMBER_OPTIONS, "--max-duration", *TEXT_OPTIONS, "--prompt-file")
-SWITCHES = ("--unlimited", "--promise-case-insensitive")
-
-FLAG = r"[-\u2013\u2014]{1,3}[A-Za-z][A-Za-z0-9_-]*"  # editors turn -- into a long dash
-TOKEN = r"```[\s\S]*?```|`{1,2}[^`\n]+`{1,2}|(?<!\S)" + FLAG  # code protects what is in it
-TIME = r"([0-9]{1,6}(?:\.[0-9]+)?)([smh])"
-UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600}
-QUOTES = {'"': '"', "'": "'", "\u201c": "\u201d", "\u2018": "\u2019"}
-POSIX_CLASSES = {
-    "alpha": r"[^\W\d_]", "alnum": r"[^\W_]", "digit": "[0-9]", "xdigit": "[0-9A-Fa-f]",
-    "upper": "[A-Z\xc0-\xd6\xd8-\xde]", "lower": "[a-z\xdf-\xf6\xf8-\xff]", "space": r"\s",
-    "blank": r"[ \t]", "punct": r"[!-/:-@\[-`{-~]", "cntrl": r"[\x00-\x1f\x7f]",
-    "graph": r"[^\x00-\x20\x7f]", "print": r"[^\x00-\x1f\x7f]",
-}  # fmt: skip
-
-
-def compile_ere(pattern: str, ignore_case: bool = False) -> re.Pattern[str]:
-    """Compile a pattern of `grep -E`, whose brackets and word edges differ from Python's."""
-
-    def translate(match: re.Match[str]) -> str:
-        negated, members = match.groups()
-        if members is None:
-            return {r"\<": r"\b(?=\w)", r"\>": r"\b(?<=\w)"}.get(match[0], match[0])
-        choices = [POSIX_CLASSES[name] for name in re.findall(r"\[:(\w+):\]", members)]
-        if plain := re.sub(r"\[:\w+:\]", "", members):
-            choices.append("[" + re.escape(plain).replace(r"\-", "-") + "]")
-        return "(?:(?%s%s).)" % ("!" if negated else "=", "|".join(choices))
-
+def append_record(path: Path, record: Json) -> None:
+    """Add a JSON line to a log. A failure is ignored, since it must never end a loop."""
     try:
-        python = re.sub(r"\\.|\[(\^?)(\]?(?:\[:\w+:\]|(?!\[:\w+:\])[^\]])*)\]", translate, pattern)
-        return re.compile(python, re.IGNORECASE if ignore_case else 0)
-    except (re.error, KeyError, OverflowError, RecursionError) as error:
-        raise RalphError(BAD_REGEX % error) from None
-
-
-def parse_number(name: str, value: str) -> int:
-    """Read a count."""
-    if not re.fullmatch("[0-9]{1,9}", value):
-        raise RalphError("%s takes a whole number such as 20, not '%s'." % (name, brief(value, 40)))
-    return int(value)
-
-
-def parse_duration(value: str) -> int:
-    """Read a time such as 90m or 1h30m, as seconds."""
-    if not re.fullmatch("0|(?:%s){1,3}" % TIME, value.lower()):
-        raise RalphError("--max-duration takes a time such as 90m or 8h, not '%s'." % brief(value))
-    seconds = 0.0
-    for number, unit in re.findall(TIME, value.lower()):
-        seconds += float(number) * UNIT_SECONDS[unit]
-    return max(1, round(seconds)) if seconds else 0
-
-
-def field_for(flag: str) -> str:
-    """Return the name that a loop has for an option."""
-    return flag[2:].replace("-", "_")
-
-
-def set_option(options: Json, flag: str, value: str) -> None:
-    """Check an option's value, and keep it under the name that a loop has for it."""
-    name = field_for("--completion-promise" if flag == "--promise" else flag)
-    if name == "completion_promise":
-        value = squeeze(re.sub("</?promise>", "", value))
-    if not 0 < len(value.strip()) <= MAX_VALUE:
-        raise RalphError(NO_VALUE % (flag, MAX_VALUE))
-    parsed: object = value.strip()
-    if flag in NUMBER_OPTIONS:
-        parsed = parse_number(flag, value)
-    elif flag == "--max-duration":
-        parsed = parse_duration(value)
-    elif flag == "--completion-regex":
-        compile_ere(value)  # to refuse a bad one now
-        parsed = value
-    if options.setdefault(name, parsed) != parsed:
-        raise RalphError(TWO_VALUES % flag)
-
-
-def within_edits(word: str, other: str, edits: int) -> bool:
-    """Tell whether this many added, dropped or changed letters turn one word into the other."""
-    if abs(len(word) - len(other)) > edits or not edits or word == other:
-        return word == other
-    if word[:1] == other[:1]:
-        return within_edits(word[1:], other[1:], edits)
-    shorter = ((word[1:], other[1:]), (word[1:], other), (word, other[1:]))
-    return any(within_edits(*pair, edits - 1) for pair in shorter)
-
-
-def recognise(word: str, at_edge: bool, first: bool) -> str:
-    """Return the option that a word names, or nothing if it is prose. Refuse a near miss.
-
-    In the middle of a sentence a switch is prose, and so is --resume after the first word.
-    """
-    known = VALUE_OPTIONS + SWITCHES * at_edge + ("--resume",) * (first and at_edge)
-    flag = re.sub("^-?[\u2013\u2014]+-?", "--", word)
-    if flag in known:
-        return flag
-    flag, meant = flag.lower(), []
-    for option in known:
-        # Two new letters make another word of a short name: --profile is no slip for --promise.
-        related = len(set(flag) - set(option)) < (2 if len(option) < 10 else 3)
-        if related and (within_edits(flag, option, 2) or (flag[4:] and option.startswith(flag))):
-            meant.append(option)
-    if meant:
-        raise RalphError(NEAR_MISS % (word, " or ".join(meant)))
-    return ""
-
-
-def ends_prose(rest: str) -> bool:
-    """Tell whether the end of the line comes next, or the start of an option or a near miss."""
-    return bool(re.match(r"[ \t]*(\n|$|(--|[\u2013\u2014])(max|unli|prom|comp|stal))", rest))
-
-
-def take_value(text: str, start: int, flag: str) -> tuple[str, int]:
-    """Read the value that follows an option, and return it with the place where it ends."""
-    word = re.compile(r"(?:=|\s+)(\S+)").match(text, start)
-    if not word or re.match(r"(--|\u2014)[a-z]", word[1]):
-        return "", start
-    if closer := {**QUOTES, "`": "`"}.get(word[1][0]):
-        quoted = re.compile(r".(.*?)%s(?!\S)" % closer).match(text, word.start(1))
-        if not quoted:
-            raise RalphError("The value of %s has an unclosed quote. Close it on that line." % flag)
-        return quoted[1], quoted.end()
-    rest = text[word.end() : word.end() + 200]
-    if flag in TEXT_OPTIONS and not ends_prose(rest) and rest.lstrip()[:1] not in QUOTES:
-        raise RalphError("It is unclear where the value of %s ends. Put it in quotes." % flag)
-    return word[1], word.end()
-
-
-def end_of_quote(text: str, start: int) -> int:
-    """Return where a quotation that opens at `start` ends, or `start` if there is none."""
-    if closer := QUOTES.get(text[start : start + 1]):
-        apostrophe = "" if closer in '"\u201d' else r"(?!(?<=\w)%s\w)" % closer
-        end = re.compile(r"(?<!\\)%s%s" % (apostrophe, closer)).search(text, start + 1)
-        if end and not text[end.end() : end.end() + 1].strip():
-            return end.end()
-    return start
-
-
-def take_options(text: str, start: int, options: Json) -> int:
-    """Read the run of options at `start`, and return where it ends: `start` if it is prose."""
-    end = start
-    while word := re.compile(r"[ \t]*(%s)" % FLAG).match(text, end):
-        follows = text[word.end() : word.end() + 200]
-        at_edge = not follows[:1].strip() and (end > start or not start or ends_prose(follows))
-        flag = recognise(word[1], at_edge, first=not end)
-        if not flag:
-            break
-        if flag in VALUE_OPTIONS:
-            value, end = take_value(text, word.end(), flag)
-            set_option(options, flag, value)
-        else:
-            options[field_for(flag)], end = True, word.end()
-    return end
-
-
-def check_size(text: str, slack: int = 0) -> None:
-    """Refuse a prompt that is past the limit."""
-    if len(text.encode("utf-8", "replace")) > MAX_PROMPT_BYTES + slack:
-        raise RalphError(TOO_LONG)
-
-
-def parse_text(text: str) -> Request:
-    """Split typed text into the prompt, unchanged, and the options."""
-    check_size(text, slack=5 * MAX_VALUE)
-    text = text.replace("\r\n", "\n").strip()
-    options: Json = {}
-    pieces: list[str] = []
-    kept, place, quoted = 0, 0, None
-    while found := re.compile(r"\S" if quoted is None else TOKEN).search(text, place):
-        start = found.start()
-        if (end := take_options(text, start, options)) > start:
-            pieces.append(text[kept:start].rstrip(" \t"))
-            blank = re.compile(r"[ \t]*\n?").match(text, end)
-            starts_line = pieces[-1][-1:] in "\n"
-            kept = place = blank.end() if blank and starts_line else end
-        elif quoted is None:  # the first prose: if it is in quotes, they protect it
-            place = end_of_quote(text, start)
-            quoted = text[start:place]
-        else:
-            place = found.end()
-    prompt = ("".join(pieces) + text[kept:]).strip()
-    return (prompt[1:-1].strip() if prompt == quoted else prompt), options
-
-
-def parse_words(words: list[str]) -> Request:
-    """Split a shell's words into the prompt and the options."""
-    options: Json = {}
-    prose, rest, flag = [], list(words), "start"
-    while rest:
-        name, equals, value = (word := rest.pop(0)).partition("=")
-        at_edge = not equals and bool(flag or ends_prose("".join(rest[:1])))
-        flag = recognise(name, at_edge, flag == "start") if re.fullmatch(FLAG, name) else ""
-        if flag in VALUE_OPTIONS:
-            has_next = rest and not equals and not re.fullmatch(r"--[a-z]\S*", rest[0])
-            set_option(options, flag, rest.pop(0) if has_next else value)
-        elif flag:
-            options[field_for(flag)] = True
-        else:
-            prose.append(word)
-    return " ".join(prose).replace("\r\n", "\n").strip(), options
-
-
-def read_prompt_file(path: str) -> Request:
-    """Read the prompt and the options in a file."""
-    if not os.path.isfile(path):
-        raise RalphError("%s is not a file. Check the path after --prompt-file." % path)
-    if os.path.getsize(path) > 3 * MAX_PROMPT_BYTES:  # too long in any encoding
-        raise RalphError(TOO_LONG)
-    text = read_text(path)
-    if path.endswith(ARGUMENTS_FILE):
-        os.remove(path)
-    return parse_text(text)
-
-
-# ===== Promises: a tag counts when it is claimed, not when it is mentioned ========================
-
-TAGGED = r"(?s)<{0}>((?:(?!<{0}>).)*?)</{0}>"
-FENCE = r"(?ms)^[ \t]*(`{3,9}|~{3,9})[^`\n]*\n.*?(?:^[ \t]*\1|\Z)|^[ \t]*>[^\n]*"
-SAY = r"\b(?:output|emit|print|say|write|reply|respond|return|send|end|finish|give)(?: with)?"
-DOUBT = (
-    r"n['\u2019]t\b|['\u2019]ll\b|\b(?:not|never|cannot|unable|without|yet|premature|will|would"
-    r"|shall|should|must|going to|needs? to|when|once|until|unless|if|before|later|example)\b"
-    r"|\be\.g|\[ \]|(?:^|,|\b(?:then|and|to|finally))\W*%s(?: the \w+)?\W*$" % SAY
-)
-
-
-def is_mention(before: str, after: str) -> bool:
-    """Judge a tag by its own sentence, given a little of the text on each side."""
-    rest = re.split(r"\n|(?<=[.!])\s|(?<=[\u3002\uff01])", after, maxsplit=1)[0]
-    if re.search(r"[^\W_]|[`\"'\u2019\u201d\xbb\u300d?\uff1f,;>~]|:$", rest):
-        return True  # the sentence goes on, asks, or closes a quotation
-    if re.search(r"(?:^|\n) *\d+[.)] +$", before):
-        return True  # a step in a plan
-    before = re.sub(r"(:|%s)[*_ ]*\n\s*" % SAY, r"\1 ", before.lower())
-    lead = re.split(r"\n|(?<!e\.g)[.!?][*_)]*\s|[\u3002\uff01]", before)[-1]
-    if re.search(r"[^\W_][*_ ]*$", lead) and re.search(r"[.!\u3002\uff01]", rest):
-        return True  # in any language, it is a word in a sentence
-    # "I will now give it:" announces the promise, where any other "will" only plans it.
-    return bool(re.search(DOUBT, re.sub(r"(?:will|ll) now|now i(?: will|.ll)", "", lead)))
-
-
-def claims(message: str, tag: str) -> list[str]:
-    """Return the text of each <tag> that a message asserts."""
-    if "</%s>" % tag not in message:
-        return []
-    message = re.sub(FENCE, "-", message.replace("\r\n", "\n"))
-    found = []
-    for match in list(re.finditer(TAGGED.format(tag), message))[-MAX_TAGS:]:
-        start, end = match.span()
-        if not is_mention(message[max(0, start - 300) : start], message[end : end + 100]):
-            found.append(squeeze(match[1]))
-    return list(filter(None, found))
-
-
-# ===== The loop and its store =====================================================================
-
-
-class State(Record):
-    """The fields of a state file. Lists are replaced, never changed."""
-
-    id = ""
-    host = ""
-    conversation = ""  # empty until one claims a loop started from a terminal
-    status = "running"
-    reason = ""
-    iteration = 1
-
-    # What the user asked for. A limit of 0 is no limit.
-    task = ""
-    instructions: list[str] = []
-    prompt_file = ""
-    folder = "."  # where the loop was started, from the project's root
-    max_iterations = 0
-    max_duration = 0
-    stall_limit = DEFAULT_STALL_LIMIT
-    completion_promise = ""
-    completion_regex = ""
-    promise_case_insensitive = False
-    completion_check = ""
-
-    # Times, in seconds.
-    started_at = 0.0
-    resumed_at = 0.0  # or started: the time limit runs from here
-    iteration_at = 0.0
-    updated_at = 0.0
-    seconds = 0.0  # spent live
-
-    # Whose turn it is.
-    owner = ""  # the copy of this script that drives the loop
-    turn = ""  # the host's name for the prompt that the loop answers
-    followups = 0  # the fewest that the host can report at the next turn's end
-    watched = False  # whether prompt or tool events arrive at all
-    continuable = False  # whether a plain "continue" resumes it
-    old_file = ""  # the older tool's file that it came from, until that has been moved
-
-    # The iteration under way.
-    cwd = ""
-    actions = 0
-    acted_at = 0.0
-    edited: list[str] = []
-    new_commits = 0
-    check = ""  # "passed", or why not; empty if it was not run
-    check_began_at = 0.0
-    message = ""  # for a host that reports it apart from the turn's end
-    message_id = ""
-    heard = 0  # the length and digest of a host's pile of earlier messages
-    heard_digest = ""
-
-    # The iterations so far.
-    idle = 0
-    silent = 0
-    reflog_marks: list[str] = []  # digests of the newest entry at each recent look
-    commits = 0
-    recent_commits: list[str] = []
-    files: list[str] = []
-    history: list[str] = []
-
-
-FIELDS = {name: default for name, default in vars(State).items() if not name.startswith("_")}
-
-
-class Loop(State):
-    """One loop, and where it is kept."""
-
-    root = ""  # of its project
-    path = ""  # of its state file
-
-    @property
-    def live(self) -> bool:
-        """Whether it has yet to end."""
-        return self.status in LIVE
-
-    @property
-    def prompt(self) -> str:
-        """The task, and what the user has added to it."""
-        return "\n\nLater instruction from the user: ".join([self.task, *self.instructions])
-
-    def touch(self) -> None:
-        """Note that it is active now."""
-        self.seconds += max(0.0, time.time() - self.updated_at)
-        self.updated_at = time.time()
-
-    def pick(self, *names: str) -> Json:
-        """Return these fields by name."""
-        return {name: getattr(self, name) for name in names}
-
-    def file(self, suffix: str) -> str:
-        """Return the path of a file that is named after it."""
-        return os.path.join(self.root, STATE_FOLDER, self.id + suffix)
-
-    def save(self) -> None:
-        """Write its state file."""
-        write_text(self.path, json.dumps({"version": FORMAT} | self.pick(*FIELDS)) + "\n")
-
-    def log(self, event: str, **details: object) -> None:
-        """Add a line to the user's log, if there is one. A failure to log never ends a loop."""
-        if name := os.environ.get("RALPH_LOG_FILE"):
-            details.update(self.pick("iteration", "id"), time=timestamp(time.time()))
-            try:
-                os.makedirs(os.path.dirname(path := resolve(self.root, name)), exist_ok=True)
-                with open(path, "a", encoding="ascii") as file:
-                    file.write(json.dumps({"event": event} | details) + "\n")
-            except OSError:
-                return
-
-
-def fits(value: object, default: object) -> bool:
-    """Tell whether a value from a state file is of its field's kind."""
-    if isinstance(value, list):
-        return default == [] and set(map(type, value)) <= {str}
-    if isinstance(value, (int, float)):
-        return type(default) in (type(value), float) and 0 <= value < 1e10
-    return type(value) is type(default)
-
-
-def load_loop(root: str, path: str) -> "Loop | None":
-    """Read a state file, if there is one. A missing field is damage: it may have been a limit."""
-    state = parse_object(decode(read_bytes(path)))
-    if not state and not os.path.exists(path):
-        return None
-    if (version := number_at(state, "version")) > FORMAT:
-        raise RalphError("%s was written by a newer ralph.py. Update this copy." % path)
-    fields = {name: dig(state, name) for name in FIELDS}
-    loop = Loop(root=root, path=path, **fields)
-    whole = all(map(fits, fields.values(), FIELDS.values()))
-    if not (whole and version == FORMAT and loop.id.isalnum() and loop.status in LIVE + ENDED):
-        raise RalphError("%s is damaged. Repair or delete it, or start a new loop." % path)
-    if loop.live and not loop.conversation and time.time() - loop.resumed_at > CLAIM_SECONDS:
-        loop.status, loop.reason = "interrupted", "no conversation took it up within an hour"
-    return loop
-
-
-def by_end(loops: list[Loop]) -> list[Loop]:
-    """Return the loops that have ended, the latest first."""
-    return sorted((loop for loop in loops if not loop.live), key=lambda loop: -loop.updated_at)
-
-
-def try_lock(path: str) -> int:
-    """Take a lock that the system frees when its holder dies, and return its descriptor."""
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("a", encoding="ascii") as file:
+            file.write(json.dumps(record) + "\n")
+    except OSError:
+        return
+
+
+def try_lock(path: Path) -> int:
+    """Take a lock that the system frees if its holder dies. Return its file descriptor."""
     if sys.platform == "win32":
-        delete(path)  # refused for as long as its holder has it open
+        path.unlink(missing_ok=True)  # Windows refuses this while the holder has the file open.
         return os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY)
     descriptor = os.open(path, os.O_CREAT | os.O_WRONLY, 0o666)
     try:
@@ -723,568 +294,1950 @@ def try_lock(path: str) -> int:
     return descriptor
 
 
-class Store:
-    """A project's loops. Reading needs no lock; every change is made inside `with store:`.
+class Lock:
+    """Holds the lock of each of some folders for the length of a `with` block."""
 
-    A conversation's latest loop sits in a slot named by a digest, so a hook reads one file however
-    many loops there are. A loop that loses its slot is kept under its id. The slot named "free" is
-    a terminal's, and holds the loop that waits for a conversation.
-    """
-
-    def __init__(self, root: str, slot: str = "free") -> None:
-        self.root, self.folder = root, os.path.join(root, STATE_FOLDER)
-        self.slot = self.file("slot-%s.json" % slot)  # the caller's
+    def __init__(self, folders: list[Path]) -> None:
+        self.folders = folders
+        self.descriptors: list[int] = []
 
     def __enter__(self) -> None:
-        os.makedirs(self.folder, exist_ok=True)
-        since, self.lock = time.time(), -1
-        while self.lock < 0:
-            try:
-                self.lock = try_lock(self.file("lock"))
-            except OSError as error:
-                wait_if_busy(error, since)
-        if not os.path.exists(self.file(".gitignore")):
-            write_text(self.file(".gitignore"), "*\n")
+        try:
+            for folder in self.folders:
+                self.descriptors.append(self.wait_for(folder / "lock"))
+        except OSError:
+            self.__exit__()
+            raise
 
     def __exit__(self, *error: object) -> None:
-        os.close(self.lock)
+        for descriptor in self.descriptors:
+            os.close(descriptor)
 
-    def file(self, name: str) -> str:
-        """Return the path of a file in the store."""
-        return os.path.join(self.folder, name)
-
-    def occupant(self) -> "Loop | None":
-        """Return the loop in the caller's slot, unless there is none that can be read."""
-        try:
-            return load_loop(self.root, self.slot)
-        except RalphError:
-            return None
-
-    def loops(self) -> tuple[list[Loop], list[str]]:
-        """Return every loop, live first and then newest first, and the faults of unread files."""
-        loops, faults = [], []
-        for name in sorted(os.listdir(self.folder)) if os.path.isdir(self.folder) else []:
+    def wait_for(self, path: Path) -> int:
+        """Take one lock as soon as it is free. Return its file descriptor."""
+        since = time.monotonic()
+        while True:
             try:
-                if name.endswith(".json") and (loop := load_loop(self.root, self.file(name))):
-                    loops.append(loop)
-            except (RalphError, OSError) as error:
-                faults.append(str(error))
-        return sorted(loops, key=lambda loop: (not loop.live, -loop.resumed_at)), faults
-
-    def seat(self, loop: Loop) -> None:
-        """Move a loop into the caller's slot, and keep whatever was there."""
-        if loop.path == self.slot:
-            return
-        if earlier := self.occupant():
-            move(self.slot, earlier.file(".json"))
-        elif os.path.exists(self.slot):
-            move(self.slot, "%s.%s.unread" % (self.slot, loop.id))
-        if loop.path:
-            move(loop.path, self.slot)
-        loop.root, loop.path = self.root, self.slot
-
-    def prune(self) -> None:
-        """Delete all but the loops that ended last, with the files named after them."""
-        for loop in by_end(self.loops()[0])[KEPT_LOOPS:]:
-            for path in (loop.path, loop.file(".md"), loop.file(".old")):
-                delete(path)
+                return try_lock(path)
+            except OSError as error:
+                wait_if_busy(error, since)
 
 
-def nearest(folder: str, *names: str) -> str:
-    """Return the nearest folder upward that holds one of these names, else the starting one."""
-    for above in upward(folder):
-        for name in names:
-            if os.path.exists(os.path.join(above, name)):
-                return above
-    return folder
+# ===== Options ====================================================================================
 
 
-def git_folder(folder: str) -> str:
-    """Return where git keeps the HEAD of a folder's worktree. A `.git` file points there."""
-    worktree = nearest(folder, ".git")
-    pointer = decode(read_bytes(worktree + "/.git")).removeprefix("gitdir:").strip()
-    return resolve(worktree, pointer or ".git")
+class Option:
+    """One option of the loop command. The parser, the help and the near misses all use these."""
+
+    def __init__(self, flag: str, value: str | None, *, help: str, alias: str | None = None):
+        self.flag = flag
+        self.value = value  # its placeholder, which also selects its parser; None for a switch
+        self.help = help
+        self.names = [flag, alias] if alias else [flag]
+        self.field = flag[2:].replace("-", "_")  # its name in a loop's settings
 
 
-def main_worktree(folder: str) -> str:
-    """Return the top of the checkout that a folder belongs to, from any of its worktrees."""
-    above = os.path.dirname(git_folder(folder))
-    return resolve(above, "../..") if above.endswith(os.sep + "worktrees") else above
+OPTIONS = [
+    Option(
+        "--max-iterations", "N", help="At most N turns (default 50, on Gemini 5; 0 is unlimited)"
+    ),
+    Option("--unlimited", None, help="Drop the default cap"),
+    Option(
+        "--completion-promise",
+        "TEXT",
+        alias="--promise",
+        help="Done when the agent outputs <promise>TEXT</promise> (or --promise)",
+    ),
+    Option("--completion-regex", "ERE", help="Done when the text in that tag matches"),
+    Option("--promise-case-insensitive", None, help="Ignore case in both"),
+    Option(
+        "--completion-check",
+        "CMD",
+        help="Done only if the agent's last action was CMD, and it passed",
+    ),
+    Option("--max-duration", "TIME", help="No new iteration after this long, such as 90m or 8h"),
+    Option("--stall-limit", "N", help="End after N idle iterations in a row (default 5; 0 is off)"),
+    Option(
+        "--prompt-file",
+        "FILE",
+        help="Read prompt and options from a file; edit it to steer the loop",
+    ),
+    Option("--resume", None, help="As the first word: continue an unfinished loop"),
+]
+OPTION_NAMED = {name: option for option in OPTIONS for name in option.names}
 
+IF_PROSE = "If it is part of the task, put it in `backticks`."
+UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600}
+DURATION_PART = r"([0-9]{1,6}(?:\.[0-9]+)?)([smh])"  # 1.5h
 
-# ===== Events, actions and commits ================================================================
-
-
-class Event(Record):
-    """What a host reported, in words that are the same for every host."""
-
-    kind = ""  # prompt, begin (of a shell call), action, message, stop or close
-    host = ""
-    conversation = ""
-    folders: list[str] = []  # where the project may be, likeliest first
-    cwd = ""
-    turn = ""
-    text = ""  # the prompt, a command's arguments, or the agent's last message
-
-    # A prompt.
-    command = ""  # loop, status, cancel or help
-    automatic = False  # a wake-up, a re-feed or the host's own continuation
-    may_be_queued = False  # whether its host delivers text in the middle of a turn
-
-    # An action.
-    shell = ""
-    edited = ""
-    seconds = -1.0
-    failure = ""  # why it did not succeed; at a turn's end, the host's error
-
-    # A turn's end.
-    aborted = False
-    usage_limit = False
-    followups = -1  # since the user's last message, if the host counts them
-    background: list[str] = []  # the types of the tasks that still run
-    transcript = ""
-    message_id = ""  # set if the message comes as an event of its own
-    pile: "str | None" = None  # all that the agent has said since the user's last message
-
-
-def find_store(event: Event) -> Store:
-    """Return the store that has a conversation's loop, wherever its agent has gone since."""
-    slot = digest(event.host + event.conversation) if event.conversation else "free"
-    for start in (*event.folders, *map(main_worktree, event.folders)) if event.conversation else ():
-        for root in upward(start):
-            if os.path.exists((store := Store(root, slot)).slot):
-                return store
-    roots = [nearest(folder, STATE_FOLDER, ".git") for folder in event.folders]
-    return Store(max(roots, key=lambda root: os.path.exists(Store(root).slot)), slot)
-
-
-def locate(event: Event) -> Store:
-    """Settle an event's folders, with its project's first, and return that project's store."""
-    folders = dict.fromkeys(map(resolve, filter(None, event.folders)))
-    event.folders = list(filter(os.path.isdir, folders)) or [resolve(".")]
-    store = find_store(event)
-    event.folders.sort(key=lambda folder: not inside(store.root, folder))
-    event.cwd = resolve(event.folders[0], event.cwd)
-    return store
-
-
-LEADING_CD = r"(?:cd +([^;&|\n]+)(?:&&|;|\n)\s*)?"
-SPOILERS = {  # the first that follows the command, and a phrase to go after "the check"
-    "||": "had `|| true` or the like after it, which hides its result",
-    "|": "ran in a pipe, which hides its result",
-    "&&": "was not run exactly and by itself",
-    "&": "was sent to the background",
-    "": "was not run exactly and by itself",
+POSIX_CLASSES = {
+    "alnum": r"[^\W_]",
+    "alpha": r"[^\W\d_]",
+    "blank": r"[ \t]",
+    "cntrl": r"[\x00-\x1f\x7f]",
+    "digit": "[0-9]",
+    "graph": r"[^\x00-\x20\x7f]",
+    "lower": "[a-z\xdf-\xf6\xf8-\xff]",
+    "print": r"[^\x00-\x1f\x7f]",
+    "punct": r"[!-/:-@\[-`{-~]",
+    "space": r"\s",
+    "upper": "[A-Z\xc0-\xd6\xd8-\xde]",
+    "xdigit": "[0-9A-Fa-f]",
 }
+POSIX_CLASS = r"\[:(\w+):\]"  # [:digit:]
+WORD_EDGES = {r"\<": r"\b(?=\w)", r"\>": r"\b(?<=\w)"}
+
+# The parts of a pattern that Python reads differently from `grep -E`, such as \< or [^[:digit:]x].
+ERE_PART = r"""(?x)
+    \\.
+  | \[ (?P<negated> \^? )
+       (?P<members> \]? (?: \[:\w+:\] | (?! \[:\w+:\] ) [^\]] )* )
+    \]
+"""
 
 
-def ran_in_project(loop: Loop, cwd: str, cd: str) -> bool:
-    """Tell whether the check ran where the loop started, or at the top of one of its worktrees."""
-    place, homes = resolve(cwd, cd), [loop.root, resolve(loop.root, loop.folder)]
-    if main_worktree(place) == main_worktree(loop.root):
-        homes.append(nearest(place, ".git"))
-    # Claude reports the folder after the command. So a check with a `cd` of its own can only be
-    # placed somewhere in the project, and a relative `cd` before a check is sure only from the top.
-    if re.search(r"\bcd ", loop.completion_check):
-        return any(inside(home, place) for home in homes)
-    return place in homes and (cwd in homes or resolve(os.sep, cd) == place)
+def translate_ere_part(part: re.Match[str]) -> str:
+    """Return Python's form of one escape or bracket expression."""
+    members = part["members"]
+    if members is None:
+        return WORD_EDGES.get(part[0], part[0])
+    choices = [POSIX_CLASSES[name] for name in re.findall(POSIX_CLASS, members)]
+    literals = re.sub(POSIX_CLASS, "", members)
+    if literals:
+        choices.append("[" + re.escape(literals).replace(r"\-", "-") + "]")
+    lookahead = "?!" if part["negated"] else "?="
+    return f"(?:({lookahead}{'|'.join(choices)}).)"
 
 
-def judge_check(loop: Loop, event: Event) -> str:
-    """Return the state of the check after an action: "passed", or why not."""
-    before, check, after = event.shell.strip().rpartition(loop.completion_check)
-    if not check:
-        return "was followed by another action" if loop.check == "passed" else loop.check
-    cd, after = re.fullmatch(LEADING_CD, before), after.replace(" 2>&1", "")
-    if after or not cd:
-        return next(why for sign, why in SPOILERS.items() if sign in after)
-    if event.failure:
-        return event.failure
-    if not ran_in_project(loop, event.cwd, (cd[1] or "").strip("\"' ").replace("\\ ", " ")):
-        return "ran in another folder than the project's"
-    began = time.time() - event.seconds + JITTER if event.seconds >= 0 else loop.check_began_at
-    return "ran in parallel with another action" if 0 < began < loop.acted_at else "passed"
+def compile_ere(pattern: str, *, ignore_case: bool = False) -> re.Pattern[str]:
+    """Compile a pattern that is written as for `grep -E`."""
+    try:
+        translated = re.sub(ERE_PART, translate_ere_part, pattern)
+        return re.compile(translated, re.IGNORECASE if ignore_case else 0)
+    except (re.error, KeyError, OverflowError, RecursionError) as error:
+        raise RalphError(f"--completion-regex is not a valid pattern ({error}). Fix it.") from None
 
 
-def record_action(loop: Loop, event: Event) -> None:
-    """Count an action, with the file that it edited and what it means for the check."""
-    if loop.completion_check:
-        loop.check = judge_check(loop, event)
-    if event.edited and not event.failure:
-        path = resolve(event.cwd, event.edited)
-        name = inside(loop.root, path) or path
-        loop.edited = list(dict.fromkeys([*loop.edited, name]))[:KEPT_FILES]
-        loop.files = list(dict.fromkeys([*loop.files, name]))[:KEPT_FILES]
-    loop.actions, loop.acted_at = loop.actions + 1, time.time()
-    loop.message_id = ""  # what was said before an action is not the last message
+def parse_count(name: str, text: str) -> int:
+    """Return a whole number. `name` says in the refusal what the number was for."""
+    if not re.fullmatch("[0-9]{1,9}", text):
+        raise RalphError(f"{name} takes a whole number such as 20, not '{shorten(text, 40)}'.")
+    return int(text)
 
 
-COMMIT_ENTRY = (
-    r"\w+ (\w{7})[^\t]* (\d{1,12}) [-+]\d+\t"
-    r"(?:commit[^:]*|cherry-pick|revert|am|merge [^:]*(?=: Merge made)): (.*)"
-)
+def parse_duration(text: str) -> int:
+    """Return the seconds in a time such as 90m or 1h30m."""
+    if not re.fullmatch(f"0|(?:{DURATION_PART}){{1,3}}", text.lower()):
+        raise RalphError(f"--max-duration takes a time such as 90m or 8h, not '{shorten(text)}'.")
+    parts = re.findall(DURATION_PART, text.lower())
+    seconds = sum(float(number) * UNIT_SECONDS[unit] for number, unit in parts)
+    return max(1, round(seconds)) if seconds else 0
 
 
-def read_commits(loop: Loop) -> list[str]:
-    """Return the commits in the worktree's reflog since the last look, and mark the place."""
-    path, marks = git_folder(loop.cwd) + "/logs/HEAD", loop.reflog_marks
-    lines = [*last_lines(path, 1 << 17), b""]
-    loop.reflog_marks = [*marks, digest(path + decode(lines[0]))][-KEPT_LINES:]
-    commits, since = [], 0
-    for line in map(decode, lines):
-        if digest(path + line) in marks:
-            break
-        if entry := re.match(COMMIT_ENTRY, line):
-            commits.append((int(entry[2]), "%s %s" % (entry[1], brief(entry[3]))))
-    else:  # With no mark (another worktree, an expired reflog), the entries' times must do.
-        since = int(loop.iteration_at)
-    return [commit for made_at, commit in reversed(commits) if made_at >= since]
+def parse_value(flag: str, text: str) -> str | int:
+    """Return the value of an option as the settings hold it. Refuse a bad one."""
+    kind = OPTION_NAMED[flag].value
+    if kind == "TEXT":
+        text = squeeze(re.sub("</?promise>", "", text))
+    if not 0 < len(text.strip()) <= MAX_VALUE_LENGTH:
+        raise RalphError(
+            f"{flag} needs a value, of up to {MAX_VALUE_LENGTH} characters. {IF_PROSE}"
+        )
+    if kind == "N":
+        return parse_count(flag, text)
+    if kind == "TIME":
+        return parse_duration(text)
+    if kind == "ERE":
+        compile_ere(text)  # A bad pattern is refused now, while the user is still there.
+        return text
+    return text.strip()
 
 
-def record_commits(loop: Loop) -> None:
-    """Count the commits that the agent has made since the last look."""
-    commits = read_commits(loop)
-    loop.new_commits += len(commits)
-    loop.commits += len(commits)
-    loop.recent_commits = [*loop.recent_commits, *commits][-KEPT_LINES:]
+def check_prompt_size(size: int, *, limit: int = MAX_PROMPT_BYTES) -> None:
+    """Refuse a prompt that has more bytes than the limit."""
+    if size > limit:
+        raise RalphError("The prompt is over 1 MB. Shorten it, and let it name files to read.")
 
 
-def read_transcript(path: str) -> str:
-    """Return the agent's last text since the user's, from the tail of a JSONL transcript."""
-    for size in (1 << 15, 1 << 21):
-        for line in last_lines(path, size):
-            entry = parse_object(decode(line))
-            message = dig(entry, "message") or entry
-            speaker = dig(entry, "type") or dig(message, "role") or dig(entry, "role")
-            if speaker not in ("user", "assistant", "gemini") or dig(entry, "isSidechain"):
-                continue
-            blocks = [text_at(block, "text") for block in list_at(message, "content")]
-            if texts := list(filter(str.strip, [text_at(message, "content"), *blocks])):
-                return "" if speaker == "user" else texts[-1]
-    return ""
+class Request:
+    """What a user asked for with the loop command: some text, and options by their field names."""
+
+    def __init__(self, *, text: str = "", options: Json | None = None) -> None:
+        self.text = text
+        self.options = options or {}
+
+    def add(self, flag: str, text: str = "") -> None:
+        """Add an option, with the text of its value if it takes one."""
+        option = OPTION_NAMED[flag]
+        value = parse_value(flag, text) if option.value else True
+        if self.options.setdefault(option.field, value) != value:
+            raise RalphError(f"{flag} has two values. {IF_PROSE}")
 
 
-def record_turn(loop: Loop, event: Event) -> None:
-    """Take stock at a turn's end: settle its last message, and count its commits or idleness."""
-    silent = False
-    if event.message_id and event.message_id == loop.message_id:
-        event.text = loop.message
-    if event.pile is not None:
-        piled = digest(event.pile[: loop.heard]) == loop.heard_digest
-        fresh = event.pile[loop.heard :] if piled else event.pile
-        event.text, silent = event.text or fresh, not fresh.strip()
-        loop.heard, loop.heard_digest = len(event.pile), digest(event.pile)
-    loop.cwd = event.cwd
-    record_commits(loop)
-    loop.idle = 0 if loop.actions or loop.new_commits else loop.idle + 1
-    loop.silent = loop.silent + 1 if loop.idle and silent else 0
+# ===== Typed text =================================================================================
+# What a user types in a chat is prose with options in it. No shell reads it, and everything
+# except the options reaches the agent unchanged.
+
+QUOTES = {'"': '"', "'": "'", "\u201c": "\u201d", "\u2018": "\u2019"}
+FLAG = r"[-\u2013\u2014]{1,3}[A-Za-z][A-Za-z0-9_-]*"  # Editors turn -- into a long dash.
+
+# The next flag, or the next piece of code, in which flags are prose: `solve --max-iterations 9`.
+CODE_OR_FLAG = rf"""(?x)
+    ``` [\s\S]*? ```
+  | `{{1,2}} [^`\n]+ `{{1,2}}
+  | (?<!\S) {FLAG}
+"""
+
+# The end of a line, or the start of an option even if it is misspelt: " --max-iter".
+END_OF_PROSE = r"""(?x)
+    [ \t]*
+    (?: \n | $ | (?: -- | [\u2013\u2014] ) (?: max | unli | prom | comp | stal ) )
+"""
 
 
-# ===== The decision: pure functions of a loop and the end of its turn =============================
-
-NEWER_PROMPT = "a newer prompt took its place"
-
-
-def is_ghost(loop: Loop, event: Event) -> bool:
-    """Tell whether this turn answers a newer prompt than the loop's."""
-    other_turn = bool(loop.turn and event.turn and loop.turn != event.turn)
-    return other_turn or 0 <= event.followups < loop.followups
-
-
-def is_promised(loop: Loop, message: str) -> bool:
-    """Tell whether a message gives the loop's promise."""
-    texts, ignore_case = claims(message, "promise"), loop.promise_case_insensitive
-    fold = str.casefold if ignore_case else str
-    if fold(loop.completion_promise) in map(fold, texts):
+def within_edits(word: str, other: str, edits: int) -> bool:
+    """Tell whether this many added, dropped or changed letters turn one word into the other."""
+    if word == other:
         return True
-    pattern = loop.completion_regex
-    return bool(pattern) and any(map(compile_ere(pattern, ignore_case).search, texts))
+    if edits == 0 or abs(len(word) - len(other)) > edits:
+        return False
+    if word[:1] == other[:1]:
+        return within_edits(word[1:], other[1:], edits)
+    shorter = [(word[1:], other[1:]), (word[1:], other), (word, other[1:])]
+    return any(within_edits(left, right, edits - 1) for left, right in shorter)
 
 
-def cap_used_up(loop: Loop) -> bool:
-    """Tell whether the loop's iteration is its last."""
-    return 0 < loop.max_iterations <= loop.iteration
+def is_near_miss(word: str, flag: str) -> bool:
+    """Tell whether a word is probably this flag, misspelt or cut short."""
+    # Two new letters make another word out of a short name: --profile is not a slip for --promise.
+    new_letters_allowed = 1 if len(flag) < 10 else 2
+    if len(set(word) - set(flag)) > new_letters_allowed:
+        return False
+    return within_edits(word, flag, 2) or (len(word) > 4 and flag.startswith(word))
 
 
-def limit_reached(loop: Loop) -> "tuple[str, str] | None":
-    """Return the status and reason of the limit that forbids another iteration, if one does."""
-    if cap_used_up(loop):
-        return "max_iterations", "it reached its cap of " + count(loop.max_iterations, "iteration")
-    if 0 < loop.max_duration <= loop.updated_at - loop.resumed_at:
-        return "max_duration", "it reached its time limit of " + duration(loop.max_duration)
+def flags_allowed(*, at_edge: bool, first: bool) -> list[str]:
+    """Return the flags that are options at one place. In mid-sentence, a switch is prose."""
+    flags = [flag for flag, option in OPTION_NAMED.items() if option.value]
+    if at_edge:
+        flags += ["--unlimited", "--promise-case-insensitive"]
+    if at_edge and first:
+        flags.append("--resume")
+    return flags
+
+
+def match_flag(word: str, flags: list[str]) -> str | None:
+    """Return the flag that a word is, or None if the word is prose. Refuse a near miss."""
+    spelling = re.sub("^-?[\u2013\u2014]+-?", "--", word)
+    if spelling in flags:
+        return spelling
+    meant = [flag for flag in flags if is_near_miss(spelling.lower(), flag)]
+    if meant:
+        raise RalphError(f"{word} is not an option. Did you mean {' or '.join(meant)}? {IF_PROSE}")
     return None
 
 
-def decide(loop: Loop, event: Event) -> tuple[str, str]:
-    """Return the loop's status after this turn, and the reason. The first row that applies wins."""
+class TextParser:
+    """Splits typed text into the prompt and the options."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text.replace("\r\n", "\n").strip()
+        self.request = Request()
+
+    def match(self, pattern: str, position: int) -> re.Match[str] | None:
+        """Match a pattern at a position in the text."""
+        return re.compile(pattern).match(self.text, position)
+
+    def parse(self) -> Request:
+        """Return the options, with all the text around them as the prompt."""
+        pieces = []
+        kept = position = 0  # The text before `kept` is in `pieces`, or was an option.
+        quotation = None  # that the prose opens with; known once the first prose is reached
+        while True:
+            pattern = r"\S" if quotation is None else CODE_OR_FLAG
+            found = re.compile(pattern).search(self.text, position)
+            if not found:
+                break
+            start = found.start()
+            end = self.read_options(start)
+            if end > start:
+                pieces.append(self.text[kept:start].rstrip(" \t"))
+                kept = position = self.skip_gap(end, after=pieces[-1])
+            elif quotation is None:
+                position = self.end_of_quotation(start)
+                quotation = self.text[start:position]
+            else:
+                position = found.end()
+        prompt = ("".join(pieces) + self.text[kept:]).strip()
+        self.request.text = prompt[1:-1].strip() if prompt == quotation else prompt
+        return self.request
+
+    def skip_gap(self, position: int, *, after: str) -> int:
+        """Return where the prose goes on. Options that began a line leave no blank behind."""
+        gap = self.match(r"[ \t]*\n?", position)
+        began_line = after == "" or after.endswith("\n")
+        return gap.end() if gap and began_line else position
+
+    def end_of_quotation(self, start: int) -> int:
+        """Return the end of the quotation that opens at `start`, or `start` if there is none."""
+        closer = QUOTES.get(self.text[start])
+        if not closer:
+            return start
+        pattern = rf"(?<!\\){closer}"
+        if closer in "'\u2019":  # Between two letters it is an apostrophe.
+            pattern = rf"(?!(?<=\w){closer}\w){pattern}"
+        end = re.compile(pattern).search(self.text, start + 1)
+        if end and not self.match(r"\S", end.end()):
+            return end.end()
+        return start
+
+    def read_options(self, start: int) -> int:
+        """Read the run of options at `start`. Return its end, or `start` if the text is prose."""
+        end = start
+        while True:
+            word = self.match(rf"[ \t]*({FLAG})", end)
+            if not word:
+                return end
+            stands_alone = not self.match(r"\S", word.end())
+            beside_options = end > start or bool(self.match(END_OF_PROSE, word.end()))
+            at_edge = stands_alone and (start == 0 or beside_options)
+            flag = match_flag(word[1], flags_allowed(at_edge=at_edge, first=end == 0))
+            if not flag:
+                return end
+            value, end = self.read_value(flag, word.end())
+            self.request.add(flag, value)
+
+    def read_value(self, flag: str, start: int) -> tuple[str, int]:
+        """Return the value after a flag, and where it ends. A missing value is empty."""
+        kind = OPTION_NAMED[flag].value
+        word = self.match(r"(?:=|\s+)(\S+)", start)
+        if not kind or not word or re.match(r"(--|\u2014)[a-z]", word[1]):
+            return "", start
+        if word[1][0] in (*QUOTES, "`"):
+            return self.read_quoted_value(flag, word.start(1))
+        prompt_follows = self.match(rf"\s*[{''.join(QUOTES)}]", word.end())
+        ends_clearly = self.match(END_OF_PROSE, word.end()) or prompt_follows
+        if kind in ("TEXT", "ERE", "CMD") and not ends_clearly:
+            raise RalphError(f"It is unclear where the value of {flag} ends. Put it in quotes.")
+        return word[1], word.end()
+
+    def read_quoted_value(self, flag: str, start: int) -> tuple[str, int]:
+        """Return the value whose opening quote is at `start`, and where it ends."""
+        closer = QUOTES.get(self.text[start], "`")
+        quoted = self.match(rf".(.*?){closer}(?!\S)", start)
+        if not quoted:
+            raise RalphError(f"The value of {flag} has an unclosed quote. Close it on that line.")
+        return quoted[1], quoted.end()
+
+
+def parse_text(text: str) -> Request:
+    """Return the prompt and the options in text that was typed in a chat or saved in a file."""
+    room_for_options = 5 * MAX_VALUE_LENGTH
+    size = len(text.encode("utf-8", "replace"))
+    check_prompt_size(size, limit=MAX_PROMPT_BYTES + room_for_options)
+    return TextParser(text).parse()
+
+
+def parse_words(words: list[str]) -> Request:
+    """Return the prompt and the options in words that a shell has already split."""
+    request = Request()
+    prose = []
+    rest = list(words)
+    after_prose = False
+    while rest:
+        first = len(rest) == len(words)
+        word = rest.pop(0)
+        name, equals, value = word.partition("=")
+        following = rest[0] if rest else ""
+        at_edge = not equals and (not after_prose or bool(re.match(END_OF_PROSE, following)))
+        flag = None
+        if re.fullmatch(FLAG, name):
+            flag = match_flag(name, flags_allowed(at_edge=at_edge, first=first))
+        after_prose = flag is None
+        if flag is None:
+            prose.append(word)
+            continue
+        value_follows = rest and not equals and not re.fullmatch(r"--[a-z]\S*", following)
+        if OPTION_NAMED[flag].value and value_follows:
+            value = rest.pop(0)
+        request.add(flag, value)
+    request.text = " ".join(prose).replace("\r\n", "\n").strip()
+    return request
+
+
+def read_prompt_file(path: Path) -> Request:
+    """Return the prompt and the options in a file."""
+    if not path.is_file():
+        raise RalphError(f"{path} is not a file. Check the path after --prompt-file.")
+    check_prompt_size(path.stat().st_size, limit=3 * MAX_PROMPT_BYTES)  # too long in any encoding
+    text = read_text(path)
+    if path.name.endswith(ARGUMENTS_FILE):
+        path.unlink()
+    return parse_text(text)
+
+
+# ===== Promises ===================================================================================
+# A tag such as <promise> counts when the agent claims it, and not when the agent only mentions it.
+
+# Text in which a tag is only being shown: a code fence, or a line that starts with ">".
+QUOTED_BLOCK = r"""(?xms)
+    ^[ \t]* (?P<fence> `{3,9} | ~{3,9} ) [^`\n]* \n .*? (?: ^[ \t]* (?P=fence) | \Z )
+  | ^[ \t]* > [^\n]*
+"""
+SAY = r"\b(?:output|emit|print|say|write|reply|respond|return|send|end|finish|give)(?:[ ]with)?"
+
+# Words that deny or postpone a tag later in their sentence: "I won't say", "Fix it, then output".
+DOUBT = rf"""(?x)
+    n['\u2019]t\b | ['\u2019]ll\b
+  | \b(?: not | never | cannot | unable | without | yet | premature )\b
+  | \b(?: will | would | shall | should | must | going[ ]to | needs?[ ]to )\b
+  | \b(?: when | once | until | unless | if | before | later )\b
+  | \bexample\b | \be\.g | \[[ ]\]
+  | (?: ^ | , | \b(?:then|and|to|finally) ) \W* {SAY} (?: [ ]the[ ]\w+ )? \W* $
+"""
+
+# What shows that a sentence goes on after a tag, asks a question or closes a quotation: ", but".
+SENTENCE_GOES_ON = r"[^\W_]|[`\"'\u2019\u201d\xbb\u300d?\uff1f,;>~]|:$"
+END_OF_SENTENCE = r"\n|(?<!e\.g)[.!?][*_)]*\s|[\u3002\uff01]"
+
+
+def is_mention(before: str, after: str) -> bool:
+    """Tell whether a tag is only mentioned, given a little of the text on each side of it."""
+    rest = re.split(r"\n|(?<=[.!])\s|(?<=[\u3002\uff01])", after, maxsplit=1)[0]
+    if re.search(SENTENCE_GOES_ON, rest):
+        return True
+    if re.search(r"(?:^|\n) *\d+[.)] +$", before):
+        return True  # It is a step in a plan.
+    before = re.sub(rf"(:|{SAY})[*_ ]*\n\s*", r"\1 ", before.lower())
+    lead = re.split(END_OF_SENTENCE, before)[-1]
+    if re.search(r"[^\W_][*_ ]*$", lead) and re.search(r"[.!\u3002\uff01]", rest):
+        return True  # In any language, it is the last word of a sentence.
+    # "I will now give it:" announces the promise, where any other "will" only plans it.
+    lead = re.sub(r"(?:will|ll) now|now i(?: will|.ll)", "", lead)
+    return bool(re.search(DOUBT, lead))
+
+
+def claims(message: str, tag: str) -> list[str]:
+    """Return the text of each <tag> that a message claims."""
+    if f"</{tag}>" not in message:
+        return []
+    message = re.sub(QUOTED_BLOCK, "-", message.replace("\r\n", "\n"))
+    matches = list(re.finditer(rf"(?s)<{tag}>((?:(?!<{tag}>).)*?)</{tag}>", message))
+    texts = []
+    for match in matches[-MAX_TAGS:]:
+        before = message[max(0, match.start() - 300) : match.start()]
+        after = message[match.end() : match.end() + 100]
+        if match[1].strip() and not is_mention(before, after):
+            texts.append(squeeze(match[1]))
+    return texts
+
+
+# ===== Git ========================================================================================
+# Ralph reads git's files directly, since it never starts a process.
+
+# A reflog entry that made a commit: "1a2b... 3c4d... A <a@b> 1798182520 +0100\tcommit: Subject".
+COMMIT_ENTRY = r"""(?x)
+    \w+ [ ] (?P<hash> \w{7} ) [^\t]* [ ] (?P<time> \d{1,12} ) [ ] [-+]\d+ \t
+    (?: commit [^:]* | cherry-pick | revert | am | merge[ ] [^:]* (?= :[ ]Merge[ ]made ) )
+    :[ ] (?P<subject> .* )
+"""
+
+
+def worktree_of(folder: Path) -> Path:
+    """Return the top of the worktree that holds a folder. Outside git, return the folder."""
+    return find_above(folder, ".git") or folder
+
+
+def git_folder(folder: Path) -> Path:
+    """Return where git keeps the HEAD of a folder's worktree: `.git`, or where that file points."""
+    worktree = worktree_of(folder)
+    pointer = decode(read_bytes(worktree / ".git")).removeprefix("gitdir:").strip()
+    return resolve(worktree, pointer or ".git")
+
+
+def main_worktree(folder: Path) -> Path:
+    """Return the top of the checkout that a folder belongs to, from any of its worktrees."""
+    above = git_folder(folder).parent
+    return above.parent.parent if above.name == "worktrees" else above
+
+
+class Reflog:
+    """The commits that a worktree's reflog has gained since Ralph last looked at it."""
+
+    def __init__(self, folder: Path, *, marks: list[str], since: float) -> None:
+        """`marks` are the newest entries at earlier looks. If none is found, `since` serves."""
+        path = f"{git_folder(folder)}/logs/HEAD"
+        lines = [decode(line) for line in last_lines(Path(path), 128 * 1024)]
+        lines.append("")  # marks an empty reflog
+        self.mark = digest(path + lines[0])
+        entries = []
+        for line in lines:
+            if digest(path + line) in marks:
+                since = 0
+                break
+            entries.append(re.match(COMMIT_ENTRY, line))
+        self.commits = [
+            f"{entry['hash']} {shorten(entry['subject'])}"
+            for entry in reversed(entries)
+            if entry and int(entry["time"]) >= int(since)
+        ]
+
+
+# ===== Events and replies =========================================================================
+# These describe what a host reported and what Ralph answers, in words that suit every host.
+# None of them is changed once it has been built.
+
+
+class Caller:
+    """Who runs this script: a host's hook, an agent's shell, or a person in a terminal."""
+
+    def __init__(
+        self,
+        *,
+        home: Path,
+        cwd: Path,
+        host: str | None = None,
+        conversation: str | None = None,
+        turn: str | None = None,
+        is_hook: bool = False,
+    ) -> None:
+        self.home = home  # where the host was started
+        self.cwd = cwd  # where the agent is now
+        self.host = host
+        self.conversation = conversation
+        self.turn = turn  # the host's name for the prompt that the agent is answering
+        self.is_hook = is_hook
+
+
+class Event:
+    """Something that a host reported."""
+
+
+class Command(Event):
+    """The user typed one of Ralph's commands: loop, status, cancel or help."""
+
+    def __init__(self, *, name: str, text: str) -> None:
+        self.name = name
+        self.text = text
+
+
+class Prompt(Event):
+    """The agent is about to be given a prompt that is not one of Ralph's commands."""
+
+    def __init__(self, *, text: str, automatic: bool, may_be_queued: bool = False) -> None:
+        self.text = text
+        self.automatic = automatic  # The host or a hook sent it, and not a person.
+        self.may_be_queued = may_be_queued  # The host delivers typed text in mid-turn.
+
+
+class ActionStart(Event):
+    """A shell command is about to run."""
+
+    def __init__(self, *, command: str) -> None:
+        self.command = command
+
+
+class Action(Event):
+    """A shell, edit or MCP call has ended."""
+
+    def __init__(
+        self,
+        *,
+        command: str | None = None,
+        edited: list[str] | None = None,
+        folder: str = "",
+        failure: str | None = None,
+        seconds: float | None = None,
+    ) -> None:
+        self.command = command
+        self.edited = edited or []
+        self.folder = folder  # where it ran, as seen from the caller's `cwd`
+        self.failure = failure  # why it did not succeed, in words that can follow "the check"
+        self.seconds = seconds
+
+
+class Message(Event):
+    """The agent said something, on a host that does not report that at the turn's end."""
+
+    def __init__(self, *, text: str, message_id: str) -> None:
+        self.text = text
+        self.message_id = message_id
+
+
+class TurnEnd(Event):
+    """The agent is about to stop."""
+
+    def __init__(
+        self,
+        *,
+        message: str = "",
+        message_id: str | None = None,
+        all_messages: str | None = None,
+        aborted: bool = False,
+        error: str | None = None,
+        usage_limit: bool = False,
+        followups: int | None = None,
+        background: list[str] | None = None,
+    ) -> None:
+        self.message = message  # the agent's last
+        self.message_id = message_id  # names the Message event that has it, if there is one
+        self.all_messages = all_messages  # since the user's last prompt, if the host joins them
+        self.aborted = aborted
+        self.error = error
+        self.usage_limit = usage_limit
+        self.followups = followups  # re-feeds since the user's last prompt, if the host counts
+        self.background = background or []  # the types of the tasks that are still running
+
+
+class ConversationEnd(Event):
+    """The conversation was closed."""
+
+
+class Reply:
+    """What Ralph has to say to an event. Each host passes on as much of it as it can."""
+
+    def __init__(self, *, notice: str = "", briefing: str = "", answer: str = "") -> None:
+        self.notice = printable(notice)  # for the user
+        self.briefing = briefing  # for the agent: beside a prompt, or in place of stopping
+        self.answer = printable(answer)  # for the user, in place of a command's model request
+
+
+# ===== The loop ===================================================================================
+# A loop's fields are grouped by how long they last. Only the methods of `Loop` assign them, and
+# those methods use neither files nor the clock.
+
+PASSED = "passed"  # the result of a check that counts
+
+
+def has_type(value: object, annotation: str) -> bool:
+    """Tell whether a JSON value fits a field's annotation, such as "list[str]" or "int | None"."""
+    if annotation.endswith(" | None"):
+        return value is None or has_type(value, annotation.removesuffix(" | None"))
+    if annotation.startswith("list["):
+        item_type = annotation.removeprefix("list[").removesuffix("]")
+        return isinstance(value, list) and all(has_type(item, item_type) for item in value)
+    if isinstance(value, (int, float)) and not isinstance(value, bool):
+        return annotation in (type(value).__name__, "float") and 0 <= value < 1e15
+    return type(value).__name__ == annotation.replace("Path", "str")
+
+
+class Saved:
+    """A part of a state file. The attributes that a subclass annotates are its fields.
+
+    A field that a file lacks keeps its default, so adding one needs no migration. Paths are saved
+    relative to `base` where they can be, so a project that is moved keeps its loops.
+    """
+
+    REQUIRED: tuple[str, ...] = ()  # A file that lacks one of these fields is damaged.
+
+    def as_json(self, base: Path) -> Json:
+        """Return the fields as a state file holds them."""
+        saved: Json = {}
+        for name in type(self).__annotations__:
+            value = getattr(self, name)
+            if isinstance(value, Saved):
+                value = value.as_json(base)
+            elif isinstance(value, Path):
+                value = relative_name(value, base)
+            saved[name] = value
+        return saved
+
+    def load(self, saved: object, base: Path) -> None:
+        """Set the fields from a state file. Raise ValueError if it is damaged."""
+        if not isinstance(saved, dict) or not saved.keys() >= set(self.REQUIRED):
+            raise ValueError(f"a field of {type(self).__name__} is missing")
+        for name, annotation in type(self).__annotations__.items():
+            if name not in saved:
+                continue
+            value = saved[name]
+            part = getattr(self, name)
+            if isinstance(part, Saved):
+                part.load(value, base)
+            elif not has_type(value, annotation):
+                raise ValueError(f"{name} has the wrong type")
+            elif annotation.startswith("Path") and value is not None:
+                setattr(self, name, base / value)
+            else:
+                setattr(self, name, value)
+
+
+class Settings(Saved):
+    """What the user asked for. Most fields are named after an option. A limit of 0 is no limit."""
+
+    REQUIRED = ("task", "max_iterations", "max_duration", "stall_limit", "completion_check")
+
+    task: str = ""
+    instructions: list[str]  # added to the task later
+    prompt_file: str | None = None  # from the loop's root
+    max_iterations: int
+    max_duration: int = 0
+    stall_limit: int = DEFAULT_STALL_LIMIT
+    completion_promise: str | None = None
+    completion_regex: str | None = None
+    promise_case_insensitive: bool = False
+    completion_check: str | None = None
+
+    def __init__(self, *, max_iterations: int) -> None:
+        self.instructions = []
+        self.max_iterations = max_iterations
+
+    @property
+    def prompt(self) -> str:
+        """The task, and what the user has added to it."""
+        return "\n\nLater instruction from the user: ".join([self.task, *self.instructions])
+
+    @property
+    def goal(self) -> str | None:
+        """The promise or the pattern that completes the loop, if there is one."""
+        return self.completion_promise or self.completion_regex
+
+
+class Session(Saved):
+    """The conversation that has the loop. It lasts until the loop is resumed or handed on."""
+
+    host: str | None = None
+    conversation: str | None = None  # None until one takes a loop that a terminal started
+    owner: Path | None = None  # the copy of this script whose hooks drive the loop
+    turn: str | None = None  # the host's name for the prompt that the loop answers
+    cwd: Path
+    followups: int = 0  # the fewest re-feeds that the host can report at the next turn's end
+    watched: bool = False  # Prompt or tool events arrive, so that actions can be counted.
+    continuable: bool = False  # The loop has ended, but a plain "continue" resumes it.
+    idle: int = 0  # iterations in a row with no action and no commit
+    silent: int = 0  # idle iterations in a row with no text either
+    heard_length: int = 0  # of the host's joined messages, at the last turn's end
+    heard_digest: str | None = None
+
+    def __init__(self, *, cwd: Path) -> None:
+        self.cwd = cwd
+
+
+class Iteration(Saved):
+    """What happened in one iteration."""
+
+    started_at: float
+    actions: int = 0
+    acted_at: float | None = None  # when the latest action ended
+    edited: list[str]
+    commits: int = 0
+    check: str | None = None  # PASSED or the reason why not; None if the check was not run
+    check_began_at: float | None = None
+    message: str = ""  # the agent's last
+    message_id: str | None = None  # of the Message event that brought it
+    refusal: str | None = None  # why its promise was not accepted
+
+    def __init__(self, *, started_at: float) -> None:
+        self.started_at = started_at
+        self.edited = []
+
+    def describe(self, *, count_actions: bool) -> str:
+        """Return what happened, on one line."""
+        parts = []
+        if count_actions:
+            parts.append(plural(self.actions, "action"))
+        if self.commits:
+            parts.append(plural(self.commits, "commit"))
+        if self.edited:
+            parts.append(f"edited {format_list(self.edited, 2)}")
+        if self.refusal:
+            parts.append(f"promise refused: {self.refusal}")
+        elif self.check:
+            parts.append(f"check {self.check}")
+        if self.message and not self.refusal:
+            parts.append(f'"{shorten(self.message, 50)}"')
+        return ", ".join(parts)
+
+
+class Totals(Saved):
+    """What all the iterations have done. It lasts as long as the loop."""
+
+    seconds: float = 0.0  # spent live
+    commits: int = 0
+    recent_commits: list[str]
+    reflog_marks: list[str]  # see Reflog
+    files: list[str]  # edited
+    history: list[str]  # a line for each recent iteration
+
+    def __init__(self) -> None:
+        self.recent_commits = []
+        self.reflog_marks = []
+        self.files = []
+        self.history = []
+
+
+def add_names(names: list[str], more: list[str]) -> list[str]:
+    """Return a list of edited files with these added, each name once."""
+    return list(dict.fromkeys([*names, *more]))[:KEPT_FILES]
+
+
+class Loop(Saved):
+    """One loop, from its start to its end."""
+
+    REQUIRED = ("id", "status", "iteration", "resumed_at", "settings")
+
+    id: str
+    status: str = "running"
+    reason: str | None = None  # for the status
+    iteration: int
+    root: Path  # the top of the project or worktree where it was started
+    folder: str  # where it was started, from the root
+    old_file: Path | None  # the older tool's file that it came from, until that is moved away
+    started_at: float
+    resumed_at: float  # or started; the time limit runs from here
+    updated_at: float
+    settings: Settings
+    session: Session
+    current: Iteration
+    previous: Iteration
+    totals: Totals
+
+    def __init__(
+        self,
+        *,
+        id: str,
+        root: Path,
+        folder: str = ".",
+        max_iterations: int = DEFAULT_CAP,
+        iteration: int = 1,
+        old_file: Path | None = None,
+        now: float = 0.0,
+    ) -> None:
+        self.id = id
+        self.iteration = iteration
+        self.root = root
+        self.folder = folder
+        self.old_file = old_file
+        self.started_at = self.resumed_at = self.updated_at = now
+        self.settings = Settings(max_iterations=max_iterations)
+        self.session = Session(cwd=root)
+        self.current = Iteration(started_at=now)
+        self.previous = Iteration(started_at=now)
+        self.totals = Totals()
+        self.unlogged: list[tuple[str, int]] = []  # each log event and its iteration; not saved
+
+    @property
+    def live(self) -> bool:
+        """Whether the loop has yet to end."""
+        return self.status in LIVE
+
+    @property
+    def cap_used_up(self) -> bool:
+        """Whether this iteration is the last one that the cap allows."""
+        return 0 < self.settings.max_iterations <= self.iteration
+
+    # ----- Settings
+
+    def configure(self, request: Request) -> None:
+        """Apply the text and the options that the user gave, and keep the other settings."""
+        settings = self.settings
+        if "unlimited" in request.options:
+            settings.max_iterations = 0
+        settings.load(settings.as_json(self.root) | request.options, self.root)
+        if settings.completion_check and not settings.goal:
+            settings.completion_promise = "DONE"
+        if settings.task and request.text:
+            settings.instructions.append(request.text)
+        elif request.text:
+            settings.task = request.text
+        elif not settings.task and settings.goal:
+            settings.task = f"Work until this promise is true: {settings.goal}"
+        if not settings.task:
+            raise RalphError(
+                "There is no prompt. Say what the agent should do, before any options."
+            )
+        check_prompt_size(len(settings.prompt.encode("utf-8", "replace")))
+
+    def update_task(self, text: str | None) -> None:
+        """Take the prompt file's latest text, if there is any."""
+        self.settings.task = text or self.settings.task
+
+    # ----- Starting and ending
+
+    def launch(self, caller: Caller, reflog: Reflog, now: float) -> None:
+        """Start the clock, and give the loop to the caller."""
+        self.resumed_at = self.updated_at = now
+        self.mark_reflog(reflog)  # The commits so far are not this iteration's.
+        self.bind(caller)
+        self.unlogged.append(("loop_started", self.iteration))
+
+    def bind(self, caller: Caller) -> None:
+        """Give the loop to the caller's conversation and turn."""
+        self.session = Session(cwd=caller.cwd)
+        self.session.host = caller.host
+        self.session.conversation = caller.conversation
+        self.session.turn = caller.turn
+        self.session.owner = SCRIPT if caller.is_hook else None
+
+    def resume(self, reflog: Reflog, now: float) -> None:
+        """Move on to the next iteration, whatever became of this one."""
+        self.cut_short(reflog)
+        self.status = "running"
+        self.reason = None
+        self.iteration += 1
+        self.current.started_at = now
+
+    def end(self, status: str, reason: str, reflog: Reflog, now: float) -> None:
+        """End the loop."""
+        self.cut_short(reflog)
+        self.touch(now)
+        self.status = status
+        self.reason = reason
+        self.session.continuable = status in ("interrupted", "error")
+        self.unlogged.append(("loop_ended", self.iteration))
+
+    def expire(self, now: float) -> None:
+        """End a loop that has waited too long for a conversation."""
+        if self.live and not self.session.conversation and now - self.resumed_at > CLAIM_SECONDS:
+            self.status = "interrupted"
+            self.reason = "no conversation took it up within an hour"
+
+    def let_go(self) -> None:
+        """Note that the conversation has moved on, so that "continue" now means something else."""
+        self.session.continuable = False
+
+    # ----- Iterations
+
+    def next_iteration(self, now: float) -> None:
+        """Count one more iteration."""
+        self.status = "running"
+        self.reason = None
+        self.iteration += 1
+        self.current.started_at = now
+        self.unlogged.append(("iteration_continue", self.iteration))
+
+    def close_iteration(self, refusal: str | None = None) -> None:
+        """Add the current iteration to the history, and wait for whatever comes next."""
+        self.current.refusal = refusal
+        length = format_duration(self.updated_at - self.current.started_at)
+        deeds = self.current.describe(count_actions=self.session.watched)
+        line = f"{self.iteration:5} {length:>5}  {deeds}"
+        self.totals.history = [*self.totals.history, line][-KEPT_LINES:]
+        self.current.message = self.current.message[:2000]
+        self.previous = self.current
+        self.current = Iteration(started_at=self.updated_at)
+        self.status = "waiting"
+
+    def cut_short(self, reflog: Reflog) -> None:
+        """Close an iteration whose turn never reached its end."""
+        if self.status == "running":
+            self.record_commits(reflog)
+            self.current.message = ""
+            self.close_iteration()
+
+    def wait(self, reason: str) -> None:
+        """Wait for the host to wake the agent, which will be a turn of its own."""
+        self.reason = reason
+        self.session.turn = None
+
+    # ----- What the host reports
+
+    def touch(self, now: float) -> None:
+        """Note that the loop is active."""
+        self.totals.seconds += max(0.0, now - self.updated_at)
+        self.updated_at = max(now, self.updated_at)
+
+    def observe(self, caller: Caller, event: Event, now: float) -> None:
+        """Note what any event tells about the conversation."""
+        self.session.owner = SCRIPT
+        self.old_file = None
+        if isinstance(event, (Prompt, Action)):
+            self.session.watched = True
+        if not isinstance(event, (Prompt, ConversationEnd)):
+            self.touch(now)
+            if self.status == "running":
+                self.session.turn = self.session.turn or caller.turn
+
+    def follow_turn(self, turn: str | None) -> None:
+        """Go on in the turn of a prompt that does not interrupt the loop."""
+        self.session.turn = turn or self.session.turn
+        self.current.message_id = None
+
+    def forget_turn(self) -> None:
+        """Go on in whatever turn comes next."""
+        self.session.turn = None
+        self.session.followups = 0
+
+    def record_check_start(self, now: float) -> None:
+        """Note when the check began, on a host that reports no durations."""
+        self.current.check_began_at = now
+
+    def record_action(self, edited: list[str], check: str | None, now: float) -> None:
+        """Count an action, with the files that it edited and the check's result after it."""
+        self.current.actions += 1
+        self.current.acted_at = now
+        self.current.check = check
+        self.current.edited = add_names(self.current.edited, edited)
+        self.totals.files = add_names(self.totals.files, edited)
+        self.current.message_id = None  # What was said before an action is not the last message.
+
+    def record_message(self, event: Message) -> None:
+        """Keep a message until the turn's end."""
+        self.current.message = event.text
+        self.current.message_id = event.message_id
+
+    def mark_reflog(self, reflog: Reflog) -> None:
+        """Remember how far the reflog has been read."""
+        self.totals.reflog_marks = [*self.totals.reflog_marks, reflog.mark][-KEPT_LINES:]
+
+    def record_commits(self, reflog: Reflog) -> None:
+        """Count the commits that the agent has made since the last look."""
+        if reflog.mark in self.totals.reflog_marks[-1:]:
+            return
+        self.mark_reflog(reflog)
+        self.current.commits += len(reflog.commits)
+        self.totals.commits += len(reflog.commits)
+        self.totals.recent_commits = [*self.totals.recent_commits, *reflog.commits][-KEPT_LINES:]
+
+    def record_turn_end(self, caller: Caller, event: TurnEnd, reflog: Reflog) -> None:
+        """Note the turn's last message and its commits, and whether the agent was idle."""
+        session = self.session
+        silent = event.all_messages is not None and not self.new_text(event).strip()
+        self.current.message = self.last_message(event)
+        if event.all_messages is not None:
+            session.heard_length = len(event.all_messages)
+            session.heard_digest = digest(event.all_messages)
+        session.cwd = caller.cwd
+        self.record_commits(reflog)
+        idle = not (self.current.actions or self.current.commits)
+        session.idle = session.idle + 1 if idle else 0
+        session.silent = session.silent + 1 if idle and silent else 0
+
+    def expect_followup(self, event: TurnEnd) -> None:
+        """Note that the host's count of re-feeds is about to go up."""
+        self.session.followups = 0 if event.followups is None else event.followups + 1
+
+    def new_text(self, event: TurnEnd) -> str:
+        """Return the part of the host's joined messages that no earlier turn's end has seen."""
+        text = event.all_messages or ""
+        heard = text[: self.session.heard_length]
+        return text[len(heard) :] if digest(heard) == self.session.heard_digest else text
+
+    def last_message(self, event: TurnEnd) -> str:
+        """Return the agent's last message in a turn, from wherever the host reported it."""
+        if event.message_id and event.message_id == self.current.message_id:
+            return self.current.message
+        return event.message or self.new_text(event)
+
+
+# ===== The check ==================================================================================
+# Ralph never runs the check. It tells the agent to, and judges what the host reports.
+
+LEADING_CD = r"(?:cd +([^;&|\n]+)(?:&&|;|\n)\s*)?"  # "cd my/project && ", or nothing
+
+
+def why_not_alone(after: str) -> str:
+    """Say why a check does not count that had more around it. `after` is what followed it."""
+    if "||" in after:
+        return "had `|| true` or the like after it, which hides its result"
+    if "|" in after:
+        return "ran in a pipe, which hides its result"
+    if "&" in after and "&&" not in after:
+        return "was sent to the background"
+    return "was not run exactly and by itself"
+
+
+def ran_in_project(loop: Loop, cwd: Path, cd: str) -> bool:
+    """Tell whether the check ran where the loop started, or at the top of one of its worktrees."""
+    place = resolve(cwd, cd)
+    homes = [loop.root, resolve(loop.root, loop.folder)]
+    if main_worktree(place) == main_worktree(loop.root):
+        homes.append(worktree_of(place))
+    # Claude reports the folder after the command. So a check with a `cd` of its own can only be
+    # placed somewhere in the project, and a relative `cd` before a check is sure only from the top.
+    if re.search(r"\bcd ", loop.settings.completion_check or ""):
+        return any(place.is_relative_to(home) for home in homes)
+    return place in homes and (cwd in homes or resolve(Path(os.sep), cd) == place)
+
+
+def judge_check(loop: Loop, caller: Caller, action: Action, now: float) -> str | None:
+    """Return the check's result after an action: PASSED, the reason why not, or None."""
+    check = loop.settings.completion_check
+    current = loop.current
+    if not check or not action.command or check not in action.command:
+        return "was followed by another action" if current.check == PASSED else current.check
+    before, _, after = action.command.strip().rpartition(check)
+    after = after.replace(" 2>&1", "")
+    cd = re.fullmatch(LEADING_CD, before)
+    if after or not cd:
+        return why_not_alone(after)
+    if action.failure:
+        return action.failure
+    target = (cd[1] or "").strip("\"' ").replace("\\ ", " ")
+    if not ran_in_project(loop, resolve(caller.cwd, action.folder), target):
+        return "ran in another folder than the project's"
+    began_at = current.check_began_at
+    if action.seconds is not None:
+        began_at = now - action.seconds + JITTER_SECONDS
+    if began_at and current.acted_at and began_at < current.acted_at:
+        return "ran in parallel with another action"
+    return PASSED
+
+
+# ===== Facts ======================================================================================
+
+
+class Facts:
+    """What the files and the user's pattern say about an event.
+
+    Finding these can be slow, so it is done before the lock is taken. They also keep all reading
+    out of the decision.
+    """
+
+    def __init__(
+        self,
+        *,
+        now: float,
+        reflog: Reflog,
+        task: str | None = None,
+        problem: str | None = None,
+        edited: list[str] | None = None,
+        check: str | None = None,
+        promised: bool = False,
+    ) -> None:
+        self.now = now
+        self.reflog = reflog
+        self.task = task  # as the prompt file now has it
+        self.problem = problem  # why the prompt file could not be read
+        self.edited = edited or []  # by an action
+        self.check = check  # the check's result after an action
+        self.promised = promised  # The turn's last message gives the loop's promise.
+
+
+def gives_promise(settings: Settings, message: str) -> bool:
+    """Tell whether a message gives the loop's promise."""
+    ignore_case = settings.promise_case_insensitive
+    promise = settings.completion_promise or ""
+    for text in claims(message, "promise"):
+        if text == promise or (ignore_case and text.casefold() == promise.casefold()):
+            return True
+        pattern = settings.completion_regex
+        if pattern and compile_ere(pattern, ignore_case=ignore_case).search(text):
+            return True
+    return False
+
+
+def reread_prompt_file(loop: Loop) -> tuple[str | None, str | None]:
+    """Return the prompt file's text as it now stands, or else what is wrong with it."""
+    name = loop.settings.prompt_file
+    path = resolve(loop.root, name or "")
+    if not name or not path.is_relative_to(loop.root) or not path.exists():
+        return None, None
+    try:
+        return read_prompt_file(path).text, None
+    except (RalphError, OSError) as error:
+        return None, f"{name} was not read again: {error}"
+
+
+def read_reflog(loop: Loop, folder: Path) -> Reflog:
+    """Return the commits in a folder's worktree that the loop has not counted yet."""
+    return Reflog(folder, marks=loop.totals.reflog_marks, since=loop.current.started_at)
+
+
+def gather_facts(loop: Loop, caller: Caller, event: Event, now: float) -> Facts:
+    """Read all that is needed to apply an event to a loop."""
+    reflog = read_reflog(loop, caller.cwd)
+    task, problem = reread_prompt_file(loop)
+    edited = []
+    check = None
+    if isinstance(event, Action):
+        check = judge_check(loop, caller, event, now)
+        if not event.failure:
+            paths = [resolve(resolve(caller.cwd, event.folder), name) for name in event.edited]
+            edited = [relative_name(path, loop.root) for path in paths]
+    promised = isinstance(event, TurnEnd) and gives_promise(loop.settings, loop.last_message(event))
+    return Facts(
+        now=now,
+        reflog=reflog,
+        task=task,
+        problem=problem,
+        edited=edited,
+        check=check,
+        promised=promised,
+    )
+
+
+# ===== The decision ===============================================================================
+# Nothing in this section uses a file or the clock. In each table, the first row that applies wins.
+
+Verdict = tuple[str, str]  # a status, and the reason for it
+NEWER_PROMPT = ("interrupted", "a newer prompt took its place")
+
+
+def limit_reached(loop: Loop) -> Verdict | None:
+    """Return the limit that forbids another iteration, if there is one."""
+    settings = loop.settings
+    if loop.cap_used_up:
+        cap = plural(settings.max_iterations, "iteration")
+        return "max_iterations", f"it reached its cap of {cap}"
+    if 0 < settings.max_duration <= loop.updated_at - loop.resumed_at:
+        limit = format_duration(settings.max_duration)
+        return "max_duration", f"it reached its time limit of {limit}"
+    return None
+
+
+def answers_newer_prompt(loop: Loop, caller: Caller, event: TurnEnd) -> bool:
+    """Tell whether a turn answers a prompt that came after the loop's, and that no hook saw."""
+    if loop.session.turn and caller.turn and loop.session.turn != caller.turn:
+        return True
+    return event.followups is not None and event.followups < loop.session.followups
+
+
+def why_refused(loop: Loop, facts: Facts) -> str | None:
+    """Say why the promise in the turn's last message is not accepted, if it has one."""
+    message = loop.current.message
+    if "</promise>" not in message or not loop.settings.goal:
+        return None
+    if not facts.promised:
+        texts = claims(message, "promise")
+        if texts:
+            return f"'{shorten(texts[-1], 60)}' is not the loop's promise"
+        return "the tag was quoted or part of a sentence"
+    if loop.settings.completion_check and loop.current.check != PASSED:
+        return f"the check {loop.current.check or 'was not run in that iteration'}"
+    return None
+
+
+def decide_turn_end(loop: Loop, caller: Caller, event: TurnEnd, facts: Facts) -> Verdict:
+    """Return the loop's status after a turn."""
+    session = loop.session
+    needs = claims(loop.current.message, "blocked")
+    awaited = claims(loop.current.message, "waiting")
+    limit = limit_reached(loop)
     if event.aborted:
         return "interrupted", "the user stopped the turn"
-    if is_ghost(loop, event):
-        return "interrupted", NEWER_PROMPT
-    if is_promised(loop, event.text) and (loop.check == "passed" or not loop.completion_check):
-        return "completed", "the check passed" if loop.check else "the promise was given"
+    if answers_newer_prompt(loop, caller, event):
+        return NEWER_PROMPT
+    if facts.promised and not why_refused(loop, facts):
+        return "completed", "the check passed" if loop.current.check else "the promise was given"
     if event.usage_limit:
         return "waiting", "the host hit a usage limit"
-    if event.failure:
-        return "error", "the host reported an error (%s)" % brief(event.failure, 200)
-    if loop.silent >= 2:
+    if event.error:
+        return "error", f"the host reported an error ({shorten(event.error, 200)})"
+    if session.silent >= 2:
         return "error", "two turns in a row brought no text and no action, as after an API error"
-    if limit := limit_reached(loop):
+    if limit:
         return limit
-    if needs := claims(event.text, "blocked"):
-        return "blocked", "the agent needs you: " + brief(needs[-1], 500)
+    if needs:
+        return "blocked", f"the agent needs you: {shorten(needs[-1], 500)}"
     if "subagent" in event.background:
         return "waiting", "a background subagent is at work"
-    if event.background and (awaited := claims(event.text, "waiting")):
-        return "waiting", "a background task is at work: " + brief(awaited[-1], 200)
-    if loop.watched and 0 < loop.stall_limit <= loop.idle:
-        return "stalled", count(loop.idle, "iteration") + " in a row made no action and no commit"
+    if event.background and awaited:
+        return "waiting", f"a background task is at work: {shorten(awaited[-1], 200)}"
+    if session.watched and 0 < loop.settings.stall_limit <= session.idle:
+        idle = plural(session.idle, "iteration")
+        return "stalled", f"{idle} in a row made no action and no commit"
     return "running", ""
 
 
-def objection(loop: Loop, message: str) -> str:
-    """Say why the promise in a message is not accepted, if there is one and it is not."""
-    if "</promise>" not in message or not (loop.completion_promise or loop.completion_regex):
-        return ""
-    if not is_promised(loop, message):
-        texts = claims(message, "promise")
-        return "'%s' is not the loop's promise" % brief(texts[-1], 60) if texts else MENTION
-    if loop.completion_check and loop.check != "passed":
-        return "the check " + (loop.check or "was not run in that iteration")
-    return ""
+def decide_prompt(loop: Loop, caller: Caller, event: Prompt) -> str:
+    """Return what a prompt does to a loop that is live, or was until the last turn."""
+    same_turn = caller.turn is not None and caller.turn == loop.session.turn
+    queued = loop.live and event.may_be_queued and same_turn
+    if event.automatic or queued:
+        return "wake" if loop.status == "waiting" else "follow"
+    if event.text.lower().rstrip(".!") == "continue" and not loop.cap_used_up:
+        return "resume"
+    if loop.live:
+        return "interrupt"
+    return "let go"
 
 
-# ===== Hosts: each is its command files, a reader for its quirks, and one entry in HOSTS ==========
+def apply_prompt(loop: Loop, caller: Caller, event: Prompt, facts: Facts) -> str | None:
+    """Apply a prompt to a loop, and return the change."""
+    effect = decide_prompt(loop, caller, event)
+    if effect == "follow":
+        loop.follow_turn(caller.turn)
+        return None
+    if effect == "let go":
+        loop.let_go()
+        return None
+    if effect == "interrupt":
+        loop.end(*NEWER_PROMPT, facts.reflog, facts.now)
+        return "ended"
+    if effect == "resume":
+        loop.resume(facts.reflog, facts.now)
+        loop.launch(caller, facts.reflog, facts.now)
+        loop.observe(caller, event, facts.now)
+        loop.update_task(facts.task)
+        return "resumed"
+    loop.follow_turn(caller.turn)
+    loop.touch(facts.now)
+    limit = limit_reached(loop)
+    if limit:
+        loop.end(*limit, facts.reflog, facts.now)
+        return "ended"
+    loop.update_task(facts.task)
+    loop.next_iteration(facts.now)
+    return "woken"
+
+
+def apply_turn_end(loop: Loop, caller: Caller, event: TurnEnd, facts: Facts) -> str:
+    """Apply a turn's end to a loop, and return the change."""
+    if loop.status == "waiting" and not limit_reached(loop):
+        loop.next_iteration(facts.now)  # No prompt hook has reported the wake-up.
+    loop.record_turn_end(caller, event, facts.reflog)
+    status, reason = decide_turn_end(loop, caller, event, facts)
+    loop.close_iteration(why_refused(loop, facts))
+    if status == "waiting":
+        loop.wait(reason)
+        return "waiting"
+    if status != "running":
+        loop.end(status, reason, facts.reflog, facts.now)
+        return "ended"
+    loop.expect_followup(event)
+    loop.update_task(facts.task)
+    loop.next_iteration(facts.now)
+    return "continued"
+
+
+def advance(loop: Loop, caller: Caller, event: Event, facts: Facts) -> str | None:
+    """Apply an event to a loop. Return the change that someone must be told of, if there is one."""
+    unclaimed = loop.live and not loop.session.owner
+    if unclaimed:
+        if loop.old_file:
+            loop.launch(caller, facts.reflog, facts.now)
+        else:
+            loop.bind(caller)
+        loop.update_task(facts.task)
+    loop.observe(caller, event, facts.now)
+    if isinstance(event, Prompt):
+        return "claimed" if unclaimed else apply_prompt(loop, caller, event, facts)
+    if isinstance(event, TurnEnd):
+        return apply_turn_end(loop, caller, event, facts)
+    if isinstance(event, ConversationEnd):
+        loop.end("interrupted", "its conversation ended", facts.reflog, facts.now)
+        return "ended"
+    if isinstance(event, Action):
+        loop.record_action(facts.edited, facts.check, facts.now)
+    elif isinstance(event, Message):
+        loop.record_message(event)
+    elif isinstance(event, ActionStart) and (loop.settings.completion_check or "") in event.command:
+        loop.record_check_start(facts.now)
+    return None
+
+
+# ===== The store ==================================================================================
+
+# Format 1 had one flat object. These are its keys, under the part of a loop that now has them.
+FORMAT_1_KEYS = {
+    "loop": "id status reason iteration folder old_file started_at resumed_at updated_at",
+    "settings": (
+        "task instructions prompt_file max_iterations max_duration stall_limit completion_promise "
+        "completion_regex promise_case_insensitive completion_check"
+    ),
+    "session": (
+        "host conversation owner turn cwd followups watched continuable idle silent heard "
+        "heard_digest"
+    ),
+    "current": (
+        "iteration_at actions acted_at edited new_commits check check_began_at message message_id"
+    ),
+    "totals": "seconds commits recent_commits reflog_marks files history",
+}
+FORMAT_1_RENAMED = {"heard": "heard_length", "iteration_at": "started_at", "new_commits": "commits"}
+
+
+def migrate_format_1(old: Json) -> Json:
+    """Return a state file of format 1 in today's format. Raise KeyError if it lacks a key."""
+    parts = {}
+    for part, keys in FORMAT_1_KEYS.items():
+        # Format 1 wrote "" for a text that is not set. Leaving it out gives the field's default.
+        set_keys = [key for key in keys.split() if old[key] != ""]
+        parts[part] = {FORMAT_1_RENAMED.get(key, key): old[key] for key in set_keys}
+    parts["settings"].setdefault("completion_check", None)
+    return parts.pop("loop") | parts
+
+
+def read_loop(path: Path, base: Path) -> Loop | None:
+    """Return the loop in a state file, or None if the file is missing. Refuse a damaged one."""
+    saved = parse_object(decode(read_bytes(path)))
+    if saved is None and not os.path.exists(path):
+        return None
+    version = number_at(saved, "version") or 0
+    if version > STATE_FORMAT:
+        raise RalphError(f"{path} was written by a newer ralph.py. Update this copy.")
+    loop = Loop(id="", root=base)
+    try:
+        loop.load(migrate_format_1(saved) if saved and version == 1 else saved, base)
+        whole = version > 0 and loop.id.isalnum() and loop.status in LIVE + ENDED
+    except (KeyError, ValueError):
+        whole = False
+    if not whole:
+        raise RalphError(f"{path} is damaged. Repair or delete it, or start a new loop.")
+    loop.expire(time.time())
+    return loop
+
+
+def latest_ended(loops: list[Loop]) -> list[Loop]:
+    """Return the loops that have ended, the latest first."""
+    ended = [loop for loop in loops if not loop.live]
+    return sorted(ended, key=lambda loop: loop.updated_at, reverse=True)
+
+
+class Store:
+    """A project's loops, as one caller sees them. Reading needs no lock, but every change does.
+
+    A conversation's latest loop is in a slot named by a digest, so a hook reads one file however
+    many loops there are. A loop that loses its slot is kept under its id. The slot named "free"
+    holds the loop that waits for a conversation.
+    """
+
+    def __init__(self, caller: Caller, root: Path) -> None:
+        self.caller = caller
+        self.root = root
+        self.folder = root / LOCAL_FOLDER
+        inside = caller.home.is_relative_to(root)
+        self.start_folder = relative_name(caller.home, root) if inside else "."
+        self.free_slot = self.folder / "slot-free.json"
+        self.slot = self.free_slot
+        if caller.conversation:
+            self.slot = self.folder / f"slot-{digest(f'{caller.host}{caller.conversation}')}.json"
+        self.paths: dict[str, Path] = {}  # where each loop was read from, by its id
+
+    def lock(self) -> Lock:
+        """Return the lock to hold while a loop is read, changed and saved."""
+        self.folder.mkdir(exist_ok=True)
+        if not (self.folder / ".gitignore").exists():
+            (self.folder / ".gitignore").write_bytes(b"*\n")
+        return Lock([self.folder])
+
+    def read(self, path: Path) -> Loop | None:
+        """Return the loop in a file, and remember where it came from."""
+        loop = read_loop(path, self.root)
+        if loop:
+            self.paths[loop.id] = path
+        return loop
+
+    def own_loop(self) -> Loop | None:
+        """Return the caller's latest loop. Refuse one that cannot be read."""
+        return self.read(self.slot)
+
+    def all_loops(self) -> tuple[list[Loop], list[str]]:
+        """Return every loop, live first and then newest first, and what could not be read."""
+        loops = []
+        faults = []
+        for path in sorted(self.folder.glob("*.json")):
+            try:
+                loop = self.read(path)
+            except (RalphError, OSError) as error:
+                faults.append(str(error))
+                continue
+            if loop:
+                loops.append(loop)
+        return sorted(loops, key=lambda loop: (not loop.live, -loop.resumed_at)), faults
+
+    def assign(self, loop: Loop) -> None:
+        """Make a loop the caller's latest, and keep whatever was that before."""
+        if self.paths.get(loop.id) == self.slot:
+            return
+        earlier = unless_damaged(self.slot, self)
+        if earlier:
+            move(self.slot, self.folder / f"{earlier.id}.json")
+        elif self.slot.exists():
+            move(self.slot, self.slot.with_suffix(f".{loop.id}.unread"))
+        if loop.id in self.paths:
+            move(self.paths[loop.id], self.slot)
+        self.paths[loop.id] = self.slot
+
+    def save(self, loop: Loop) -> None:
+        """Write a loop's state file."""
+        saved = {"version": STATE_FORMAT} | loop.as_json(self.root)
+        write_text(self.paths[loop.id], json.dumps(saved) + "\n")
+
+    def prune(self) -> None:
+        """Delete all but the loops that ended last, with the files named after them."""
+        for loop in latest_ended(self.all_loops()[0])[KEPT_LOOPS:]:
+            self.paths[loop.id].unlink(missing_ok=True)
+            for path in self.folder.glob(f"{loop.id}.*"):
+                path.unlink()
+
+
+def unless_damaged(path: Path, store: Store) -> Loop | None:
+    """Return the loop in a slot, or None if there is none that can be read."""
+    try:
+        return store.read(path)
+    except RalphError:
+        return None
+
+
+def find_store(callers: list[Caller]) -> Store:
+    """Return the store that has a conversation's loop, wherever its agent has gone since.
+
+    There is one caller for each folder in which the host may have been started, likeliest first.
+    """
+    if callers[0].conversation:
+        for caller in callers:
+            for root in (caller.home, *caller.home.parents, main_worktree(caller.home)):
+                if Store(caller, root).slot.exists():
+                    return Store(caller, root)
+    stores = [
+        Store(caller, find_above(caller.home, LOCAL_FOLDER, ".git") or caller.home)
+        for caller in callers
+    ]
+    return max(stores, key=lambda store: store.free_slot.exists())
+
+
+# ===== Hosts ======================================================================================
+# Each host is one class, and all of its quirks are in that class. plugin/README.md has the facts.
 
 SIGNATURE = "# Written by ralph.py. Delete this line to keep your edits."
-DESCRIPTIONS = {
+PYTHONS = ("python3", "python", "py -3")  # On Windows, `python3` is often a stub that fails.
+
+COMMAND_DESCRIPTIONS = {
     "loop": "Start a Ralph loop, which repeats a task until it is done",
     "status": "Show the running Ralph loops and how the latest one ended",
     "cancel": "Cancel this conversation's Ralph loop",
     "help": "Show the options of a Ralph loop",
 }
-LOOP_TEXT = """\
-The user is starting a Ralph loop: each time you stop, you are given the same task again. Work on \
-the task now. Options such as --max-iterations are for the loop, not for you. If the loop has a \
-promise, then once the task is completely done, and never before, end your last message with \
-<promise>THE PROMISE</promise> on a line of its own."""
-UNANSWERED_TEXT = """\
-Ralph's prompt hook answers this command before it reaches you, so the hooks may not be loaded. \
-Tell the user so, and that `python ralph.py %s` does the same from a terminal."""
-FRONT_MATTER = "---\n{signature}\nname: {name}\ndescription: {description}\n"
+LOOP_COMMAND_TEXT = (
+    "The user is starting a Ralph loop: each time you stop, you are given the same task again. "
+    "Work on the task now. Options such as --max-iterations are for the loop, not for you. If the "
+    "loop has a promise, then once the task is completely done, and never before, end your last "
+    "message with <promise>THE PROMISE</promise> on a line of its own."
+)
 
 
-class Host(Record):
-    """All that differs between hosts."""
+def command_text(command: str) -> str:
+    """Return what the agent is told when the user types one of Ralph's commands."""
+    if command == "loop":
+        return LOOP_COMMAND_TEXT
+    return (
+        "Ralph's prompt hook answers this command before it reaches you, so the hooks may not be "
+        f"loaded. Tell the user so, and that `python ralph.py {command}` does the same from a "
+        "terminal."
+    )
 
-    name = ""
-    default_cap = 50
-    old_state = ""  # the state file of the tool that Ralph replaces there
-    shell_variable = ""  # set in its agent's shell
-    conversation_variable = ""
 
-    # Payloads in, and replies out: for each field of a Reply, the JSON that carries it at "@".
-    marker = ""  # a key that sets its payloads apart, where an event's name does not
-    events: dict[str, str] = {}  # the kind of each
-    shell_tools = edit_tools = "none"  # names, joined by |
-    mcp_tools = "none"  # a pattern
-    prompt_replies: Json = {}
-    other_replies: Json = {}
+def last_agent_text(transcript: str) -> str:
+    """Return the agent's last text since the user's, from the end of a JSONL transcript."""
+    for size in (32 * 1024, 2 * 1024 * 1024):
+        for line in last_lines(Path(transcript), size):
+            entry = parse_object(decode(line))
+            message = value_at(entry, "message") or entry
+            speaker = text_at(entry, "type") or text_at(message, "role") or text_at(entry, "role")
+            if speaker not in ("user", "assistant", "gemini") or value_at(entry, "isSidechain"):
+                continue
+            blocks = [text_at(block, "text") for block in list_at(message, "content")]
+            texts = [text for text in (text_at(message, "content"), *blocks) if text.strip()]
+            if texts:
+                return "" if speaker == "user" else texts[-1]
+    return ""
 
-    # Its commands, and their files beside the settings.
+
+class Host:
+    """What the hosts have in common, and what each one must supply."""
+
+    name: str
+    default_cap = DEFAULT_CAP
+    refeed_room = 40_000  # the longest prompt that a re-feed holds; a longer one goes in a file
+    context_room = 3_000  # the same, for a briefing that goes beside a prompt
+    old_state_file: str | None = None  # of the older tool that Ralph replaces on this host
+    shell_variable: str | None = None  # is set in the agent's shell
+    conversation_variable: str | None = None  # names the conversation there
+
+    shell_tools: tuple[str, ...]
+    edit_tools: tuple[str, ...]
+    mcp_prefix: str
+
     commands = {
-        "loop": "ralph-loop", "status": "ralph-status", "cancel": "cancel-ralph",
+        "loop": "ralph-loop",
+        "status": "ralph-status",
+        "cancel": "cancel-ralph",
         "help": "ralph-help",
-    }  # fmt: skip
-    command_path = loop_file = other_file = ""
+    }
+    settings_file: str
+    required_settings: Json = {}  # what that file needs besides hooks
+    project_script = "ralph.py"  # how a hook command finds the project's copy of this script
+    plugin_script: str  # and the plugin's
 
-    # Its settings.
-    settings = ""
-    required: Json = {}  # what that file needs besides hooks
-    handler: Json = {}  # what a handler needs besides its command
-    stop_entry: Json = {}
-    nested = True  # whether an event's entry holds a list of handlers, or is one
-    script = "ralph.py"  # a project's copy, as a hook command finds it
-    guard = ""  # ends a hook command, so that a missing script is not taken for a decision
+    # ----- Reading a payload
 
-    def read(self, payload: Json, event: Event) -> None:
-        """Fill in what only this host's payloads tell. Each entry brings its own."""
+    def recognises(self, payload: Json) -> bool:
+        """Tell whether a payload looks like this host's, for a hook that has no --host."""
+        return text_at(payload, "hook_event_name") in self.hooks(self.project_script)
+
+    def accepts(self, payload: Json) -> bool:
+        """Tell whether a hook that was wired for this host should answer a payload."""
+        return True
+
+    def folders(self, payload: Json) -> list[str]:
+        """Return the folders in which the host may have been started, likeliest first."""
+        return [text_at(payload, "cwd")]
+
+    def read_caller(self, payload: Json, home: Path) -> Caller:
+        """Return who sent a payload."""
+        return Caller(
+            home=home,
+            cwd=resolve(home, text_at(payload, "cwd")),
+            host=self.name,
+            conversation=text_at(payload, "session_id") or "unknown",
+            turn=self.read_turn(payload) or None,
+            is_hook=True,
+        )
+
+    def read_turn(self, payload: Json) -> str | None:
+        """Return the host's name for the prompt that the agent is answering."""
+        return None
+
+    def read(self, payload: Json) -> Event | None:
+        """Return the event in a payload, or None if it does not concern Ralph."""
+        raise NotImplementedError
+
+    def read_command(self, prompt: str) -> Command | None:
+        """Return the command that a prompt starts with, if it is one of Ralph's."""
+        word = "".join(prompt.split(maxsplit=1)[:1])
+        for command, name in self.commands.items():
+            if word in (f"/{name}", f"/ralph:{name}"):  # A plugin's name may go before it.
+                return Command(name=command, text=prompt[len(word) :].strip())
+        return None
+
+    def is_action(self, payload: Json) -> bool:
+        """Tell whether a payload is about a shell, edit or MCP call."""
+        tool = text_at(payload, "tool_name")
+        return tool in self.shell_tools + self.edit_tools or tool.startswith(self.mcp_prefix)
+
+    def shell_command(self, payload: Json) -> str | None:
+        """Return the command of a shell call, or None for another tool."""
+        if text_at(payload, "tool_name") not in self.shell_tools:
+            return None
+        return text_at(payload, "tool_input", "command")
+
+    def edited_files(self, payload: Json) -> list[str]:
+        """Return the files that a call of an edit tool names."""
+        if text_at(payload, "tool_name") not in self.edit_tools:
+            return []
+        names = [text_at(payload, "tool_input", key) for key in ("file_path", "notebook_path")]
+        return [name for name in names if name]
+
+    # ----- Writing a reply
+
+    def write(self, payload: Json, reply: Reply) -> Json:
+        """Return the reply to a payload in this host's JSON format."""
+        raise NotImplementedError
+
+    # ----- Wiring
+
+    @property
+    def action_matcher(self) -> str:
+        """The pattern that makes the host report shell, edit and MCP calls, and no others."""
+        return f"^({'|'.join(self.shell_tools + self.edit_tools)}|{self.mcp_prefix}.*)$"
+
+    def launchers(self, script: str, python: str | None = None) -> list[str]:
+        """Return the commands that may start a script, in the order to try them."""
+        return [f"{name} -IS {script}" for name in ([python] if python else PYTHONS)]
+
+    def hook_command(self, script: str, python: str | None) -> str:
+        """Return a shell command that tries each interpreter in turn."""
+        calls = [f"{run} hook --host {self.name}" for run in self.launchers(script, python)]
+        return " || ".join(calls)
+
+    def hooks(self, script: str, python: str | None = None) -> dict[str, Json]:
+        """Return Ralph's entry in the host's settings for each event."""
+        raise NotImplementedError
+
+    def command_files(self, script: str, python: str | None = None) -> dict[str, str]:
+        """Return the text of each command file, by its path in a project."""
+        raise NotImplementedError
+
+    def front_matter(self, command: str, *lines: str) -> str:
+        """Return the head of a command file in Markdown."""
+        name = f"name: {self.commands[command]}"
+        description = f"description: {COMMAND_DESCRIPTIONS[command]}"
+        return join_lines("---", SIGNATURE, name, description, *lines, "---")
 
 
-HOSTS: dict[str, Host] = {}
+class Claude(Host):
+    """Claude Code."""
 
+    name = "claude"
+    old_state_file = ".claude/ralph-loop.local.md"
+    shell_variable = conversation_variable = "CLAUDE_CODE_SESSION_ID"
+    shell_tools = ("Bash", "PowerShell")
+    edit_tools = ("Edit", "MultiEdit", "Write", "NotebookEdit")
+    mcp_prefix = "mcp__"
+    settings_file = ".claude/settings.json"
+    project_script = '"${CLAUDE_PROJECT_DIR}/ralph.py"'
+    plugin_script = '"${CLAUDE_PLUGIN_ROOT}/ralph.py"'
 
-def add_host(entry: str, read: object, loop_file: str, other_file: str) -> None:
-    """Add a host. Its entry is JSON, so it shows replies and settings as the host has them."""
-    host = Host(read=read, loop_file=loop_file, other_file=other_file, **json.loads(entry))
-    HOSTS[host.name] = host
+    WAKE_UPS = ("<task-notification>", "Your claude.ai usage limit has reset", BRIEFING_MARK)
+    PASTE_MARK = r'^<pasted_content id="\w+">\s*|\n?</pasted_content id="\w+">'
+    SIGNALS = ("Exit code 130", "Exit code 137", "Exit code 143")
 
+    def accepts(self, payload: Json) -> bool:
+        return "cursor_version" not in payload  # Cursor also runs Claude's hooks.
 
-# ----- Claude Code
+    def folders(self, payload: Json) -> list[str]:
+        return [os.environ.get("CLAUDE_PROJECT_DIR", ""), text_at(payload, "cwd")]
 
-CLAUDE_LOOP_FILE = """\
-disable-model-invocation: true
-argument-hint: "PROMPT [--max-iterations N] [--completion-promise TEXT]"
----
+    def read_turn(self, payload: Json) -> str | None:
+        return text_at(payload, "prompt_id")
 
-{text}
+    def read(self, payload: Json) -> Event | None:
+        name = text_at(payload, "hook_event_name") or "Stop"
+        if name == "UserPromptSubmit":
+            return self.read_prompt(payload)
+        if name in ("PostToolUse", "PostToolUseFailure") and self.is_action(payload):
+            return self.read_action(payload)
+        if name == "Stop":
+            return self.read_stop(payload)
+        if name == "StopFailure":
+            kind = text_at(payload, "error")
+            error = f"{kind} {text_at(payload, 'last_assistant_message')}"
+            return TurnEnd(error=error, usage_limit=kind == "rate_limit")
+        if name == "SessionEnd":
+            return ConversationEnd()
+        return None
 
-A hook has normally announced the loop, in a note that starts "[Ralph loop iteration". Only if \
+    def read_prompt(self, payload: Json) -> Event:
+        """Return a prompt or a command. A pasted one arrives between marks."""
+        text = text_at(payload, "prompt").strip()
+        automatic = text.startswith(self.WAKE_UPS)
+        if text.startswith("<pasted_content"):
+            text = re.sub(self.PASTE_MARK, "", text)
+        return self.read_command(text) or Prompt(text=text, automatic=automatic, may_be_queued=True)
+
+    def read_action(self, payload: Json) -> Action:
+        """Return a tool call that has ended."""
+        milliseconds = number_at(payload, "duration_ms")
+        return Action(
+            command=self.shell_command(payload),
+            edited=self.edited_files(payload),
+            failure=self.read_failure(payload),
+            seconds=None if milliseconds is None else milliseconds / 1000,
+        )
+
+    def read_failure(self, payload: Json) -> str | None:
+        """Say why a tool call did not succeed. Claude reports some such calls as successes."""
+        result = payload.get("tool_response")
+        error = ""
+        if payload["hook_event_name"] == "PostToolUseFailure":
+            error = text_at(payload, "error").partition("\n")[0] or "no cause given"
+        if value_at(result, "timedOutAfterMs") or "timed out" in error:
+            return "timed out"
+        if value_at(result, "backgroundTaskId"):
+            return "was sent to the background"
+        if value_at(result, "interrupted") or error in self.SIGNALS:
+            return "was interrupted by a signal"
+        error = error or text_at(result, "returnCodeInterpretation")  # grep, test or diff gave 1
+        return f"failed ({shorten(error)})" if error else None
+
+    def read_stop(self, payload: Json) -> TurnEnd:
+        """Return a turn's end. The payload has no message if the turn ended on a tool call."""
+        message = text_at(payload, "last_assistant_message")
+        background = [
+            text_at(task, "type")
+            for task in list_at(payload, "background_tasks")
+            if value_at(task, "status") in (None, "running", "pending")
+        ]
+        return TurnEnd(
+            message=message or last_agent_text(text_at(payload, "transcript_path")),
+            background=background,
+        )
+
+    def write(self, payload: Json, reply: Reply) -> Json:
+        name = text_at(payload, "hook_event_name")
+        output: Json = {}
+        if reply.notice:
+            output["systemMessage"] = reply.notice
+        if reply.answer:
+            output.update(decision="block", reason=reply.answer)
+            output["hookSpecificOutput"] = {"hookEventName": name, "suppressOriginalPrompt": True}
+        elif reply.briefing and name == "UserPromptSubmit":
+            context = {"hookEventName": name, "additionalContext": reply.briefing}
+            output["hookSpecificOutput"] = context
+        elif reply.briefing:
+            output.update(decision="block", reason=reply.briefing)
+        return output
+
+    def hooks(self, script: str, python: str | None = None) -> dict[str, Json]:
+        # Python exits 2 for a missing script, which would block a prompt or continue a turn.
+        guard = "; exit 0" if python else " || exit 1"  # PowerShell 5.1 has no ||.
+        command = self.hook_command(script, python) + guard
+        always: Json = {"hooks": [{"command": command, "type": "command", "timeout": 30}]}
+        actions = {"matcher": self.action_matcher} | always
+        return {
+            "UserPromptSubmit": always,
+            "PostToolUse": actions,
+            "PostToolUseFailure": actions,
+            "Stop": always,
+            "StopFailure": always,
+            "SessionEnd": always,
+        }
+
+    def command_files(self, script: str, python: str | None = None) -> dict[str, str]:
+        launchers = self.launchers(script, python)
+        files = {}
+        for command, name in self.commands.items():
+            if command == "loop":
+                text = self.loop_file(launchers[0])
+            else:
+                text = self.relay_file(command, launchers)
+            files[f".claude/commands/{name}.md"] = text
+        return files
+
+    def loop_file(self, run: str) -> str:
+        """Return the loop command, which starts the loop itself if the prompt hook has not."""
+        hint = 'argument-hint: "PROMPT [--max-iterations N] [--completion-promise TEXT]"'
+        return f"""\
+{self.front_matter("loop", "disable-model-invocation: true", hint)}
+
+{LOOP_COMMAND_TEXT}
+
+A hook has normally announced the loop, in a note that starts "{BRIEFING_MARK}". Only if \
 there is no such note for this command:
 
-1. Write the command's arguments, exactly as typed, to `.claude/.ralph-args.txt`.
-2. Run `{run} setup --prompt-file .claude/.ralph-args.txt` and follow what it prints.
+1. Write the command's arguments, exactly as typed, to `.claude/{ARGUMENTS_FILE}`.
+2. Run `{run} setup --prompt-file .claude/{ARGUMENTS_FILE}` and follow what it prints.
 3. Warn the user that Ralph's hooks may not be loaded, and that without them nothing repeats.
 """
-CLAUDE_OTHER_FILE = """\
-disable-model-invocation: true
-allowed-tools: {allowed}
----
+
+    def relay_file(self, command: str, launchers: list[str]) -> str:
+        """Return a command that runs this script itself, in case the hooks are not loaded."""
+        calls = [f"{run} {command}" for run in launchers]
+        allowed = "allowed-tools: " + json.dumps([f"Bash({call})" for call in calls])
+        return f"""\
+{self.front_matter(command, "disable-model-invocation: true", allowed)}
 
 Show the user this output as it is, and do nothing else.
 
-!`{call}`
+!`{" || ".join(calls)}`
 """
-UNFINISHED = (None, "running", "pending")
-CLAUDE_WAKE_UPS = ("<task-notification>", "Your claude.ai usage limit has reset")
-PASTE_MARKS = r'^<pasted_content id="\w+">\s*|\n?</pasted_content id="\w+">'
 
 
-def claude_failure(result: object, error: str) -> str:
-    """Say why a tool call did not succeed. Claude reports some of those as successes."""
-    if dig(result, "timedOutAfterMs") or "timed out" in error:
-        return "timed out"
-    if dig(result, "backgroundTaskId"):
-        return "was sent to the background"
-    if dig(result, "interrupted") or error in ("Exit code 130", "Exit code 137", "Exit code 143"):
-        return "was interrupted by a signal"
-    error = error or text_at(result, "returnCodeInterpretation")
-    return error and "failed (%s)" % brief(error)
+class Gemini(Host):
+    """Gemini CLI."""
+
+    name = "gemini"
+    default_cap = 5  # as in the extensions that Ralph replaces
+    old_state_file = ".gemini/ralph/state.json"
+    shell_variable = "GEMINI_CLI"
+    shell_tools = ("run_shell_command",)
+    edit_tools = ("write_file", "replace")
+    mcp_prefix = "mcp_"
+    commands = {command: f"ralph:{command}" for command in COMMAND_DESCRIPTIONS}
+    settings_file = ".gemini/settings.json"
+    plugin_script = '"${extensionPath}/ralph.py"'
+
+    # A command file's prompt, up to the typed line that follows: "[ralph:loop] ...\n\n/ralph:loop".
+    EXPANDED_COMMAND = r"(?s)^\[(ralph:\S+)\] .*?(\n\r?\n/\S+|$)"
+    FAILURE_LINE = r"\n(Exit Code|Signal): (\S+)"
+    ONLY_TRAILER_FOLLOWS = r"(?=(\n(Signal|Background PIDs): .*)*$)"
+
+    def recognises(self, payload: Json) -> bool:
+        return "timestamp" in payload and super().recognises(payload)
+
+    def read_turn(self, payload: Json) -> str | None:
+        """Gemini names no turn, but each turn's end repeats the user's last prompt."""
+        prompt = text_at(payload, "prompt").strip()
+        return digest(prompt) if prompt and not prompt.startswith(BRIEFING_MARK) else None
+
+    def read(self, payload: Json) -> Event | None:
+        name = text_at(payload, "hook_event_name")
+        if name == "BeforeAgent":
+            text = text_at(payload, "prompt").strip()
+            typed = re.sub(self.EXPANDED_COMMAND, r"/\1 ", text, count=1)
+            automatic = text.startswith(BRIEFING_MARK)
+            return self.read_command(typed) or Prompt(text=text, automatic=automatic)
+        if name == "BeforeTool" and self.is_action(payload):
+            return ActionStart(command=self.shell_command(payload) or "")
+        if name == "AfterTool" and self.is_action(payload):
+            return self.read_action(payload)
+        if name == "AfterAgent":
+            # The payload's text repeats streamed chunks, so the transcript comes first.
+            return TurnEnd(
+                message=last_agent_text(text_at(payload, "transcript_path")),
+                all_messages=text_at(payload, "prompt_response").removeprefix("[no response text]"),
+            )
+        if name == "SessionEnd":
+            return ConversationEnd()
+        return None
+
+    def read_action(self, payload: Json) -> Action:
+        """Return a tool call that has ended."""
+        command = self.shell_command(payload)
+        failure = None
+        if command:
+            failure = self.read_failure(text_at(payload, "tool_response", "llmContent"))
+        if not failure and value_at(payload, "tool_response", "error"):
+            failure = "failed"
+        return Action(
+            command=command,
+            edited=self.edited_files(payload),
+            folder=text_at(payload, "tool_input", "dir_path"),
+            failure=failure,
+        )
+
+    def read_failure(self, result: str) -> str | None:
+        """Say why a shell call did not succeed. Only the text meant for the model tells."""
+        opening = result[:120].removeprefix("<untrusted_context>").lstrip()
+        if not opening.startswith("Output:"):
+            if "background" in opening:
+                return "was sent to the background"
+            return "timed out" if "timeout" in opening else "did not run to its end"
+        # Gemini's own lines come just before the process group. Without it, any line may be one.
+        body = result.rpartition("\nProcess Group PGID: ")[0]
+        if body:
+            line = re.search(self.FAILURE_LINE + self.ONLY_TRAILER_FOLLOWS, body[-1000:])
+        else:
+            line = re.search(self.FAILURE_LINE, result[-1000:])
+        if not line:
+            return None
+        return "was killed by a signal" if line[1] == "Signal" else f"failed (Exit code {line[2]})"
+
+    def write(self, payload: Json, reply: Reply) -> Json:
+        name = text_at(payload, "hook_event_name")
+        output: Json = {}
+        if reply.notice:
+            output["systemMessage"] = reply.notice
+        if reply.answer:
+            output.update(decision="deny", reason=reply.answer)
+        elif reply.briefing and name == "BeforeAgent":
+            context = {"hookEventName": name, "additionalContext": reply.briefing}
+            output["hookSpecificOutput"] = context
+        elif reply.briefing:
+            output.update(decision="deny", reason=reply.briefing)
+            output["hookSpecificOutput"] = {"clearContext": True}
+        return output
+
+    def hooks(self, script: str, python: str | None = None) -> dict[str, Json]:
+        # Any exit code but 0 and 1 continues the turn, and Gemini has no cap on that.
+        command = self.hook_command(script, python) + "; exit 0"
+        handler = {"command": command, "name": "ralph", "type": "command", "timeout": 30_000}
+        always: Json = {"hooks": [handler]}
+        return {
+            "BeforeAgent": always,
+            "BeforeTool": {"matcher": "run_shell_command"} | always,
+            "AfterTool": {"matcher": self.action_matcher} | always,
+            "AfterAgent": always,
+            "SessionEnd": always,
+        }
+
+    def command_files(self, script: str, python: str | None = None) -> dict[str, str]:
+        # With no {{args}} in the file, Gemini sends the prompt and then the typed line, unchanged.
+        files = {}
+        for command, name in self.commands.items():
+            files[f".gemini/commands/ralph/{command}.toml"] = (
+                f"{SIGNATURE}\n"
+                f'description = "{COMMAND_DESCRIPTIONS[command]}"\n'
+                f'prompt = "[{name}] {command_text(command)}"\n'
+            )
+        return files
 
 
-def read_claude(payload: Json, event: Event) -> None:
-    """Read Claude Code's quirks."""
-    error, message = text_at(payload, "error"), text_at(payload, "last_assistant_message")
-    failed = text_at(payload, "hook_event_name").endswith("Failure")
-    event.turn = text_at(payload, "prompt_id")
-    event.folders = [os.environ.get("CLAUDE_PROJECT_DIR", ""), *event.folders]
-    if event.kind == "prompt":
-        event.automatic, event.may_be_queued = event.text.startswith(CLAUDE_WAKE_UPS), True
-        if event.text.startswith("<pasted_content"):
-            event.text = re.sub(PASTE_MARKS, "", event.text)
-    elif event.kind == "action":
-        error = (error.partition("\n")[0] or "no cause given") if failed else ""
-        event.failure = claude_failure(payload.get("tool_response"), error)
-        event.seconds = number_at(payload, "duration_ms") / 1000
-    elif failed:
-        event.failure, event.usage_limit = "%s %s" % (error, message), error == "rate_limit"
-    else:
-        event.text, event.transcript = message, text_at(payload, "transcript_path")
-        tasks = list_at(payload, "background_tasks")
-        event.background = [text_at(t, "type") for t in tasks if dig(t, "status") in UNFINISHED]
+class Cursor(Host):
+    """Cursor."""
 
+    name = "cursor"
+    old_state_file = ".cursor/ralph/scratchpad.md"
+    shell_variable = conversation_variable = "CURSOR_CONVERSATION_ID"
+    shell_tools = ("Shell",)
+    edit_tools = ("Write", "Delete")
+    mcp_prefix = "MCP:"
+    settings_file = ".cursor/hooks.json"
+    required_settings = {"version": 1}
+    plugin_script = '"${CURSOR_PLUGIN_ROOT}/ralph.py"'
 
-CLAUDE = r"""{
-  "name": "claude", "old_state": ".claude/ralph-loop.local.md",
-  "shell_variable": "CLAUDE_CODE_SESSION_ID", "conversation_variable": "CLAUDE_CODE_SESSION_ID",
-  "events": {
-    "UserPromptSubmit": "prompt", "PostToolUse": "action", "PostToolUseFailure": "action",
-    "Stop": "stop", "StopFailure": "stop", "SessionEnd": "close"
-  },
-  "shell_tools": "Bash|PowerShell", "edit_tools": "Edit|MultiEdit|Write|NotebookEdit",
-  "mcp_tools": "mcp__.*",
-  "prompt_replies": {
-    "notice": {"systemMessage": "@"},
-    "briefing": {
-      "hookSpecificOutput": {"hookEventName": "UserPromptSubmit", "additionalContext": "@"}
-    },
-    "answer": {
-      "decision": "block", "reason": "@",
-      "hookSpecificOutput": {"hookEventName": "UserPromptSubmit", "suppressOriginalPrompt": true}
-    }
-  },
-  "other_replies": {
-    "notice": {"systemMessage": "@"},
-    "briefing": {"decision": "block", "reason": "@"}
-  },
-  "settings": ".claude/settings.json", "handler": {"type": "command", "timeout": 30},
-  "script": "\"${CLAUDE_PROJECT_DIR}/ralph.py\"", "guard": " || exit 1",
-  "command_path": "commands/{}.md"
-}"""
-add_host(CLAUDE, read_claude, FRONT_MATTER + CLAUDE_LOOP_FILE, FRONT_MATTER + CLAUDE_OTHER_FILE)
-
-# ----- Gemini CLI
-
-# Without {{args}} in a command's file, Gemini sends its prompt and then the typed line, unchanged.
-GEMINI_FILE = '{signature}\ndescription = "{description}"\nprompt = "[{name}] {text}"\n'
-GEMINI_FAILURE = r"\n(Exit Code|Signal): (\S+)"
-GEMINI_TRAILER = r"(?=(\n(Signal|Background PIDs): .*)*$)"
-
-
-def gemini_failure(text: str) -> str:
-    """Say why a shell call did not succeed. Gemini tells only in the text meant for the model."""
-    opening = text[:120].removeprefix("<untrusted_context>").lstrip()
-    if not opening.startswith("Output:"):
-        if "background" in opening:
-            return "was sent to the background"
-        return "timed out" if "timeout" in opening else "did not run to its end"
-    # Gemini's own lines end at the process group. Without that line, any could be one of them.
-    body = text.rpartition("\nProcess Group PGID: ")[0]
-    end = re.search(GEMINI_FAILURE + (body and GEMINI_TRAILER), (body or text)[-999:])
-    if not end:
-        return ""
-    return "was killed by a signal" if "Signal" in end[0] else "failed (Exit code %s)" % end[2]
-
-
-def read_gemini(payload: Json, event: Event) -> None:
-    """Read Gemini CLI's quirks."""
-    event.turn = "" if event.automatic or not event.text else digest(event.text)
-    if event.kind == "prompt" and event.text.startswith("[ralph:"):
-        event.text = re.sub(r"(?s)^\[(\S+)\] .*?(\n\r?\n/\S+|$)", r"/\1 ", event.text, count=1)
-    elif event.kind == "stop":
-        event.text, event.transcript = "", text_at(payload, "transcript_path")
-        event.pile = text_at(payload, "prompt_response").removeprefix("[no response text]")
-    elif event.kind == "action":
-        result = payload.get("tool_response")
-        event.cwd = text_at(payload, "tool_input", "dir_path")
-        event.failure = event.shell and gemini_failure(text_at(result, "llmContent"))
-        if dig(result, "error") and not event.failure:
-            event.failure = "failed"
-
-
-GEMINI = """{
-  "name": "gemini", "old_state": ".gemini/ralph/state.json",
-  "shell_variable": "GEMINI_CLI", "default_cap": 5, "marker": "timestamp",
-  "events": {
-    "BeforeAgent": "prompt", "BeforeTool": "begin", "AfterTool": "action",
-    "AfterAgent": "stop", "SessionEnd": "close"
-  },
-  "shell_tools": "run_shell_command", "edit_tools": "write_file|replace", "mcp_tools": "mcp_.*",
-  "prompt_replies": {
-    "notice": {"systemMessage": "@"},
-    "briefing": {"hookSpecificOutput": {"hookEventName": "BeforeAgent", "additionalContext": "@"}},
-    "answer": {"decision": "deny", "reason": "@"}
-  },
-  "other_replies": {
-    "notice": {"systemMessage": "@"},
-    "briefing": {"decision": "deny", "reason": "@", "hookSpecificOutput": {"clearContext": true}}
-  },
-  "settings": ".gemini/settings.json", "guard": "; exit 0",
-  "handler": {"name": "ralph", "type": "command", "timeout": 30000},
-  "commands": {
-    "loop": "ralph:loop", "status": "ralph:status", "cancel": "ralph:cancel", "help": "ralph:help"
-  },
-  "command_path": "commands/{}.toml"
-}"""
-add_host(GEMINI, read_gemini, GEMINI_FILE, GEMINI_FILE)
-
-# ----- Cursor
-
-CURSOR_LOOP_FILE = """\
----
-
-{text}
-
+    LOOP_SKILL = """\
 If the user's message starts with /ralph-loop, a hook has started the loop already. With \
 --prompt-file the task is in that file; with --resume it is in the newest `.ralph-loop/*.md`. With \
 --completion-check, run exactly that command as your last action before you promise (the promise \
@@ -1304,777 +2257,823 @@ completion_check: "make test"
 The task, in the user's own words.
 ```
 """
-CURSOR_OTHER_FILE = "disable-model-invocation: true\n---\n\n{text}\n"
+
+    def recognises(self, payload: Json) -> bool:
+        return "cursor_version" in payload or super().recognises(payload)
+
+    def folders(self, payload: Json) -> list[str]:
+        return [text_at(root) for root in list_at(payload, "workspace_roots")]
+
+    def read_caller(self, payload: Json, home: Path) -> Caller:
+        conversation = text_at(payload, "conversation_id") or "unknown"
+        return Caller(home=home, cwd=home, host=self.name, conversation=conversation, is_hook=True)
+
+    def read(self, payload: Json) -> Event | None:
+        name = text_at(payload, "hook_event_name")
+        message_id = text_at(payload, "generation_id") or "unknown"
+        if name == "beforeSubmitPrompt":
+            text = text_at(payload, "prompt").strip()
+            automatic = text.startswith(BRIEFING_MARK)
+            return self.read_command(text) or Prompt(text=text, automatic=automatic)
+        if name in ("postToolUse", "postToolUseFailure") and self.is_action(payload):
+            return self.read_action(payload)
+        if name == "afterAgentResponse":
+            return Message(text=text_at(payload, "text"), message_id=message_id)
+        if name == "stop":
+            followups = number_at(payload, "loop_count")
+            return TurnEnd(
+                message_id=message_id,
+                aborted=payload.get("status") == "aborted",
+                error="no cause given" if payload.get("status") == "error" else None,
+                followups=None if followups is None else int(followups),
+            )
+        return None
+
+    def read_action(self, payload: Json) -> Action:
+        """Return a tool call that has ended."""
+        milliseconds = number_at(payload, "duration")
+        folder = text_at(payload, "tool_input", "working_directory")
+        return Action(
+            command=self.shell_command(payload),
+            edited=self.edited_files(payload),
+            folder=os.path.join(text_at(payload, "cwd"), folder),
+            failure=self.read_failure(payload),
+            seconds=None if milliseconds is None else milliseconds / 1000,
+        )
+
+    def read_failure(self, payload: Json) -> str | None:
+        """Say why a tool call did not succeed."""
+        if payload["hook_event_name"] == "postToolUseFailure":
+            if payload.get("failure_type") == "timeout":
+                return "timed out"
+            return f"failed ({shorten(text_at(payload, 'error_message'))})"
+        code = value_at(parse_object(text_at(payload, "tool_output")), "exitCode")
+        if not self.shell_command(payload) or code == 0:
+            return None
+        if code is None:
+            return "gave no exit code, as in the background"
+        return f"failed (exit {code})"
+
+    def write(self, payload: Json, reply: Reply) -> Json:
+        if text_at(payload, "hook_event_name") != "beforeSubmitPrompt":
+            return {"followup_message": reply.briefing} if reply.briefing else {}
+        output: Json = {"continue": not reply.answer}
+        if reply.answer or reply.notice:
+            output["user_message"] = reply.answer or reply.notice
+        return output
+
+    def hooks(self, script: str, python: str | None = None) -> dict[str, Json]:
+        # Cursor takes one simple command, so there is no list of interpreters and no guard.
+        if not python:
+            is_windows_project = os.name == "nt" and script == self.project_script
+            python = "python" if is_windows_project else "python3"
+        always: Json = {"command": self.hook_command(script, python), "timeout": 30}
+        actions = {"matcher": self.action_matcher} | always
+        return {
+            "beforeSubmitPrompt": always,
+            "postToolUse": actions,
+            "postToolUseFailure": actions,
+            "afterAgentResponse": always,
+            "stop": {"loop_limit": None} | always,  # Cursor's own limit is 5 re-feeds.
+        }
+
+    def command_files(self, script: str, python: str | None = None) -> dict[str, str]:
+        files = {}
+        for command, name in self.commands.items():
+            if command == "loop":
+                text = f"{self.front_matter(command)}\n\n{LOOP_COMMAND_TEXT}\n\n{self.LOOP_SKILL}"
+            else:
+                head = self.front_matter(command, "disable-model-invocation: true")
+                text = f"{head}\n\n{command_text(command)}\n"
+            files[f".cursor/skills/{name}/SKILL.md"] = text
+        return files
 
 
-def cursor_failure(payload: Json, shell: str) -> str:
-    """Say why a tool call did not succeed."""
-    if payload["hook_event_name"] == "postToolUseFailure":
-        if payload.get("failure_type") == "timeout":
-            return "timed out"
-        return "failed (%s)" % brief(text_at(payload, "error_message"))
-    code = dig(parse_object(text_at(payload, "tool_output")), "exitCode")
-    if not shell or code == 0:
-        return ""
-    return "gave no exit code, as in the background" if code is None else "failed (exit %s)" % code
+HOSTS: dict[str, Host] = {host.name: host for host in (Claude(), Gemini(), Cursor())}
+DEFAULT_HOST = HOSTS["claude"]
 
 
-def read_cursor(payload: Json, event: Event) -> None:
-    """Read Cursor's quirks."""
-    event.conversation = text_at(payload, "conversation_id")
-    event.folders = list(map(text_at, list_at(payload, "workspace_roots")))
-    event.message_id = text_at(payload, "generation_id") or "unknown"
-    if event.kind == "action":
-        event.failure = cursor_failure(payload, event.shell)
-        event.seconds = number_at(payload, "duration") / 1000
-        event.cwd = text_at(payload, "tool_input", "working_directory")
-    elif event.kind == "message":
-        event.text = text_at(payload, "text")
-    elif event.kind == "stop":
-        event.followups = int(number_at(payload, "loop_count"))
-        event.aborted = payload.get("status") == "aborted"
-        event.failure = "no cause given" if payload.get("status") == "error" else ""
+def guess_host(payload: Json) -> Host:
+    """Return the host that sent a payload, for a hook that was wired with no --host."""
+    for host in HOSTS.values():
+        if host is not DEFAULT_HOST and host.recognises(payload):
+            return host
+    return DEFAULT_HOST
 
 
-CURSOR = """{
-  "name": "cursor", "old_state": ".cursor/ralph/scratchpad.md",
-  "shell_variable": "CURSOR_CONVERSATION_ID", "conversation_variable": "CURSOR_CONVERSATION_ID",
-  "events": {
-    "beforeSubmitPrompt": "prompt", "postToolUse": "action", "postToolUseFailure": "action",
-    "afterAgentResponse": "message", "stop": "stop"
-  },
-  "shell_tools": "Shell", "edit_tools": "Write|Delete", "mcp_tools": "MCP:.*",
-  "prompt_replies": {
-    "always": {"continue": true},
-    "notice": {"user_message": "@"},
-    "answer": {"continue": false, "user_message": "@"}
-  },
-  "other_replies": {"briefing": {"followup_message": "@"}},
-  "settings": ".cursor/hooks.json", "required": {"version": 1}, "nested": false,
-  "handler": {"timeout": 30}, "stop_entry": {"loop_limit": null},
-  "command_path": "skills/{}/SKILL.md"
-}"""
-add_host(CURSOR, read_cursor, FRONT_MATTER + CURSOR_LOOP_FILE, FRONT_MATTER + CURSOR_OTHER_FILE)
+# ===== What the agent is told =====================================================================
 
-# ----- Every host
+BLOCKED_HINT = (
+    "If you need something that only the user can give, end your message with "
+    "<blocked>what you need</blocked> on a line of its own."
+)
+WAITING_HINT = (
+    "To wait for a background task to finish, end your message with <waiting>what for</waiting> "
+    "on a line of its own. Never wait for a server or anything else that does not end."
+)
 
 
-class Reply(Record):
-    """What Ralph has to say to an event."""
-
-    always = True  # lets a host name what all its replies hold
-    notice = ""  # for the user
-    briefing = ""  # for the agent: beside a prompt, or in place of stopping
-    answer = ""  # for the user, in place of a command's model request
+def format_position(loop: Loop) -> str:
+    """Return "iteration 3 of 20"."""
+    return f"iteration {loop.iteration} of {loop.settings.max_iterations or 'unlimited'}"
 
 
-def host_of(payload: Json) -> Host:
-    """Tell who sent a payload. Cursor goes first, since it also runs the hooks of Claude Code."""
-    if "cursor_version" in payload:
-        return HOSTS["cursor"]
-    name = text_at(payload, "hook_event_name") or "Stop"
-    return max(HOSTS.values(), key=lambda host: (name in host.events, host.marker in payload))
+def promise_tags(settings: Settings) -> str:
+    """Return the tags that complete a loop, or nothing if it has no promise."""
+    tags = []
+    if settings.completion_promise:
+        tags.append(f"<promise>{settings.completion_promise}</promise>")
+    if settings.completion_regex:
+        tags.append(f"<promise>text that matches /{settings.completion_regex}/</promise>")
+    return " or ".join(tags)
 
 
-def read_event(host: Host, payload: Json) -> Event:
-    """Read what the hosts' payloads have in common, then the quirks of this one."""
-    cwd, prompt = text_at(payload, "cwd"), text_at(payload, "prompt").strip()
-    event = Event(host=host.name, conversation=text_at(payload, "session_id"), folders=[cwd])
-    event.kind = host.events.get(text_at(payload, "hook_event_name") or "Stop", "")
-    event.text, event.automatic = prompt, prompt.startswith(REFEED_MARK)
-    if event.kind in ("begin", "action"):
-        read_tool(host, text_at(payload, "tool_name"), payload.get("tool_input"), event)
-    host.read(payload, event)
-    if event.kind == "prompt" and event.text.startswith("/"):
-        word = event.text.split(maxsplit=1)[0]
-        for command, name in host.commands.items():
-            if word in ("/" + name, "/ralph:" + name):  # a plugin's name may go before it
-                event.command, event.text = command, event.text[len(word) :].strip()
-    event.cwd = os.path.join(cwd, event.cwd)
-    event.conversation = event.conversation or "unknown"
-    return event
+def rules(loop: Loop) -> str:
+    """Tell the agent how the loop ends."""
+    settings = loop.settings
+    if not settings.goal:
+        return "This loop has no promise: it goes on until a limit or the user ends it."
+    lines = [
+        f"When the task is completely done, end your last message with {promise_tags(settings)} "
+        "on a line of its own. Never give this promise falsely: not to leave the loop, and not "
+        "because you are stuck."
+    ]
+    if settings.completion_check:
+        lines.append(
+            f"Before you promise, run exactly `{settings.completion_check}` with your shell tool: "
+            "in the project's folder, in the foreground, by itself, and as your last action. "
+            "It must pass."
+        )
+    return join_lines(*lines)
 
 
-def read_tool(host: Host, name: str, arguments: object, event: Event) -> None:
-    """Read a tool call. One that is no action is no event."""
-    if name in host.shell_tools.split("|"):
-        event.shell = text_at(arguments, "command")
-    elif name in host.edit_tools.split("|"):
-        event.edited = text_at(arguments, "file_path") or text_at(arguments, "notebook_path")
-    elif not re.match(host.mcp_tools, name):
-        event.kind = ""
+def advice(loop: Loop, event: TurnEnd) -> str:
+    """Tell the agent what it may have forgotten, and what applies after the turn that ended."""
+    previous = loop.previous
+    lines = []
+    if loop.totals.commits:
+        lines.append(f"Recent commits: {format_list(loop.totals.recent_commits[::-1][:5], 5)}")
+    if previous.edited:
+        lines.append(f"Edited in the last iteration: {format_list(previous.edited, 10)}")
+    if previous.refusal:
+        lines.append(f"Your promise was not accepted: {previous.refusal}.")
+    if previous.refusal or (loop.session.idle and loop.session.watched):
+        lines.append(BLOCKED_HINT)
+    if event.background:
+        lines.append(WAITING_HINT)
+    return join_lines(*lines)
 
 
-def write_reply(host: Host, event: Event, reply: Reply) -> str:
-    """Write as much of a reply as a host has words for."""
-    forms = host.prompt_replies if event.kind == "prompt" else host.other_replies
-    output = {}
-    for field, form in forms.items():
-        if text := getattr(reply, field):
-            output.update(json.loads(json.dumps(form).replace('"@"', json.dumps(text))))
-    return json.dumps(output)
+def task_text(loop: Loop, room: int, *, name_file: bool = False) -> str:
+    """Return the prompt if there is room for it. Otherwise write it to a file, and name that."""
+    prompt = loop.settings.prompt
+    fits = len(prompt.encode("utf-16-le", "replace")) <= 2 * room  # Hosts count in UTF-16.
+    if fits and not name_file:
+        return prompt
+    path = loop.root / LOCAL_FOLDER / f"{loop.id}.md"
+    write_text(path, prompt)
+    if loop.settings.prompt_file and not loop.settings.instructions:
+        path = resolve(loop.root, loop.settings.prompt_file)  # which git does not ignore
+    pointer = (
+        f"The exact text of your task is in {path} (if your file tool refuses it, use the shell)."
+    )
+    return f"{pointer}\n\n{prompt}" if fits else pointer
 
 
-def command_for(host: str, command: str) -> str:
+def briefing_for(loop: Loop, task: str, notes: str = "") -> str:
+    """Return all that the agent needs for an iteration, even if it has no other context."""
+    parts = [f"[Ralph loop {format_position(loop)}]", task, join_lines(notes, rules(loop))]
+    return "\n\n".join(part for part in parts if part)
+
+
+# ===== What the user is told ======================================================================
+
+
+def command_for(host: str | None, command: str) -> str:
     """Return what a user types for a command, in a host or else in a terminal."""
     if host in HOSTS:
-        return "/" + HOSTS[host].commands[command]
-    return "python ralph.py " + command.replace("loop", "setup")
+        return f"/{HOSTS[host].commands[command]}"
+    return f"python ralph.py {'setup' if command == 'loop' else command}"
 
 
-# ===== Wording: what the agent and the user are told ==============================================
-
-
-def usage(host: str) -> str:
+def usage(host: str | None) -> str:
     """Return the help for the loop command."""
-    return USAGE.format_map({command: command_for(host, command) for command in DESCRIPTIONS})
+    loop = command_for(host, "loop")
+    rows = []
+    for option in OPTIONS:
+        form = f"{option.flag} {option.value or ''}"
+        rows.append(f"  {form:28}{option.help}")
+    return f"""\
+Usage: {loop} PROMPT [options]
+
+Gives the agent the same prompt each time it stops, until it is done or a limit is reached.
+
+{join_lines(*rows)}
+
+Example: {loop} Fix the failing tests --completion-check "make test" --max-iterations 20
+See also: {command_for(host, "status")}, {command_for(host, "cancel")}"""
 
 
-def position(loop: Loop) -> str:
-    """Say "iteration 3 of 20"."""
-    return "iteration %s of %s" % (loop.iteration, loop.max_iterations or "unlimited")
-
-
-def wanted_tags(loop: Loop) -> str:
-    """Show the promises that complete a loop."""
-    literal, pattern = loop.completion_promise, loop.completion_regex
-    return joined(
-        " or ",
-        literal and "<promise>%s</promise>" % literal,
-        pattern and "<promise>text that matches /%s/</promise>" % pattern,
-    )
-
-
-def briefing_for(loop: Loop, task: str, advice: str = "") -> str:
-    """Put together all that the agent needs for an iteration, even with no other context."""
-    tags, check = wanted_tags(loop), loop.completion_check
-    rule = PROMISE_RULE % tags if tags else NO_PROMISE_RULE
-    rules = joined("\n", advice, rule, check and CHECK_RULE % check)
-    return joined("\n\n", "[Ralph loop %s]" % position(loop), task, rules)
-
-
-def advise(loop: Loop, event: Event, refusal: str) -> str:
-    """Tell the agent what it may have forgotten, and what applies after this turn."""
-    return joined(
-        "\n",
-        loop.commits and "Recent commits: " + listing(loop.recent_commits[::-1][:5], 5),
-        loop.edited and "Edited in the last iteration: " + listing(loop.edited, 10),
-        refusal and "Your promise was not accepted: %s." % refusal,
-        (refusal or (loop.idle and loop.watched)) and BLOCKED_HINT,
-        event.background and WAITING_HINT,
-    )
-
-
-def terms(loop: Loop, width: int) -> str:
+def terms(settings: Settings, width: int) -> str:
     """Show a loop's prompt and what ends it, as Ralph understood them."""
-    goal = joined(
-        ", ",
-        wanted_tags(loop) or "never: with no promise, it runs until a limit",
-        loop.promise_case_insensitive and "in any case",
-        loop.completion_check and "after `%s` passes" % loop.completion_check,
+    done = [promise_tags(settings) or "never: with no promise, it runs until a limit"]
+    if settings.promise_case_insensitive:
+        done.append("in any case")
+    if settings.completion_check:
+        done.append(f"after `{settings.completion_check}` passes")
+    cap = settings.max_iterations
+    limits = [plural(cap, "iteration") if cap else "unlimited iterations"]
+    if settings.max_duration:
+        limits.append(format_duration(settings.max_duration))
+    if settings.stall_limit:
+        limits.append(f"{settings.stall_limit} idle in a row")
+    return join_lines(
+        f"Prompt:  {shorten(settings.prompt, width)}",
+        f"Done:    {', '.join(done)}",
+        f"Limits:  {', '.join(limits)}",
     )
-    limits = joined(
-        ", ",
-        count(loop.max_iterations, "iteration") if loop.max_iterations else "unlimited iterations",
-        loop.max_duration and duration(loop.max_duration),
-        loop.stall_limit and "%s idle in a row" % loop.stall_limit,
-    )
-    return "Prompt:  %s\nDone:    %s\nLimits:  %s" % (brief(loop.prompt, width), goal, limits)
 
 
-def history_line(loop: Loop, message: str, refusal: str) -> str:
-    """Say on one line what the iteration under way has done."""
-    deeds = joined(
-        ", ",
-        loop.watched and count(loop.actions, "action"),
-        loop.new_commits and count(loop.new_commits, "commit"),
-        loop.edited and "edited " + listing(loop.edited, 2),
-        "promise refused: " + refusal if refusal else loop.check and "check " + loop.check,
-        message and not refusal and '"%s"' % brief(message, 50),
-    )
-    return "%5d %5s  %s" % (loop.iteration, duration(loop.updated_at - loop.iteration_at), deeds)
+def launch_notice(loop: Loop) -> str:
+    """Say that a loop has started or resumed."""
+    if loop.iteration > 1:
+        return f"Ralph loop {loop.id} resumed at {format_position(loop)}."
+    return f"Ralph loop {loop.id} started."
 
 
 def progress(loop: Loop) -> str:
     """Say how far a loop has got."""
-    commits, files = count(loop.commits, "commit"), count(len(loop.files), "file")
-    return joined(", ", position(loop), duration(loop.seconds), commits, files + " edited")
+    totals = loop.totals
+    parts = [
+        format_position(loop),
+        format_duration(totals.seconds),
+        plural(totals.commits, "commit"),
+    ]
+    parts.append(f"{plural(len(totals.files), 'file')} edited")
+    return ", ".join(parts)
 
 
-def resume_command(loop: Loop, host: str) -> str:
-    """Say what to type to resume a loop."""
-    answer = loop.status == "blocked" and "YOUR ANSWER"
-    higher_cap = cap_used_up(loop) and "--max-iterations %s" % (loop.iteration * 2)
-    return joined(" ", command_for(host, "loop"), "--resume", answer, higher_cap)
+def resume_command(loop: Loop, host: str | None) -> str:
+    """Return what to type to resume a loop."""
+    words = [command_for(host, "loop"), "--resume"]
+    if loop.status == "blocked":
+        words.append("YOUR ANSWER")
+    if loop.cap_used_up:
+        words.append(f"--max-iterations {loop.iteration * 2}")
+    return " ".join(words)
 
 
-def next_step(loop: Loop, host: str) -> str:
+def next_step(loop: Loop, host: str | None) -> str:
     """Say what the user can type next."""
     if not loop.live:
         return resume_command(loop, host)
-    nudge = 'if it has gone quiet, type "continue"' if loop.conversation else "send any message"
-    return "%s in the chat; to end it, %s %s" % (nudge, command_for(host, "cancel"), loop.id)
+    cancel = f"to end it, {command_for(host, 'cancel')} {loop.id}"
+    if loop.session.conversation:
+        return f'if it has gone quiet, type "continue" in the chat; {cancel}'
+    return f"send any message in the chat; {cancel}"
 
 
 def headline(loop: Loop) -> str:
     """Name a loop, and say how it stands."""
-    name = joined(" ", "Ralph loop", loop.id, loop.host and "(%s)" % loop.host, loop.status)
-    return joined(": ", name, loop.reason)
+    host = f" ({loop.session.host})" if loop.session.host else ""
+    reason = f": {loop.reason}" if loop.reason else ""
+    return f"Ralph loop {loop.id}{host} {loop.status}{reason}"
 
 
 def summary(loop: Loop) -> str:
     """Say why a loop ended, how far it got, and how to go on."""
-    way_on = loop.status != "completed" and "To go on: " + resume_command(loop, loop.host)
-    return joined("\n", headline(loop), "Ended at %s." % progress(loop), way_on)
+    lines = [headline(loop), f"Ended at {progress(loop)}."]
+    if loop.status != "completed":
+        lines.append(f"To go on: {resume_command(loop, loop.session.host)}")
+    return join_lines(*lines)
 
 
-def describe(loop: Loop, host: str) -> str:
+def progress_bar(loop: Loop) -> str:
+    """Return "[#####---------------]"."""
+    cap = loop.settings.max_iterations
+    filled = min(20, 20 * loop.iteration // cap) if cap else 0
+    return f"[{'#' * filled:-<20}]"
+
+
+def describe(loop: Loop, host: str | None) -> str:
     """Describe a loop to a person, on part of a screen."""
-    filled = 20 * loop.iteration // loop.max_iterations if loop.max_iterations else 0
-    return joined(
-        "\n",
+    totals = loop.totals
+    lines = [
         headline(loop),
-        "[%s] %s" % (("#" * min(20, filled)).ljust(20, "-"), progress(loop)),
-        terms(loop, 70),
-        "Active:  %s ago" % duration(time.time() - loop.updated_at),
-        loop.commits and "Commits: " + listing(loop.recent_commits[::-1][:3], 3),
-        loop.files and "Edited:  " + listing(loop.files, 5),
-        loop.history and "Recent iterations:",
-        *loop.history,
-        loop.status != "completed" and "Next:    " + next_step(loop, host or loop.host),
-    )
+        f"{progress_bar(loop)} {progress(loop)}",
+        terms(loop.settings, 70),
+        f"Active:  {format_duration(time.time() - loop.updated_at)} ago",
+    ]
+    if totals.commits:
+        lines.append(f"Commits: {format_list(totals.recent_commits[::-1][:3], 3)}")
+    if totals.files:
+        lines.append(f"Edited:  {format_list(totals.files, 5)}")
+    if totals.history:
+        lines += ["Recent iterations:", *totals.history]
+    if loop.status != "completed":
+        lines.append(f"Next:    {next_step(loop, host or loop.session.host)}")
+    return join_lines(*lines)
 
 
-# ===== A loop's life: start, resume, next iteration, end ==========================================
+# ===== Starting and resuming ======================================================================
 
 
-def expand_file(root: str, cwd: str, text: str, options: Json) -> Request:
-    """Read the prompt file, if the options name one. Its text becomes the option `task`."""
+def publish(store: Store, loop: Loop) -> None:
+    """Save a loop, and only then log what has happened to it."""
+    store.save(loop)
+    log = os.environ.get(LOG_VARIABLE)
+    for event, iteration in loop.unlogged if log else []:
+        record: Json = {"event": event, "iteration": iteration, "id": loop.id}
+        if event == "loop_started":
+            record.update(host=loop.session.host or "", max_iterations=loop.settings.max_iterations)
+        if event == "loop_ended":
+            record.update(status=loop.status, summary=summary(loop))
+        append_record(resolve(loop.root, log or ""), record | {"time": format_time(time.time())})
+    if not loop.live:
+        store.prune()
+
+
+def end_loop(store: Store, loop: Loop, status: str, reason: str) -> None:
+    """End a loop from outside its turn."""
+    loop.end(status, reason, read_reflog(loop, loop.session.cwd), time.time())
+    publish(store, loop)
+
+
+def expand_prompt_file(store: Store, request: Request) -> Request:
+    """Return a request with its prompt file read. The file's text becomes the option `task`."""
+    options = dict(request.options)
     if "prompt_file" not in options:
-        return text, options
-    path = resolve(cwd, str(options.pop("prompt_file")))
-    task, from_file = read_prompt_file(path)
-    if path.endswith(ARGUMENTS_FILE):  # it holds just what the user typed
-        return expand_file(root, cwd, joined("\n\n", task, text), from_file | options)
-    if not (task or from_file):
-        raise RalphError("%s is empty. Write the prompt in it." % path)
-    source: Json = {"task": task, "prompt_file": inside(root, path)} if task else {}
-    return text, from_file | options | source
+        return request
+    path = resolve(store.caller.cwd, str(options.pop("prompt_file")))
+    saved = read_prompt_file(path)
+    options = saved.options | options
+    if path.name.endswith(ARGUMENTS_FILE):  # It holds just what the user typed.
+        text = f"{saved.text}\n\n{request.text}".strip()
+        return expand_prompt_file(store, Request(text=text, options=options))
+    if not saved.text and not saved.options:
+        raise RalphError(f"{path} is empty. Write the prompt in it.")
+    if saved.text:
+        in_project = path.is_relative_to(store.root)  # Only such a file is read again.
+        options["task"] = saved.text
+        options["prompt_file"] = relative_name(path, store.root) if in_project else None
+    return Request(text=request.text, options=options)
 
 
-def apply_request(loop: Loop, text: str, options: Json) -> Loop:
-    """Give a loop the text and the options that the user gave, and keep its others."""
-    if "unlimited" in options:
-        loop.max_iterations = 0
-    vars(loop).update(options)
-    if loop.completion_check and not wanted_tags(loop):
-        loop.completion_promise = "DONE"
-    if loop.task and text:
-        loop.instructions = [*loop.instructions, text]
-    goal = loop.completion_promise or loop.completion_regex
-    loop.task = loop.task or text or (goal and "Work until this promise is true: " + goal)
-    if not loop.task:
-        raise RalphError("There is no prompt. Say what the agent should do, before any options.")
-    check_size(loop.prompt)
+def cap_for(host: str | None, request: Request) -> int:
+    """Return the cap of a loop for which the user gave none."""
+    chosen = os.environ.get(CAP_VARIABLE, "").strip()
+    if chosen and "max_iterations" not in request.options:
+        return parse_count(CAP_VARIABLE, chosen)
+    return HOSTS[host].default_cap if host else DEFAULT_CAP
+
+
+def new_loop(store: Store, request: Request) -> Loop:
+    """Return a new loop, which is not saved yet."""
+    loop = Loop(
+        id=os.urandom(4).hex(),
+        root=store.root,
+        folder=store.start_folder,
+        max_iterations=cap_for(store.caller.host, request),
+        now=time.time(),
+    )
+    loop.configure(request)
     return loop
 
 
-def new_loop(host: str, text: str, options: Json) -> Loop:
-    """Make a loop of a prompt and options."""
-    loop = Loop(id=os.urandom(4).hex(), max_iterations=HOSTS.get(host, Host).default_cap)
-    loop.started_at = loop.iteration_at = time.time()
-    cap = os.environ.get(CAP_VARIABLE, "").strip()
-    if cap and "max_iterations" not in options:
-        loop.max_iterations = parse_number(CAP_VARIABLE, cap)
-    return apply_request(loop, text, options)
+def loop_to_resume(store: Store) -> Loop:
+    """Return the caller's unfinished loop, or else the latest one that ended unfinished."""
+    caller = store.caller
+    unfinished = [loop for loop in store.all_loops()[0] if loop.status != "completed"]
+    for loop in unfinished:
+        if caller.conversation and loop.session.conversation == caller.conversation:
+            return loop
+    for loop in latest_ended(unfinished):
+        return loop
+    message = "There is no unfinished loop to resume here."
+    if unfinished:
+        cancel = f"{command_for(caller.host, 'cancel')} {unfinished[0].id}"
+        message += f" One is running in another conversation. If that is gone, first use: {cancel}"
+    raise RalphError(message)
 
 
-def close_iteration(loop: Loop, message: str = "", refusal: str = "") -> None:
-    """Write the iteration under way into the history, and clear it."""
-    loop.history = [*loop.history, history_line(loop, message, refusal)][-KEPT_LINES:]
-    loop.actions, loop.new_commits, loop.edited = 0, 0, []
-    loop.check = loop.message = loop.message_id = ""
-
-
-def cut_short(loop: Loop) -> None:
-    """Close an iteration whose turn never reached its end."""
-    if loop.status == "running":
-        record_commits(loop)
-        close_iteration(loop)
-
-
-def open_iteration(loop: Loop) -> None:
-    """Count one more iteration."""
-    loop.status, loop.reason = "running", ""
-    loop.iteration, loop.iteration_at = loop.iteration + 1, time.time()
-
-
-def end_loop(loop: Loop, status: str, reason: str) -> Reply:
-    """Save a loop as ended, and sum it up for the user."""
-    cut_short(loop)
-    loop.touch()
-    loop.status, loop.reason, loop.continuable = status, reason, status in ("interrupted", "error")
-    loop.save()
-    text = summary(loop)
-    loop.log("loop_ended", status=status, summary=text)
-    Store(loop.root).prune()
-    return Reply(notice=text)
-
-
-def loop_to_resume(loops: list[Loop], event: Event) -> Loop:
-    """Pick the caller's unfinished loop, else the latest one that ended unfinished."""
-    unfinished = [loop for loop in loops if loop.status != "completed"]
-    own = [loop for loop in unfinished if loop.conversation == event.conversation != ""]
-    if choices := own or by_end(unfinished):
-        return choices[0]
-    hint = unfinished and STILL_RUNNING % (command_for(event.host, "cancel"), unfinished[0].id)
-    raise RalphError(joined(" ", NOTHING_TO_RESUME, hint))
-
-
-def resume(loop: Loop, host: str) -> Loop:
-    """Ready a loop for its next iteration."""
-    if cap_used_up(loop):
-        raise RalphError("That loop has used up its cap. Raise it: " + resume_command(loop, host))
-    cut_short(loop)
-    open_iteration(loop)
+def resume_loop(store: Store, request: Request) -> Loop:
+    """Return the loop that `--resume` means, at its next iteration. It is not saved yet."""
+    loop = loop_to_resume(store)
+    loop.configure(request)
+    if loop.cap_used_up:
+        command = resume_command(loop, store.caller.host)
+        raise RalphError(f"That loop has used up its cap. Raise it: {command}")
+    loop.resume(read_reflog(loop, loop.session.cwd), time.time())
     return loop
-
-
-def reread_prompt(loop: Loop) -> str:
-    """Take up edits to the prompt file. If it is unusable the last text serves: say why."""
-    path = resolve(loop.root, loop.prompt_file)
-    if loop.prompt_file and inside(loop.root, path) and os.path.exists(path):
-        try:
-            loop.task = read_prompt_file(path)[0] or loop.task
-        except (RalphError, OSError) as error:
-            return "%s was not read again: %s" % (loop.prompt_file, error)
-    return ""
-
-
-def bind(store: Store, loop: Loop, event: Event) -> str:
-    """Give a loop to an event's conversation and turn, and say what is wrong with its prompt file.
-
-    An event of no kind is a shell's call.
-    """
-    store.seat(loop)
-    problem = reread_prompt(loop)
-    loop.host, loop.conversation, loop.cwd = event.host, event.conversation, event.cwd
-    loop.owner, loop.turn = event.kind and SCRIPT, event.turn
-    loop.watched = event.kind == "prompt"
-    loop.followups = loop.idle = loop.silent = loop.heard = 0
-    loop.save()
-    return problem
-
-
-def launch(store: Store, loop: Loop, event: Event) -> str:
-    """Save a new or resumed loop in the place of the caller's last, and say so."""
-    earlier, ended = store.occupant(), ""
-    if earlier and earlier.live and earlier.id != loop.id:
-        end_loop(earlier, "interrupted", "a new loop took its place")
-        ended = headline(earlier)
-    loop.cwd = event.cwd
-    loop.resumed_at = loop.updated_at = time.time()
-    read_commits(loop)  # those made so far are not this iteration's
-    problem = bind(store, loop, event)
-    loop.log("loop_started", host=loop.host, max_iterations=loop.max_iterations)
-    verb = "resumed at " + position(loop) if loop.iteration > 1 else "started"
-    return joined("\n", ended, problem, "Ralph loop %s %s." % (loop.id, verb))
 
 
 def has_other_owner(loop: Loop) -> bool:
     """Tell whether another copy of this script drives a loop, as when Ralph is installed twice."""
-    return loop.owner != SCRIPT and os.path.exists(loop.owner)
+    owner = loop.session.owner
+    return owner is not None and owner != SCRIPT and os.path.exists(owner)
 
 
-def start_loop(store: Store, event: Event, text: str, options: Json) -> tuple[Loop, str]:
-    """Start or resume a loop. Return it with the news, which only the first copy to run has."""
-    text, options = expand_file(store.root, event.cwd, text, options)
-    loop = None
-    if "resume" not in options:
-        loop = new_loop(event.host, text, options)
-        loop.folder = inside(store.root, event.folders[0])
-    elif not os.path.isdir(store.folder):
-        raise RalphError(NOTHING_TO_RESUME)
-    with store:
-        twin = store.occupant()
-        if event.kind and twin and has_other_owner(twin) and twin.turn == event.turn and twin.live:
-            return twin, ""
-        if not loop:
-            loop = loop_to_resume(store.loops()[0], event)
-            resume(apply_request(loop, text, options), event.host)
-        return loop, launch(store, loop, event)
-
-
-def task_text(loop: Loop, room: int, name_file: bool = False) -> str:
-    """Return the prompt as the agent gets it: itself if there is room, else a file that has it."""
-    has_room = len(loop.prompt.encode("utf-16-le", "replace")) <= 2 * room  # as the hosts count
-    if has_room and not name_file:
-        return loop.prompt
-    write_text(path := loop.file(".md"), loop.prompt)
-    if loop.prompt_file and not loop.instructions:  # Gemini's file tool refuses what git ignores
-        path = resolve(loop.root, loop.prompt_file)
-    return joined("\n\n", TASK_FILE % path, has_room and loop.prompt)
+def start_loop(store: Store, request: Request) -> tuple[Loop, str] | None:
+    """Start or resume a loop, and return it with a notice. None means another copy has done it."""
+    caller = store.caller
+    request = expand_prompt_file(store, request)
+    loop = None if "resume" in request.options else new_loop(store, request)
+    if not loop and not store.folder.is_dir():
+        raise RalphError("There is no unfinished loop to resume here.")
+    with store.lock():
+        earlier = unless_damaged(store.slot, store)
+        if earlier and not earlier.live:
+            earlier = None
+        same_prompt = earlier and caller.is_hook and earlier.session.turn == caller.turn
+        if earlier and same_prompt and has_other_owner(earlier):
+            return None
+        loop = loop or resume_loop(store, request)
+        replaced = None
+        if earlier and earlier.id != loop.id:
+            end_loop(store, earlier, "interrupted", "a new loop took its place")
+            replaced = headline(earlier)
+        task, problem = reread_prompt_file(loop)
+        loop.update_task(task)
+        loop.launch(caller, read_reflog(loop, caller.cwd), time.time())
+        if caller.is_hook:
+            loop.observe(caller, Prompt(text="", automatic=False), time.time())
+        store.assign(loop)
+        publish(store, loop)
+    return loop, join_lines(replaced, problem, launch_notice(loop))
 
 
 # ===== The older tools' state files ===============================================================
 
-OLD_NAMES = {"current_iteration": "iteration", "original_prompt": "prompt"}
+OLD_KEYS = {"current_iteration": "iteration", "original_prompt": "prompt"}
 
 
-def front_matter_value(text: str) -> str:
-    """Read a value as the older tools, or an agent imitating them, would have written it."""
-    if quoted := re.fullmatch(r"""(["'])(.*)\1(?: +#.*)?""", text):
-        return re.sub(r'\\(["\\])' if '\\"' in text else "'(')", r"\1", quoted[2])
-    return "" if text in ("null", "~") else text.partition(" #")[0].strip()
+def parse_front_matter_value(text: str) -> str:
+    """Return a value as the older tools, or an agent that imitates them, meant it."""
+    quoted = re.fullmatch(r"""(["'])(.*)\1(?: +#.*)?""", text)
+    if not quoted:
+        return "" if text in ("null", "~") else text.partition(" #")[0].strip()
+    if '\\"' in text:
+        return re.sub(r'\\(["\\])', r"\1", quoted[2])
+    return quoted[2].replace("''", "'")
 
 
 def parse_old_state(text: str) -> dict[str, str]:
-    """Read JSON, or Markdown with front matter, as text under the names that Ralph uses."""
-    if (state := parse_object(text)) is not None:
-        return {OLD_NAMES.get(key, key): str(state[key]) for key in state if state[key] is not None}
+    """Return the fields of a JSON object, or of Markdown with front matter, as text."""
+    state = parse_object(text)
+    if state is not None:
+        return {OLD_KEYS.get(key, key): str(state[key]) for key in state if state[key] is not None}
     parts = re.split(r"(?m)^---[ \t]*$", text.lstrip(), maxsplit=2)
     if len(parts) != 3 or parts[0]:
         raise RalphError("It is neither a JSON object nor front matter between two --- lines.")
     fields = {}
     for line in parts[1].split("\n"):
         key, _, value = line.partition(":")
-        fields[key.strip()] = front_matter_value(value.strip())
+        fields[key.strip()] = parse_front_matter_value(value.strip())
     return fields | {"prompt": parts[2]}
 
 
-def convert_old_state(path: str, event: Event) -> "Loop | None":
-    """Make a loop of an older tool's file, unless it is over or may be another conversation's."""
-    text, saved = read_text(path), timestamp(os.path.getmtime(path))
-    fields = parse_old_state(text)
-    started = re.fullmatch(r"\d{4}-[\d-]+T[\d:.]+(Z|\+00:?00)", fields.get("started_at", ""))
-    recent = (started[0] if started else saved) > timestamp(time.time() - CLAIM_SECONDS)
-    ours = fields["session_id"] == event.conversation if fields.get("session_id") else recent
-    if not ours or fields.get("active", "true").lower() != "true":
+def is_callers_old_loop(caller: Caller, fields: dict[str, str], saved_at: float) -> bool:
+    """Tell whether an older tool's loop is active, and is this conversation's or nobody's."""
+    if fields.get("active", "true").lower() != "true":
+        return False
+    if fields.get("session_id"):
+        return fields["session_id"] == caller.conversation
+    started = fields.get("started_at", "")
+    if not re.fullmatch(r"\d{4}-[\d-]+T[\d:.]+(Z|\+00:?00)", started):
+        started = format_time(saved_at)
+    return started > format_time(time.time() - CLAIM_SECONDS)
+
+
+def convert_old_state(store: Store, path: Path, now: float) -> Loop | None:
+    """Return the loop in an older tool's file, if the caller should take it over."""
+    saved = path.stat()
+    fields = parse_old_state(read_text(path))
+    if not is_callers_old_loop(store.caller, fields, saved.st_mtime):
         return None
-    options: Json = {
-        "old_file": path,
-        "iteration": max(1, parse_number("iteration", fields.get("iteration", "1"))),
-        "promise_case_insensitive": fields.get("promise_case_insensitive", "").lower() == "true",
-    }
-    for flag in (*NUMBER_OPTIONS, "--max-duration", *TEXT_OPTIONS):
-        if value := fields.get(field_for(flag)):
-            set_option(options, flag, value)
-    return new_loop(event.host, fields.get("prompt", "").strip(), options)
+    request = Request(text=fields.get("prompt", "").strip())
+    for option in OPTIONS:
+        value = fields.get(option.field)
+        if value and option.value not in (None, "FILE"):
+            request.add(option.flag, value)
+    if fields.get("promise_case_insensitive", "").lower() == "true":
+        request.add("--promise-case-insensitive")
+    fingerprint = int(digest(f"{path} {saved.st_mtime_ns}"), 16)
+    loop = Loop(
+        id=f"{fingerprint % (2**32 - 5):08x}",  # the same each time that the file is read
+        root=store.root,
+        max_iterations=cap_for(store.caller.host, request),
+        iteration=max(1, parse_count("iteration", fields.get("iteration", "1"))),
+        old_file=path,
+        now=now,
+    )
+    loop.configure(request)
+    return loop
 
 
-def find_old_loop(store: Store, event: Event) -> "Loop | None":
+def find_old_loop(store: Store, host: Host, event: Event, now: float) -> Loop | None:
     """Return the older tool's loop that this conversation should take over."""
-    for folder in dict.fromkeys((*event.folders, store.root)):
-        if os.path.isfile(path := os.path.join(folder, HOSTS[event.host].old_state)):
-            try:
-                if loop := convert_old_state(path, event):
-                    return loop
-            except FileNotFoundError:  # another hook has just taken it over
-                continue
-            except RalphError as error:
-                if event.kind == "stop" and time.time() - os.path.getmtime(path) < CLAIM_SECONDS:
-                    raise RalphError("Cannot take over %s: %s" % (path, error)) from None
+    if not host.old_state_file:
+        return None
+    for folder in (store.caller.home, store.root):
+        path = folder / host.old_state_file
+        try:
+            loop = convert_old_state(store, path, now) if path.is_file() else None
+        except FileNotFoundError:  # Another hook has just taken it over.
+            continue
+        except RalphError as error:
+            if isinstance(event, TurnEnd) and now - path.stat().st_mtime < CLAIM_SECONDS:
+                raise RalphError(f"Cannot take over {path}: {error}") from None
+            continue
+        if loop:
+            return loop
     return None
 
 
 # ===== Status and cancel ==========================================================================
 
-STATUS_KEYS = (
-    "id host status reason iteration max_iterations max_duration stall_limit completion_promise "
-    "completion_regex promise_case_insensitive completion_check prompt prompt_file seconds commits "
-    "recent_commits files"
-)
-
 
 def status_json(loop: Loop) -> Json:
-    """Describe a loop to a program. Text that is not set is null."""
-    fields = loop.pick(*STATUS_KEYS.split())
-    fields.update(started_at=timestamp(loop.started_at), updated_at=timestamp(loop.updated_at))
-    return {key: None if value == "" else value for key, value in fields.items()}
+    """Describe a loop to a program."""
+    settings = loop.settings
+    return {
+        "id": loop.id,
+        "host": loop.session.host,
+        "status": loop.status,
+        "reason": loop.reason,
+        "iteration": loop.iteration,
+        "max_iterations": settings.max_iterations,
+        "max_duration": settings.max_duration,
+        "stall_limit": settings.stall_limit,
+        "completion_promise": settings.completion_promise,
+        "completion_regex": settings.completion_regex,
+        "promise_case_insensitive": settings.promise_case_insensitive,
+        "completion_check": settings.completion_check,
+        "prompt": settings.prompt,
+        "prompt_file": settings.prompt_file,
+        "seconds": loop.totals.seconds,
+        "commits": loop.totals.commits,
+        "recent_commits": loop.totals.recent_commits,
+        "files": loop.totals.files,
+        "started_at": format_time(loop.started_at),
+        "updated_at": format_time(loop.updated_at),
+    }
 
 
-def status_text(loops: list[Loop], host: str) -> str:
+def status_text(loops: list[Loop], host: str | None) -> str:
     """Describe the live loops, and the one that ended last."""
-    shown = [loop for loop in loops if loop.live] + by_end(loops)[:1]
+    shown = [loop for loop in loops if loop.live] + latest_ended(loops)[:1]
     return "\n\n".join(describe(loop, host) for loop in shown) or "No Ralph loop to show here."
 
 
-def cancel_loops(store: Store, caller: Event, target: str) -> str:
-    """End the loops that a caller means. A conversation never means another's by default."""
-    if not os.path.isdir(store.folder):
-        return NOTHING_TO_CANCEL
-    with store:
-        loops, faults = store.loops()
+def loops_to_cancel(store: Store, live: list[Loop], target: str) -> list[Loop]:
+    """Return the loops that a caller means. By default a conversation never means another's."""
+    if target or not store.caller.conversation:
+        return [loop for loop in live if target in (loop.id, "--all", "")]
+    own = [unless_damaged(slot, store) for slot in (store.slot, store.free_slot)]
+    return [loop for loop in own if loop and loop.live][:1]
+
+
+def cancel_loops(store: Store, target: str) -> str:
+    """End the loops that a caller means, and say so. `target` is an id, "--all" or empty."""
+    nothing = "No Ralph loop to cancel here."
+    if not store.folder.is_dir():
+        return nothing
+    with store.lock():
+        loops, faults = store.all_loops()
         live = [loop for loop in loops if loop.live]
-        chosen = [loop for loop in live if target in (loop.id, "--all", "")]
-        if caller.conversation and not target:
-            own = store.occupant(), Store(store.root).occupant()  # or the one from a terminal
-            chosen = [loop for loop in own if loop and loop.live][:1]
+        chosen = loops_to_cancel(store, live, target)
         if chosen and (target or len(chosen) == 1):
-            return "\n".join(end_loop(loop, "cancelled", "by the user").notice for loop in chosen)
-    lines = [joined("  ", loop.id, position(loop), brief(loop.prompt, 40)) for loop in live]
-    others = joined("\n", live and CANCEL_CHOICES, *lines, *faults)
+            for loop in chosen:
+                end_loop(store, loop, "cancelled", "by the user")
+            return join_lines(*map(summary, chosen))
+    lines = [
+        f"{loop.id}  {format_position(loop)}  {shorten(loop.settings.prompt, 40)}" for loop in live
+    ]
+    if lines:
+        lines.insert(0, "These loops are running. Cancel one by its id, or all with --all:")
+    others = join_lines(*lines, *faults)
     if target not in ("", "--all", *(loop.id for loop in loops)):
-        raise RalphError("There is no loop %s. %s" % (brief(target), others))
+        raise RalphError(f"There is no loop {shorten(target)}. {others}")
     if chosen or faults:
         raise RalphError(others)
-    return joined(" ", NOTHING_TO_CANCEL, others)
+    return f"{nothing} {others}".strip()
 
 
 # ===== The hook ===================================================================================
 
 
-def announce(loop: Loop, news: str, typed: bool = False) -> Reply:
+def announce(host: Host, loop: Loop, notice: str, *, typed: bool = False) -> Reply:
     """Tell the user and the agent that a loop begins with this prompt."""
-    task = "" if typed else task_text(loop, MAX_CONTEXT, name_file=True)
-    return Reply(notice=joined("\n", news, terms(loop, 200)), briefing=briefing_for(loop, task))
+    task = "" if typed else task_text(loop, host.context_room, name_file=True)
+    notice = join_lines(notice, terms(loop.settings, 200))
+    return Reply(notice=notice, briefing=briefing_for(loop, task))
 
 
-def forget_turn(store: Store, event: Event) -> None:
-    """Let a loop go on in whatever turn comes next: a host may count a command as a new one."""
-    if os.path.exists(store.slot):
-        with store:
-            if (loop := store.occupant()) and loop.live:
-                loop.turn, loop.followups = "", 0
-                loop.save()
+def forget_turn(store: Store) -> None:
+    """Let the caller's loop go on in the next turn, since a host counts a command as a new one."""
+    if store.slot.exists():
+        with store.lock():
+            loop = unless_damaged(store.slot, store)
+            if loop and loop.live:
+                loop.forget_turn()
+                store.save(loop)
 
 
-def on_command(store: Store, event: Event) -> Reply:
+def run_command(store: Store, host: Host, command: Command) -> Reply:
     """Carry out one of Ralph's commands. Only a loop that starts costs a model request."""
-    if event.command == "loop" and event.text not in ("-h", "--help"):
-        text, options = parse_text(event.text)
-        loop, news = start_loop(store, event, text, options)
-        return announce(loop, news, typed=text == loop.prompt) if news else Reply()
-    if event.command == "cancel":
-        return Reply(answer=cancel_loops(store, event, event.text))
-    forget_turn(store, event)
-    if event.command == "status":
-        loops, faults = store.loops()
-        return Reply(answer=joined("\n", status_text(loops, event.host), *faults))
-    return Reply(answer=usage(event.host))
+    if command.name == "loop" and command.text not in ("-h", "--help"):
+        request = parse_text(command.text)
+        started = start_loop(store, request)
+        if not started:
+            return Reply()
+        loop, notice = started
+        return announce(host, loop, notice, typed=request.text == loop.settings.prompt)
+    if command.name == "cancel":
+        return Reply(answer=cancel_loops(store, command.text))
+    forget_turn(store)
+    if command.name == "status":
+        loops, faults = store.all_loops()
+        return Reply(answer=join_lines(status_text(loops, host.name), *faults))
+    return Reply(answer=usage(host.name))
 
 
-def next_iteration(loop: Loop) -> None:
-    """Count an iteration. If that cannot be saved, the loop does not go on."""
-    open_iteration(loop)
-    loop.save()
-    loop.log("iteration_continue")
+def may_claim(loop: Loop, host: Host, event: Event) -> bool:
+    """Tell whether an event gives its conversation a loop that waits for one."""
+    if not loop.live or loop.session.host not in (None, host.name):
+        return False
+    if isinstance(event, Action):
+        # An agent that ran `setup` with no name for its conversation reports that action next.
+        return loop.session.host is not None
+    if isinstance(event, TurnEnd):
+        return not event.aborted
+    return isinstance(event, (Prompt, Message))
 
 
-def go_on(loop: Loop, room: int, refusal: str = "", advice: str = "") -> Reply:
-    """Begin the next iteration, with the prompt as it now stands."""
-    problem = reread_prompt(loop)
-    task = task_text(loop, room)
-    next_iteration(loop)
-    notice = joined("; ", position(loop), refusal and "promise refused: " + refusal, problem)
-    return Reply(notice="Ralph: " + notice, briefing=briefing_for(loop, task, advice))
-
-
-def on_prompt(store: Store, loop: Loop, event: Event) -> Reply:
-    """Deal with a prompt in a conversation whose loop is live, or was until the last turn."""
-    queued = loop.live and event.may_be_queued and event.turn == loop.turn != ""
-    if event.automatic or queued:
-        loop.turn, loop.message_id = event.turn or loop.turn, ""
-        if loop.status == "waiting":
-            loop.touch()
-            limit = limit_reached(loop)
-            return end_loop(loop, *limit) if limit else go_on(loop, MAX_CONTEXT)
-    elif event.text.lower().rstrip(".!") == "continue" and not cap_used_up(loop):
-        return announce(loop, launch(store, resume(loop, event.host), event))
-    elif loop.live:
-        return end_loop(loop, "interrupted", NEWER_PROMPT)
-    else:
-        loop.continuable = False
-    loop.save()
-    return Reply()
-
-
-def on_stop(loop: Loop, event: Event) -> Reply:
-    """Take stock of a turn, decide, and save the outcome before acting on it."""
-    if loop.status == "waiting" and not limit_reached(loop):
-        next_iteration(loop)  # no prompt hook has told of the wake-up
-    record_turn(loop, event)
-    loop.status, loop.reason = decide(loop, event)
-    refusal = objection(loop, event.text)
-    advice = advise(loop, event, refusal)
-    close_iteration(loop, event.text, refusal)
-    if not loop.live:
-        return end_loop(loop, loop.status, loop.reason)
-    if loop.status == "waiting":
-        loop.turn = ""  # the wake-up will be a turn of its own
-        loop.save()
-        return Reply(notice="Ralph: waiting after %s: %s" % (position(loop), loop.reason))
-    loop.followups = event.followups + 1
-    return go_on(loop, MAX_REFEED, refusal, advice)
-
-
-def on_event(store: Store, loop: Loop, event: Event) -> Reply:
-    """Apply an event to its conversation's loop."""
-    loop.owner, loop.watched = SCRIPT, loop.watched or event.kind in ("prompt", "action")
-    if loop.old_file.endswith(HOSTS[event.host].old_state) and os.path.exists(loop.old_file):
-        move(loop.old_file, loop.file(".old"))
-    loop.old_file = ""
-    if event.kind == "prompt":
-        return on_prompt(store, loop, event)
-    if event.kind == "close":
-        return end_loop(loop, "interrupted", "its conversation ended")
-    loop.touch()
-    if loop.status == "running":
-        loop.turn = loop.turn or event.turn
-    if event.kind == "stop":
-        return on_stop(loop, event)
-    if event.kind == "action":
-        record_action(loop, event)
-    elif event.kind == "message":
-        loop.message, loop.message_id = event.text, event.message_id
-    elif loop.completion_check in event.shell:
-        loop.check_began_at = time.time()
-    loop.save()
-    return Reply()
-
-
-def loop_for(store: Store, event: Event) -> "Loop | None":
-    """Find the loop that an event concerns: its own, else one that waits to be taken up."""
-    own = load_loop(store.root, store.slot)
+def find_loop(store: Store, host: Host, event: Event, now: float) -> Loop | None:
+    """Return the loop that an event concerns: the caller's own, or one that waits to be taken."""
+    own = store.own_loop()
     if own and own.live:
         return None if has_other_owner(own) else own
-    # An agent that ran `setup` with no name for its conversation reports that very action next.
-    free = Store(store.root).occupant()
-    takes = free and event.kind in ("prompt", "message", "stop", free.host and "action")
-    if free and takes and free.live and free.host in ("", event.host) and not event.aborted:
-        return free
-    if event.kind in ("message", "stop", "action"):
-        return find_old_loop(store, event)
-    continuable = event.kind == "prompt" and own and own.continuable and not has_other_owner(own)
-    return own if continuable else None
+    waiting = unless_damaged(store.free_slot, store)
+    if waiting and may_claim(waiting, host, event):
+        return waiting
+    if isinstance(event, (Action, Message, TurnEnd)):
+        old = find_old_loop(store, host, event, now)
+        return None if old and own and old.id == own.id else old
+    if isinstance(event, Prompt) and own and own.session.continuable and not has_other_owner(own):
+        return own
+    return None
 
 
-def await_message(store: Store, event: Event) -> None:
-    """Give the turn's last message a moment: Cursor may report it after the turn's end."""
-    deadline = time.monotonic() + REPLY_SECONDS
-    while (loop := loop_for(store, event)) and loop.message_id != event.message_id:
-        if time.monotonic() > deadline:
+def await_message(store: Store, host: Host, event: Event, now: float) -> None:
+    """Give the turn's last message a moment to arrive, if the host reports it separately."""
+    if not isinstance(event, TurnEnd) or not event.message_id or event.aborted or event.error:
+        return
+    deadline = time.monotonic() + MESSAGE_SECONDS
+    while time.monotonic() < deadline:
+        loop = find_loop(store, host, event, now)
+        if loop is None or loop.current.message_id == event.message_id:
             return
         time.sleep(0.02)
 
 
-def take_up(store: Store, loop: Loop, event: Event) -> str:
-    """Bind a loop that no hook has seen yet to this conversation, and say so."""
-    news = "Ralph loop %s, from %s, runs here." % (loop.id, loop.old_file or "a terminal")
-    if loop.old_file:
-        launch(store, loop, event)
-        return news
-    return joined("\n", news, bind(store, loop, event))
-
-
-def handle(event: Event) -> Reply:
-    """Answer an event. Where it concerns no loop, nothing is locked and nothing is written."""
-    store = locate(event)
-    if event.command:
-        return on_command(store, event)
-    if not (seen := loop_for(store, event)):
+def reply_for(host: Host, loop: Loop, event: Event, change: str | None, facts: Facts) -> Reply:
+    """Return what the user and the agent are told of a change."""
+    if change == "ended":
+        return Reply(notice=summary(loop))
+    if change == "waiting":
+        return Reply(notice=f"Ralph: waiting after {format_position(loop)}: {loop.reason}")
+    if change == "resumed":
+        return announce(host, loop, join_lines(facts.problem, launch_notice(loop)))
+    if change not in ("continued", "woken"):
         return Reply()
-    if event.kind == "stop":  # The slow parts come before the lock, so that cancel never waits.
-        event.text = event.text or read_transcript(event.transcript)
-        if event.message_id and not (event.aborted or event.failure):
-            await_message(store, event)
-    with store:
-        loop = loop_for(store, event)
-        if not loop or (event.kind == "stop" and loop.iteration != seen.iteration):
-            return Reply()  # it was cancelled meanwhile, or a twin of this hook counted the turn
-        news = take_up(store, loop, event) if loop.live and not loop.owner else ""
-        if news and event.kind == "prompt":
-            return announce(loop, news)
-        reply = on_event(store, loop, event)
-    reply.notice = joined("\n", news, reply.notice)
-    return reply
+    parts = [f"Ralph: {format_position(loop)}"]
+    if isinstance(event, TurnEnd):
+        text = briefing_for(loop, task_text(loop, host.refeed_room), advice(loop, event))
+        if loop.previous.refusal:
+            parts.append(f"promise refused: {loop.previous.refusal}")
+    else:
+        text = briefing_for(loop, task_text(loop, host.context_room))
+    if facts.problem:
+        parts.append(facts.problem)
+    return Reply(notice="; ".join(parts), briefing=text)
 
 
-def hook(args: list[str]) -> int:
-    """Read one payload and write one reply. Any other exit code than 0 can make a host loop."""
-    host, event, reply = HOSTS["claude"], Event(), Reply()
+def apply_event(store: Store, host: Host, loop: Loop, event: Event, facts: Facts) -> Reply:
+    """Advance a loop and save it. If it cannot be saved, the agent is not sent on."""
+    old_file = loop.old_file
+    news = None
+    if loop.live and not loop.session.owner:
+        news = f"Ralph loop {loop.id}, from {old_file or 'a terminal'}, runs here."
+        news = join_lines(news, facts.problem)
+    change = advance(loop, store.caller, event, facts)
+    store.assign(loop)
+    publish(store, loop)
+    if old_file and old_file.exists():
+        move(old_file, store.folder / f"{loop.id}.old")
+    if news and change == "claimed":
+        return announce(host, loop, news)
+    reply = reply_for(host, loop, event, change, facts)
+    return Reply(notice=join_lines(news, reply.notice), briefing=reply.briefing)
+
+
+def handle(store: Store, host: Host, event: Event) -> Reply:
+    """Answer an event. If it concerns no loop, nothing is locked and nothing is written."""
+    if isinstance(event, Command):
+        return run_command(store, host, event)
+    now = time.time()
+    seen = find_loop(store, host, event, now)
+    if seen:
+        await_message(store, host, event, now)
+    while seen:
+        facts = gather_facts(seen, store.caller, event, now)  # before the lock: it can be slow
+        with store.lock():
+            loop = find_loop(store, host, event, now)
+            if loop and loop.as_json(store.root) == seen.as_json(store.root):
+                return apply_event(store, host, loop, event, facts)
+        if loop and isinstance(event, TurnEnd) and loop.iteration != seen.iteration:
+            break  # A duplicate of this hook has counted the turn.
+        seen = loop  # Another process has changed the loop, so the facts may be out of date.
+    return Reply()
+
+
+def wired_host(args: list[str], payload: Json) -> Host:
+    """Return the host that a hook's arguments name. Hosts share event names, so this is trusted."""
+    if not args:
+        return guess_host(payload)
+    name = " ".join(args).removeprefix("--host").strip(" =")
+    if name not in HOSTS:
+        raise RalphError(f"A hook takes only --host {'|'.join(HOSTS)}. Run install again.")
+    return HOSTS[name]
+
+
+def read_callers(host: Host, payload: Json) -> list[Caller]:
+    """Return the caller as seen from each folder in which the host may have been started."""
+    folders = [resolve(Path(), name) for name in host.folders(payload) if name]
+    homes = [folder for folder in dict.fromkeys(folders) if os.path.isdir(folder)]
+    return [host.read_caller(payload, home) for home in homes or [resolve(Path())]]
+
+
+def run_hook(args: list[str]) -> int:
+    """Read one payload and print one reply. Always return 0: other codes can make a host loop."""
+    host = DEFAULT_HOST
+    payload: Json = {}
+    event = None
+    reply = Reply()
     try:
-        if (payload := parse_object(decode(sys.stdin.buffer.read()))) is None:
+        received = parse_object(decode(sys.stdin.buffer.read()))
+        if received is None:
             raise RalphError("The hook's input is not a JSON object. Only a host should run it.")
-        host = host_of(payload)
-        wired_for = " ".join(args).removeprefix("--host").strip(" =") if args else host.name
-        if wired_for not in HOSTS:
-            raise RalphError("A hook takes only --host %s. Run install again." % "|".join(HOSTS))
-        if wired_for == host.name and (event := read_event(host, payload)).kind:
-            reply = handle(event)
-    except Exception as error:
-        text = "Ralph: %s" % (error if isinstance(error, (RalphError, OSError)) else repr(error))
-        reply = Reply(answer=text) if event.command else Reply(notice=brief(text, 500))
-        say(text, error=True)  # Cursor shows no notice at a turn's end, but logs this
-    reply.notice, reply.answer = printable(reply.notice), printable(reply.answer)
-    print(write_reply(host, event, reply), flush=True)
+        payload = received
+        host = wired_host(args, payload)
+        event = host.read(payload) if host.accepts(payload) else None
+        if event:
+            reply = handle(find_store(read_callers(host, payload)), host, event)
+    except Exception as error:  # Even after a bug, the host must get a reply that it can read.
+        foreseen = isinstance(error, (RalphError, OSError))
+        text = f"Ralph: {error}" if foreseen else f"Ralph: {error!r}"
+        say(text, error=True)  # A host that shows no notice may still log this.
+        is_command = isinstance(event, Command)
+        reply = Reply(answer=text) if is_command else Reply(notice=shorten(text, 500))
+    print(json.dumps(host.write(payload, reply)), flush=True)
     return 0
 
 
 # ===== Install ====================================================================================
 
-Hooks = dict[str, list[Json]]  # the entries for each event
-
-PYTHONS = ("python3", "python", "py -3")
-PYTHON_COMMAND = r'("[^"$`!]*[^"$`!\\]"|[\w./:\\~+-]+)( [\w.+-]+)*'
-OUR_HOOK = r"""(?<![\w.-])ralph\.py["']? (stop-)?hook\b"""
-
-
-def launchers(host: Host, script: str, python: str = "") -> list[str]:
-    """Return the ways to start a script, to be tried in turn if the host allows a shell list."""
-    pythons = [python] if python else PYTHONS if host.guard else PYTHONS[:1]
-    return ["%s -IS %s" % (name, script) for name in pythons]
-
-
-def hook_entries(host: Host, runs: list[str]) -> Hooks:
-    """Return a host's hooks as its settings hold them."""
-    command = " || ".join("%s hook --host %s" % (run, host.name) for run in runs)
-    guard = host.guard if runs[1:] else host.guard and "; exit 0"  # PowerShell 5.1 has no ||
-    handler = {"command": command + guard, **host.handler}
-    entry: Json = {"hooks": [handler]} if host.nested else handler
-    extras: dict[str, Json] = {
-        "action": {"matcher": "^(%s|%s|%s)$" % (host.shell_tools, host.edit_tools, host.mcp_tools)},
-        "begin": {"matcher": host.shell_tools},
-        "stop": host.stop_entry,
-    }
-    return {name: [extras.get(kind, {}) | entry] for name, kind in host.events.items()}
-
-
-def command_files(host: Host, runs: list[str]) -> dict[str, str]:
-    """Return the text of a host's command files, by their paths beside its settings."""
-    files = {}
-    for mode, name in host.commands.items():
-        calls = ["%s %s" % (run, mode) for run in runs]
-        template = host.loop_file if mode == "loop" else host.other_file
-        text = LOOP_TEXT if mode == "loop" else UNANSWERED_TEXT % mode
-        files[host.command_path.format(name.replace(":", "/"))] = template.format(
-            signature=SIGNATURE, name=name, description=DESCRIPTIONS[mode], text=text,
-            run=runs[0], call=" || ".join(calls),
-            allowed=json.dumps(["Bash(%s)" % call for call in calls]),
-        )  # fmt: skip
-    return files
+# Plain words, of which the first may be a quoted path: "/my tools/python" -X utf8
+PYTHON_COMMAND = r"""(?x)
+    (?: " [^"$`!]* [^"$`!\\] " | [\w./:\\~+-]+ )
+    (?: [ ] [\w.+-]+ )*
+"""
+RALPH_HOOK = r"""(?<![\w.-])ralph\.py["']? (stop-)?hook\b"""  # python3 ralph.py stop-hook
 
 
 def without_ralph(entries: list[object]) -> list[object]:
     """Return an event's entries without the handlers that run Ralph."""
     kept: list[object] = []
     for entry in entries:
-        if isinstance(entry, dict) and (handlers := list_at(entry, "hooks")):
-            if others := without_ralph(handlers):
+        handlers = list_at(entry, "hooks")
+        if isinstance(entry, dict) and handlers:
+            others = without_ralph(handlers)
+            if others:
                 kept.append(entry | {"hooks": others})
-        elif not re.search(OUR_HOOK, text_at(entry, "command")):
+        elif not re.search(RALPH_HOOK, text_at(entry, "command")):
             kept.append(entry)
     return kept
 
 
-def merge_hooks(settings: Json, ours: Hooks) -> Json:
-    """Return settings with these hooks in the place of Ralph's earlier ones."""
+def merge_hooks(settings: Json, ours: dict[str, Json]) -> Json:
+    """Return the settings with these entries in place of Ralph's earlier ones."""
     old = settings.get("hooks", {})
     if not isinstance(old, dict) or not all(isinstance(old.get(name, []), list) for name in ours):
         raise RalphError('Its "hooks" is not an object with a list for each event.')
     hooks = dict(old)
     for name in old | ours:
-        if entries := [*without_ralph(list_at(old, name)), *ours.get(name, [])]:
+        entries = without_ralph(list_at(old, name))
+        if name in ours:
+            entries.append(ours[name])
+        if entries:
             hooks[name] = entries
         elif list_at(old, name):
             del hooks[name]
@@ -2086,161 +3085,218 @@ def merge_hooks(settings: Json, ours: Hooks) -> Json:
     return merged
 
 
-def put_file(path: str, text: str) -> None:
-    """Write a file of the project, or with no text delete it and the folders that this empties."""
-    if text:
-        os.makedirs(os.path.dirname(resolve(path)), exist_ok=True)
-        write_text(resolve(path), text)
-    elif os.path.exists(path):
-        os.remove(path)
-        while (path := os.path.dirname(path)) and not (os.listdir(path) or os.path.islink(path)):
-            os.rmdir(path)
+def hooks_document(host: Host, ours: dict[str, Json]) -> Json:
+    """Return a settings file that holds these entries and nothing else."""
+    return merge_hooks(host.required_settings, ours)
 
 
-def wire_settings(host: Host, ours: Hooks) -> None:
-    """Put these hooks into a host's settings, and keep all else in them."""
-    text = read_text(host.settings)
-    if (settings := parse_object(text.strip() or "{}")) is None:
-        raise RalphError("It has comments, or is not a JSON object.")
-    merged = merge_hooks(host.required | settings if ours else settings, ours)
-    if merged != settings:
-        indent = re.search(r'\n([ \t]+)"', text)
-        text = json.dumps(merged, indent=indent[1] if indent else 2, ensure_ascii=False) + "\n"
-        put_file(host.settings, "" if merged in ({}, host.required) else text)
+def put_file(path: Path, text: str) -> None:
+    """Write a file of the project. If it is a link, write the file that it points to."""
+    target = resolve(path)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    write_text(target, text)
 
 
-def may_write(path: str, mark: str) -> bool:
-    """Tell whether a file is missing, or is one that this script wrote."""
+def remove_file(path: Path) -> None:
+    """Delete a file of the project, and the folders that this leaves empty."""
+    if not path.exists():
+        return
+    path.unlink()
+    for folder in list(path.parents)[:-1]:
+        if folder.is_symlink() or any(folder.iterdir()):
+            return
+        folder.rmdir()
+
+
+def may_replace(path: Path, mark: str) -> bool:
+    """Tell whether a file is missing, or has the mark of one that this script wrote."""
     return not os.path.lexists(path) or mark in decode(read_bytes(path))
 
 
-def install_host(host: Host, python: str, remove: bool) -> str:
-    """Wire a host into the current folder, or unwire it. Return what is left for the user to do."""
-    python = python or ("python" if os.name == "nt" and not host.guard else "")
-    runs, left = launchers(host, host.script, python), []
-    ours = {} if remove else hook_entries(host, runs)
+def wire_settings(host: Host, ours: dict[str, Json]) -> None:
+    """Put these entries into a host's settings, and keep everything else in them."""
+    path = Path(host.settings_file)
+    text = read_text(path)
+    settings = parse_object(text.strip() or "{}")
+    if settings is None:
+        raise RalphError("It has comments, or is not a JSON object.")
+    merged = merge_hooks(host.required_settings | settings if ours else settings, ours)
+    if merged == settings:
+        return
+    if merged in ({}, host.required_settings):
+        remove_file(path)
+        return
+    indent = re.search(r'\n([ \t]+)"', text)
+    put_file(path, json.dumps(merged, indent=indent[1] if indent else 2, ensure_ascii=False) + "\n")
+
+
+def install_host(host: Host, python: str | None) -> list[str]:
+    """Wire a host into the current folder. Return what is left for the user to do."""
+    left = []
+    ours = host.hooks(host.project_script, python)
     try:
         wire_settings(host, ours)
     except RalphError as error:
-        lines = json.dumps(host.required | {"hooks": ours}, indent=2)
-        remedy = "Delete the hooks that run ralph.py." if remove else "Paste this in:\n" + lines
-        left.append("%s was left untouched. %s %s" % (host.settings, error, remedy))
-    for name, text in command_files(host, runs).items():
-        if may_write(path := "%s/%s" % (os.path.dirname(host.settings), name), SIGNATURE):
-            put_file(path, "" if remove else text)
-        elif not remove:
-            left.append("%s is not Ralph's, and was kept. Rename it and install again." % path)
-    return "\n".join(left)
+        lines = json.dumps(hooks_document(host, ours), indent=2)
+        left.append(f"{host.settings_file} was left untouched. {error} Paste this in:\n{lines}")
+    for name, text in host.command_files(host.project_script, python).items():
+        if may_replace(Path(name), SIGNATURE):
+            put_file(Path(name), text)
+        else:
+            left.append(f"{name} is not Ralph's, and was kept. Rename it and install again.")
+    return left
 
 
-def install(names: list[str], python: str, remove: bool) -> None:
-    """Copy this script into the current folder and wire hosts to it, or unwire them."""
-    if python and not re.fullmatch(PYTHON_COMMAND, python):  # a shell's syntax error loops Gemini
+def remove_host(host: Host) -> list[str]:
+    """Unwire a host from the current folder. Return what is left for the user to do."""
+    for name in host.command_files(host.project_script):
+        if may_replace(Path(name), SIGNATURE):
+            remove_file(Path(name))
+    try:
+        wire_settings(host, {})
+    except RalphError as error:
+        remedy = "Delete the hooks that run ralph.py."
+        return [f"{host.settings_file} was left untouched. {error} {remedy}"]
+    return []
+
+
+def copy_script() -> None:
+    """Copy this script into the current folder."""
+    target = Path("ralph.py")
+    if resolve(target) == SCRIPT:
+        return
+    if not may_replace(target, BRIEFING_MARK):
+        raise RalphError("This folder has a ralph.py that is not Ralph. Rename it first.")
+    put_file(target, read_text(SCRIPT))
+
+
+def install(hosts: list[Host], python: str | None) -> None:
+    """Copy this script into the current folder, and wire hosts to it."""
+    if python and not re.fullmatch(PYTHON_COMMAND, python):  # A syntax error can loop a host.
         raise RalphError("""--python takes plain words, like 'py -3' or '"/my tools/python"'.""")
-    if not remove and resolve("ralph.py") != SCRIPT:
-        if not may_write("ralph.py", REFEED_MARK):
-            raise RalphError("This folder has a ralph.py that is not Ralph. Rename it first.")
-        put_file("ralph.py", read_text(SCRIPT))
-    if left := joined("\n", *(install_host(HOSTS[name], python, remove) for name in names)):
-        raise RalphError(left)
-    for name in names:
-        say(REMOVED % name if remove else INSTALLED % (name, command_for(name, "loop")))
+    copy_script()
+    left = [line for host in hosts for line in install_host(host, python)]
+    if left:
+        raise RalphError(join_lines(*left))
+    for host in hosts:
+        command = command_for(host.name, "loop")
+        say(f"Installed. Start {host.name} in this folder and type: {command} YOUR TASK")
+
+
+def uninstall(hosts: list[Host]) -> None:
+    """Unwire hosts from the current folder."""
+    left = [line for host in hosts for line in remove_host(host)]
+    if left:
+        raise RalphError(join_lines(*left))
+    for host in hosts:
+        say(f"Removed Ralph from {host.name}. ralph.py and {LOCAL_FOLDER} are yours to delete.")
 
 
 # ===== The command line ===========================================================================
 
 
-HOOK_MODES = (["stop-hook"], ["hook"])
-MODES = """\
-setup          start or resume a loop
-help           show the options of a loop
-status         show the running loops, and how the latest one ended
-  --json       describe every loop, as JSON
-  --exit-code  exit 0 only if the latest loop completed
-cancel         end a loop
-  --all        every loop of this project
-install        wire this script into the current folder
-  --remove     undo it
-stop-hook      answer a host's payload on standard input (also named hook)"""
-
-
-def find_caller() -> Event:
-    """Return who calls: an agent's shell, or else a plain terminal."""
+def shell_store() -> Store:
+    """Return the current folder's store, as an agent's shell or else a terminal sees it."""
+    here = resolve(Path())
     for host in HOSTS.values():
-        if os.environ.get(host.shell_variable):
-            conversation = os.environ.get(host.conversation_variable, "")
-            return Event(host=host.name, conversation=conversation)
-    return Event()
+        if os.environ.get(host.shell_variable or ""):
+            conversation = os.environ.get(host.conversation_variable or "")
+            caller = Caller(home=here, cwd=here, host=host.name, conversation=conversation)
+            return find_store([caller])
+    return find_store([Caller(home=here, cwd=here)])
 
 
-def setup(caller: Event, words: list[str]) -> None:
+def run_setup(store: Store, words: list[str]) -> int:
     """Start or resume a loop from a shell."""
     if words in (["-h"], ["--help"]):
-        return say(usage(caller.host))
-    loop, news = start_loop(locate(caller), caller, *parse_words(words))
-    briefing = briefing_for(loop, task_text(loop, MAX_REFEED))
-    say("%s\n%s\n\n%s" % (news, terms(loop, 70), briefing))
-    if not caller.host:
+        say(usage(store.caller.host))
+        return 0
+    started = start_loop(store, parse_words(words))
+    if started:
+        loop, notice = started
+        say(join_lines(notice, terms(loop.settings, 70)))
+        say("\n" + briefing_for(loop, task_text(loop, Host.refeed_room)))
+    if not store.caller.host:
         say("\nWithin an hour, send your agent any message in this project to set it going.")
-
-
-def report(caller: Event, as_json: bool) -> bool:
-    """Report on the project's loops, change nothing, and tell whether the latest completed."""
-    loops, faults = locate(caller).loops()
-    document = {"loops": list(map(status_json, loops))}
-    say(json.dumps(document, indent=2) if as_json else status_text(loops, caller.host))
-    if faults:
-        raise RalphError("\n".join(faults))
-    return bool(loops) and max(loops, key=lambda loop: loop.resumed_at).status == "completed"
-
-
-def run_mode(caller: Event, args: list[str]) -> int:
-    """Parse the command line of the modes that take no prose, and run one."""
-    import argparse
-
-    parser = argparse.ArgumentParser("ralph.py")
-    modes = parser.add_subparsers(dest="mode", required=True)
-    for name, text in re.findall(r"(\S+) +(.+)", MODES):
-        if not name.startswith("--"):
-            mode = modes.add_parser(name, help=text)
-        else:
-            mode.add_argument(name, action="store_true", help=text)
-    cancelling, installing = modes.choices["cancel"], modes.choices["install"]
-    cancelling.add_argument("id", nargs="?", default="", help="the loop, if there are several")
-    installing.add_argument("hosts", nargs="+", choices=HOSTS)
-    installing.add_argument("--python", default="", help="the one interpreter for the hooks")
-    try:
-        parsed = parser.parse_args(args)
-    except SystemExit as stop:
-        return 1 if stop.code else 0  # A host would take argparse's 2 for "keep going".
-    if parsed.mode == "status":
-        return int(not report(caller, parsed.json) and parsed.exit_code)
-    if parsed.mode == "install":
-        install(parsed.hosts, parsed.python, parsed.remove)
-    elif parsed.mode == "cancel":
-        say(cancel_loops(locate(caller), caller, parsed.id or ("--all" if parsed.all else "")))
-    else:
-        say(usage(caller.host))
     return 0
 
 
-def main(args: "list[str] | None" = None) -> int:
-    """Run one mode, and return the exit code."""
-    args = sys.argv[1:] if args is None else args
-    if args[:1] in HOOK_MODES:
-        return hook(args[1:])
+def run_status(store: Store, *, as_json: bool, exit_code: bool) -> int:
+    """Report on the project's loops, and change nothing."""
+    loops, faults = store.all_loops()
+    if as_json:
+        say(json.dumps({"loops": [status_json(loop) for loop in loops]}, indent=2))
+    else:
+        say(status_text(loops, store.caller.host))
+    if faults:
+        raise RalphError(join_lines(*faults))
+    completed = loops and max(loops, key=lambda loop: loop.resumed_at).status == "completed"
+    return 1 if exit_code and not completed else 0
+
+
+def make_parser() -> argparse.ArgumentParser:
+    """Return the parser of the command line. `setup` and the hook read their own arguments."""
+    parser = argparse.ArgumentParser(
+        prog="ralph.py",
+        description="Gives a coding agent the same prompt until it is done or a limit is reached.",
+    )
+    modes = parser.add_subparsers(dest="mode", required=True)
+
+    wiring = modes.add_parser("install", help="wire this script into the current folder")
+    wiring.add_argument("hosts", nargs="+", choices=HOSTS)
+    wiring.add_argument("--python", help="the one interpreter for the hooks to use")
+    wiring.add_argument("--remove", action="store_true", help="undo it")
+
+    modes.add_parser("setup", help="start or resume a loop")
+    modes.add_parser("help", help="show the options of a loop")
+
+    status = modes.add_parser("status", help="show the live loops, and how the latest one ended")
+    status.add_argument("--json", action="store_true", help="describe every loop, as JSON")
+    status.add_argument(
+        "--exit-code", action="store_true", help="exit 0 only if the latest loop completed"
+    )
+
+    cancel = modes.add_parser("cancel", help="end a loop")
+    cancel.add_argument("id", nargs="?", help="the loop, if there are several")
+    cancel.add_argument("--all", action="store_true", help="every loop here")
+
+    modes.add_parser("stop-hook", help="answer a host's payload on standard input (or: hook)")
+    return parser
+
+
+def run_mode(args: list[str]) -> int:
+    """Run one of the modes that a person or an agent types, and return the exit code."""
+    if args[:1] == ["setup"]:
+        return run_setup(shell_store(), args[1:])
     try:
-        if args[:1] != ["setup"]:
-            return run_mode(find_caller(), args)
-        setup(find_caller(), args[1:])
-        return 0
+        parsed = make_parser().parse_args(args)
+    except SystemExit as stop:
+        return 1 if stop.code else 0  # A host would take argparse's 2 to mean "keep going".
+    if parsed.mode == "status":
+        return run_status(shell_store(), as_json=parsed.json, exit_code=parsed.exit_code)
+    if parsed.mode == "cancel":
+        say(cancel_loops(shell_store(), parsed.id or ("--all" if parsed.all else "")))
+    elif parsed.mode == "help":
+        say(usage(shell_store().caller.host))
+    elif parsed.remove:
+        uninstall([HOSTS[name] for name in parsed.hosts])
+    else:
+        install([HOSTS[name] for name in parsed.hosts], parsed.python)
+    return 0
+
+
+def main(args: list[str] | None = None) -> int:
+    """Run one mode, and return the exit code."""
+    if args is None:
+        args = sys.argv[1:]
+    if args[:1] in (["hook"], ["stop-hook"]):
+        return run_hook(args[1:])
+    try:
+        return run_mode(args)
     except (RalphError, OSError) as error:
-        say("ralph: %s" % error, error=True)
+        say(f"ralph: {error}", error=True)
         return 1
 
 
 if __name__ == "__main__":
-    exit_code = main()
-    if sys.flags.no_site and sys.argv[1:2] in HOOK_MODES:
-        os._exit(exit_code)  # All is written, and Python's teardown is a tenth of a hook's time.
-    sys.exit(exit_code)
+    sys.exit(main())

@@ -40,23 +40,16 @@ MANIFESTS = {
     },
     "plugin/gemini/gemini-extension.json": {**ABOUT, "contextFileName": "GEMINI.md"},
 }
-PLUGIN_ROOTS = {
-    "claude": "${CLAUDE_PLUGIN_ROOT}",
-    "gemini": "${extensionPath}",
-    "cursor": "${CURSOR_PLUGIN_ROOT}",
-}
 
 
 def generated() -> dict[str, str]:
     """Return the text of each generated file, by its path in the repository."""
     documents, files = dict(MANIFESTS), {}
-    for name, root in PLUGIN_ROOTS.items():
-        host = ralph.HOSTS[name]
-        runs = ralph.launchers(host, f'"{root}/ralph.py"')
-        hooks = {**host.required, "hooks": ralph.hook_entries(host, runs)}
+    for name, host in ralph.HOSTS.items():
+        hooks = ralph.hooks_document(host, host.hooks(host.plugin_script))
         documents[f"plugin/{name}/hooks/hooks.json"] = hooks
-        for path, text in ralph.command_files(host, runs).items():
-            files[f"plugin/{name}/{path}"] = text
+        for path, text in host.command_files(host.plugin_script).items():
+            files[f"plugin/{name}/{path.partition('/')[2]}"] = text
     return {**files, **{path: json.dumps(doc, indent=2) + "\n" for path, doc in documents.items()}}
 
 

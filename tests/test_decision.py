@@ -1,6 +1,7 @@
 """The decision at the end of a turn, as a table: each row wins over all the rows below it."""
 
 import unittest
+from pathlib import Path
 
 import ralph
 
@@ -9,45 +10,51 @@ WAITING = "<waiting>the build</waiting>"
 ROWS = [  # status, what the loop holds, what the event holds
     ("interrupted", {}, dict(aborted=True)),
     ("interrupted", {}, dict(turn="newer")),
-    ("completed", {}, dict(text=PROMISE)),
+    ("completed", {}, dict(message=PROMISE)),
     ("waiting", {}, dict(usage_limit=True)),
-    ("error", {}, dict(failure="500")),
+    ("error", {}, dict(error="500")),
     ("error", dict(silent=2), {}),
     ("max_iterations", dict(max_iterations=3), {}),
     ("max_duration", dict(max_duration=100), {}),
-    ("blocked", {}, dict(text=BLOCKED)),
+    ("blocked", {}, dict(message=BLOCKED)),
     ("waiting", {}, dict(background=["subagent"])),
-    ("waiting", {}, dict(background=["shell"], text=WAITING)),
+    ("waiting", {}, dict(background=["shell"], message=WAITING)),
     ("stalled", dict(idle=5), {}),
     ("running", {}, {}),
 ]
 NEAR_MISSES = [
-    (dict(completion_check="make"), dict(text=PROMISE)),
+    (dict(completion_check="make"), dict(message=PROMISE)),
     (dict(silent=1), {}),
     (dict(max_iterations=4), {}),
     (dict(max_duration=101), {}),
-    ({}, dict(text=f"I am not {BLOCKED}")),
-    ({}, dict(text="<blocked> </blocked>")),
+    ({}, dict(message=f"I am not {BLOCKED}")),
+    ({}, dict(message="<blocked> </blocked>")),
     ({}, dict(background=["shell"])),
-    ({}, dict(text=WAITING)),
+    ({}, dict(message=WAITING)),
     (dict(idle=4), {}),
     (dict(idle=9, stall_limit=0), {}),
     (dict(idle=9, watched=False), {}),
 ]
 
 
-def decide(loop, event):
-    loop = dict(iteration=3, turn="first", completion_promise="DONE", watched=True) | loop
-    event = {"turn": "first", **event}
-    return ralph.decide(ralph.Loop(updated_at=100, **loop), ralph.Event(**event))[0]
+def decide(fields, event):
+    loop, event = ralph.Loop(id="a", root=Path(), iteration=3), dict(event)
+    usual = dict(turn="first", completion_promise="DONE", watched=True, updated_at=100)
+    for name, value in (usual | fields).items():
+        (part,) = (p for p in (loop, loop.settings, loop.session) if hasattr(p, name))
+        setattr(part, name, value)
+    loop.current.message = event.get("message", "")
+    caller = ralph.Caller(home=Path(), cwd=Path(), turn=event.pop("turn", "first"))
+    facts = ralph.Facts(now=100, reflog=None, promised=PROMISE in loop.current.message)
+    return ralph.decide_turn_end(loop, caller, ralph.TurnEnd(**event), facts)[0]
 
 
 class Decision(unittest.TestCase):
     def test_each_row_alone_and_with_each_row_below(self):
         for number, (status, loop, event) in enumerate(ROWS):
             for _, lower_loop, lower_event in ROWS[number:]:
-                text = f"{event.get('text', '')}\n{lower_event.get('text', '')}"
-                both = {**lower_loop, **loop}, {**lower_event, **event, "text": text}
+                text = f"{event.get('message', '')}\n{lower_event.get('message', '')}"
+                both = {**lower_loop, **loop}, {**lower_event, **event, "message": text}
                 self.assertEqual(decide(*both), status, both)
 
     def test_near_misses_go_on(self):

@@ -10,11 +10,14 @@ import subprocess
 import sys
 from unittest import mock
 
+import ralph
+
 from .players import PLAYERS, Claude, Cursor
 from .support import DONE, REPO, TESTS, ProjectTest, on_each_host, posix_only
 from .test_takeover import old_state
 
-FILE_CALLS = {"open", "write", "replace", "remove", "mkdir", "lockf", "close", "__exit__"}
+GATHER_FACTS = ralph.gather_facts
+FILE_CALLS = {"open", "write", "replace", "remove", "unlink", "mkdir", "lockf", "close", "__exit__"}
 
 
 def die_during(action, call_number):
@@ -24,8 +27,7 @@ def die_during(action, call_number):
     calls = itertools.count()
 
     def watch(frame, event, function):
-        ours = event == "c_call" and frame.f_code.co_filename.endswith("ralph.py")
-        if ours and function.__name__ in FILE_CALLS and next(calls) == call_number:
+        if event == "c_call" and function.__name__ in FILE_CALLS and next(calls) == call_number:
             os._exit(9)
 
     try:
@@ -82,8 +84,8 @@ class Killed(ProjectTest):
     def test_its_lock_dies_with_it(self):
         chat = self.chat(Claude)
         chat.start("Task")
-        code = "import ralph, sys\nwith ralph.Store(sys.argv[1]): print(flush=True); input()"
-        command, pipe = [sys.executable, "-c", code, str(self.root)], subprocess.PIPE
+        code = "from ralph import *\nwith Lock([Path(sys.argv[1])]): print(flush=True); input()"
+        command, pipe = [sys.executable, "-c", code, str(self.state_file().parent)], subprocess.PIPE
         with subprocess.Popen(command, cwd=REPO, stdin=pipe, stdout=pipe) as holder:
             holder.stdout.readline()
             with mock.patch("ralph.BUSY_SECONDS", 0.05):
@@ -97,12 +99,12 @@ class Races(ProjectTest):
         """Do something in the middle of the next turn's end, after it has first read the loop."""
         actions = [action]
 
-        def slow_part(path):
-            while actions:
+        def slowly(loop, caller, event, now):
+            while actions and isinstance(event, ralph.TurnEnd):
                 actions.pop()()
-            return ""
+            return GATHER_FACTS(loop, caller, event, now)
 
-        self.patch(mock.patch("ralph.read_transcript", slow_part))
+        self.patch(mock.patch("ralph.gather_facts", slowly))
 
     @on_each_host
     def test_cancel_beats_a_hook_in_flight(self, chat):
@@ -192,15 +194,19 @@ class BadState(ProjectTest):
             {**state, "iteration": "3"},
         ]
         for key in state:
-            edits.append({**state, key: chance.choice([None, -1, [1], {}, float("nan")])})
+            edits.append({**state, key: chance.choice([-1, [1], float("nan")])})
+        for key in ("version", "id", "status", "iteration", "settings"):
             edits.append({name: state[name] for name in state if name != key})
+        for key in ("task", "max_iterations", "max_duration", "stall_limit", "completion_check"):
+            settings = {name: value for name, value in state["settings"].items() if name != key}
+            edits.append({**state, "settings": settings})
         for edit in edits:
             with self.subTest(edit=[key for key in state if edit.get(key) != state[key]]):
                 self.assert_reported_and_kept(edit, "damaged")
 
     def test_newer(self):
         state = json.loads(self.state_file().read_bytes())
-        self.assert_reported_and_kept({**state, "version": 2}, "newer")
+        self.assert_reported_and_kept({**state, "version": 3}, "newer")
 
     def test_deleted(self):
         shutil.rmtree(self.root / ".ralph-loop")
@@ -219,7 +225,8 @@ class BadState(ProjectTest):
     def test_an_edited_prompt_path_stays_in_the_project(self):
         self.write("../secret.txt", "Secret")
         state = json.loads(self.state_file().read_bytes())
-        self.write(self.state_file(), {**state, "prompt_file": "../secret.txt"})
+        state["settings"]["prompt_file"] = "../secret.txt"
+        self.write(self.state_file(), state)
         self.assertNotIn("Secret", self.claude.stop().refeed)
 
     def test_state_of_format_1_opens_whole(self):
@@ -278,7 +285,7 @@ class BadInput(ProjectTest):
     def test_a_bug_of_ours_does_too(self):
         chat = self.chat(Cursor)
         chat.start("Task")
-        with mock.patch("ralph.decide", side_effect=KeyError("bug")):
+        with mock.patch("ralph.advance", side_effect=KeyError("bug")):
             self.assertEqual(chat.stop(), {})
 
     def test_no_mode_exits_2_which_a_host_takes_for_go_on(self):

@@ -106,22 +106,31 @@ class Install(ProjectTest):
         self.assertNotRegex(self.read(".cursor/hooks.json"), r"\|\||//|;")
 
 
-class FourthHost(ProjectTest):
-    def test_it_is_one_entry_and_its_reader(self):
-        def read(payload, event):
-            event.text = payload.get("said", event.text)
+class NewHost(ralph.Host):
+    name, settings_file = "new", ".new/hooks.json"
 
-        entry = """{
-          "name": "new", "events": {"asked": "prompt", "answered": "stop"},
-          "prompt_replies": {"answer": {"refuse": "@"}},
-          "other_replies": {"briefing": {"again": "@"}, "notice": {"show": "@"}},
-          "settings": ".new/hooks.json", "command_path": "{}.md"
-        }"""
-        self.patch(mock.patch.dict(ralph.HOSTS))
-        ralph.add_host(entry, read, "{signature}\n{text}", "{signature}")
+    def read(self, payload):
+        if payload["hook_event_name"] == "asked":
+            return self.read_command(payload["prompt"])
+        return ralph.TurnEnd(message=payload["said"])
+
+    def write(self, payload, reply):
+        return {"again": reply.briefing} if reply.briefing else {}
+
+    def hooks(self, script, python=None):
+        entry = {"command": self.hook_command(script, python)}
+        return {"asked": entry, "answered": entry}
+
+    def command_files(self, script, python=None):
+        return {".new/loop.md": self.front_matter("loop")}
+
+
+class AnotherHost(ProjectTest):
+    def test_a_new_host_is_one_class(self):
+        self.patch(mock.patch.dict(ralph.HOSTS, new=NewHost()))
         self.assertEqual(self.ralph("install", "new").code, 0)
         self.assertIn("hook --host new", self.read(".new/hooks.json"))
-        self.assertEqual(self.hook({"hook_event_name": "answered"}), {})
+        self.assertEqual(self.hook({"hook_event_name": "answered", "said": "No."}), {})
         self.hook({"hook_event_name": "asked", "prompt": "/ralph-loop Task --promise DONE"})
         self.assertIn("Task", self.hook({"hook_event_name": "answered", "said": "No."})["again"])
         self.hook({"hook_event_name": "answered", "said": DONE})

@@ -131,7 +131,7 @@ class CursorRace(ProjectTest):
         super().setUp()
         self.cursor = self.chat(Cursor)
         self.cursor.start("Task --promise DONE")
-        self.patch(mock.patch("ralph.REPLY_SECONDS", 0.05))
+        self.patch(mock.patch("ralph.MESSAGE_SECONDS", 0.05))
 
     def test_stop_waits_for_a_late_message(self):
         stop = self.spawn("hook", stdin=self.cursor.payload("stop"))

@@ -82,7 +82,7 @@ class Properties(ProjectTest):
         for _ in range(5000):
             text = text_of(chance, NOISE)
             try:
-                prompt = ralph.parse_text(text)[0]
+                prompt = ralph.parse_text(text).text
             except ralph.RalphError:
                 continue
             characters = iter(text)
@@ -96,7 +96,9 @@ class Properties(ProjectTest):
                 place = chance.randrange(3, len(flag))
                 flag[place : place + chance.randint(0, 1)] = chance.choice(["", *"aexZ_"])
             try:
-                self.assertEqual(ralph.parse_text(f"a {''.join(flag)} 3")[1], {"max_iterations": 3})
+                self.assertEqual(
+                    ralph.parse_text(f"a {''.join(flag)} 3").options, {"max_iterations": 3}
+                )
             except ralph.RalphError as error:
                 self.assertIn("--max-iterations", str(error))
 
@@ -126,7 +128,7 @@ class Properties(ProjectTest):
 
     def test_any_payload_gets_a_reply_and_leaves_readable_state(self):
         chance = random.Random(6)
-        self.patch(mock.patch("ralph.REPLY_SECONDS", 0))
+        self.patch(mock.patch("ralph.MESSAGE_SECONDS", 0))
         for _ in range(40):
             self.new_project()
             chat = self.chat(chance.choice(PLAYERS))
