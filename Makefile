@@ -2,7 +2,7 @@ PYTHON ?= python3
 TOOLS := $(CURDIR)/.tools
 CONDA := micromamba create -q -y -c conda-forge -p
 
-.PHONY: test demo lint test-hosts test-windows test-pythons test-guards bench plugin dist
+.PHONY: test demo lint test-hosts test-windows test-pythons bench plugin dist
 
 test:
 	$(PYTHON) tests/run.py
@@ -26,9 +26,6 @@ test-windows: $(TOOLS)/windows/python.exe $(TOOLS)/powershell/bin/pwsh
 
 test-pythons: $(TOOLS)/python3.9/bin/python $(TOOLS)/python3.15/bin/python
 	for python in $^; do $$python tests/run.py || exit 1; done
-
-test-guards:
-	$(PYTHON) -m tests.guards
 
 bench:
 	$(PYTHON) -m tests.bench

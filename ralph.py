@@ -22,10 +22,13 @@ import sys
 import time
 from pathlib import Path
 
+__version__ = "1.1.0"
+
 # ===== Constants ==================================================================================
 
 SCRIPT = Path(os.path.realpath(__file__))
 STATE_FORMAT = 2
+GIT_STATE_FOLDER = "ralph-loop"  # in git's common folder
 LOCAL_FOLDER = ".ralph-loop"  # in the working tree
 ARGUMENTS_FILE = ".ralph-args.txt"  # written by an agent whose prompt hook did not run
 CAP_VARIABLE = "RALPH_DEFAULT_MAX_ITERATIONS"
@@ -38,13 +41,14 @@ MAX_PROMPT_BYTES = 1024 * 1024
 MAX_VALUE_LENGTH = 2_000  # of an option's value
 MAX_TAGS = 200  # judged in one message
 
-KEPT_LOOPS = 20  # that have ended
+KEPT_LOOPS = 20  # that have ended, in each worktree
 KEPT_FILES = 200  # in a list of edited files
 KEPT_LINES = 8  # of recent iterations, and of recent commits
 
 CLAIM_SECONDS = 3600  # how long a loop waits for a conversation to take it
 BUSY_SECONDS = 10  # how long to wait for a file that another process holds
 MESSAGE_SECONDS = 2  # how long a turn's end waits for a last message that is reported separately
+TWIN_SECONDS = 30  # how far apart two copies of this script may answer one prompt
 JITTER_SECONDS = 0.1  # how much later one hook may start than another
 
 LIVE = ("running", "waiting")
@@ -278,6 +282,37 @@ def append_record(path: Path, record: Json) -> None:
             file.write(json.dumps(record) + "\n")
     except OSError:
         return
+
+
+def discard(path: Path) -> None:
+    """Delete a file that is no longer needed, unless it is gone or may not be deleted."""
+    try:
+        path.unlink()
+    except OSError:
+        return
+
+
+def make_ignored_folder(folder: Path) -> None:
+    """Make a folder that git ignores. Raise OSError if it cannot be written."""
+    folder.mkdir(exist_ok=True)
+    with (folder / ".gitignore").open("ab") as file:
+        if file.tell() == 0:
+            file.write(b"*\n")
+
+
+def script_version(path: Path) -> str | None:
+    """Return the version of a copy of this script, or None if the file is no such copy."""
+    text = decode(read_bytes(path))
+    if BRIEFING_MARK not in text:
+        return None
+    line = re.search(r'(?m)^__version__ = "(.+)"', text)
+    return line[1] if line else "1.0.0"  # The first release did not state its version.
+
+
+def is_older(version: str, other: str) -> bool:
+    """Tell whether one version comes before another: 1.9.0 is older than 1.10.0."""
+    left, right = ([int(part) for part in re.findall("[0-9]+", text)] for text in (version, other))
+    return left < right
 
 
 def try_lock(path: Path) -> int:
@@ -755,10 +790,57 @@ def git_folder(folder: Path) -> Path:
     return resolve(worktree, pointer or ".git")
 
 
-def main_worktree(folder: Path) -> Path:
-    """Return the top of the checkout that a folder belongs to, from any of its worktrees."""
-    above = git_folder(folder).parent
-    return above.parent.parent if above.name == "worktrees" else above
+def common_git_folder(folder: Path) -> Path | None:
+    """Return the git folder that all worktrees of a repository share, or None outside git."""
+    own = git_folder(folder)
+    if not os.path.isdir(own):
+        return None
+    return resolve(own, decode(read_bytes(own / "commondir")).strip())
+
+
+def all_worktrees(common: Path) -> list[Path]:
+    """Return the top of each worktree of the repository whose common git folder this is."""
+    tops = [common.parent] if common.name == ".git" else []
+    for link in common.glob("worktrees/*/gitdir"):
+        tops.append(resolve(link.parent, decode(read_bytes(link)).strip()).parent)
+    return tops
+
+
+def is_tracked(path: Path) -> bool:
+    """Tell whether git tracks a file, which may then have come with a clone."""
+    path = resolve(path)
+    git = git_folder(path.parent)
+    name = os.fsencode(relative_name(path, worktree_of(path.parent))).lower()
+    hash_size = (
+        32 if b"sha256" in read_bytes((common_git_folder(path.parent) or git) / "config") else 20
+    )
+    indexes = [read_bytes(file) for file in (git / "index", *git.glob("sharedindex.*"))]
+    return any(index_has(index, name, hash_size) for index in indexes if index)
+
+
+def index_has(index: bytes, name: bytes, hash_size: int) -> bool:
+    """Tell whether a git index lists a name, in any case. An unknown format is assumed to."""
+    version = int.from_bytes(index[4:8], "big")
+    if version in (2, 3):
+        return name + b"\0" in index.lower()
+    if version != 4:
+        return True
+    # Each entry says how much to drop from the previous name, and then what to add to it.
+    entry = b""
+    position = 12
+    for _ in range(int.from_bytes(index[8:12], "big")):
+        position += 40 + hash_size
+        position += 4 if index[position] & 0x40 else 2  # the flags, which may be extended
+        dropped = index[position] & 0x7F
+        while index[position] & 0x80:
+            position += 1
+            dropped = (dropped + 1) * 128 + (index[position] & 0x7F)
+        end = index.index(b"\0", position + 1)
+        entry = entry[: len(entry) - dropped] + index[position + 1 : end]
+        position = end + 1
+        if entry.lower() == name or entry > name:  # The entries are sorted.
+            break
+    return entry.lower() == name
 
 
 class Reflog:
@@ -1160,6 +1242,10 @@ class Loop(Saved):
         self.bind(caller)
         self.unlogged.append(("loop_started", self.iteration))
 
+    def move_to(self, root: Path) -> None:
+        """Make the loop belong to another worktree, in which it is being resumed."""
+        self.root = root
+
     def bind(self, caller: Caller) -> None:
         """Give the loop to the caller's conversation and turn."""
         self.session = Session(cwd=caller.cwd)
@@ -1340,7 +1426,7 @@ def ran_in_project(loop: Loop, cwd: Path, cd: str) -> bool:
     """Tell whether the check ran where the loop started, or at the top of one of its worktrees."""
     place = resolve(cwd, cd)
     homes = [loop.root, resolve(loop.root, loop.folder)]
-    if main_worktree(place) == main_worktree(loop.root):
+    if common_git_folder(place) == common_git_folder(loop.root):
         homes.append(worktree_of(place))
     # Claude reports the folder after the command. So a check with a `cd` of its own can only be
     # placed somewhere in the project, and a relative `cd` before a check is sure only from the top.
@@ -1654,7 +1740,10 @@ def read_loop(path: Path, base: Path) -> Loop | None:
     if saved is None and not os.path.exists(path):
         return None
     version = number_at(saved, "version") or 0
-    if version > STATE_FORMAT:
+    settings = value_at(saved, "settings")
+    # A setting that this release does not know may be a limit, and a loop never runs without one.
+    in_use = [name for name in settings if settings[name]] if isinstance(settings, dict) else []
+    if version > STATE_FORMAT or not Settings.__annotations__.keys() >= set(in_use):
         raise RalphError(f"{path} was written by a newer ralph.py. Update this copy.")
     loop = Loop(id="", root=base)
     try:
@@ -1674,90 +1763,235 @@ def latest_ended(loops: list[Loop]) -> list[Loop]:
     return sorted(ended, key=lambda loop: loop.updated_at, reverse=True)
 
 
+def is_in_slot(path: Path) -> bool:
+    """Tell whether a state file is one that the first release drives, which it called a slot."""
+    return path.name.startswith("slot-")
+
+
 class Store:
     """A project's loops, as one caller sees them. Reading needs no lock, but every change does.
 
-    A conversation's latest loop is in a slot named by a digest, so a hook reads one file however
-    many loops there are. A loop that loses its slot is kept under its id. The slot named "free"
-    holds the loop that waits for a conversation.
+    State goes in git's common folder, which `git clean` cannot remove and a clone does not bring.
+    Outside git, or where a sandbox protects that folder, it goes in LOCAL_FOLDER. All these
+    places are read, and a loop moves to the best one when it is saved.
+
+    A loop is in ID.json. Small files called notes hold ids, so that a hook reads only the loop
+    that concerns it:
+
+        chat-DIGEST        a conversation's latest loop
+        terminal-DIGEST    the loop that waits for a conversation in a worktree
+        ended-DIGEST       a worktree's ended loops, the oldest first
     """
 
     def __init__(self, caller: Caller, root: Path) -> None:
         self.caller = caller
         self.root = root
-        self.folder = root / LOCAL_FOLDER
-        inside = caller.home.is_relative_to(root)
-        self.start_folder = relative_name(caller.home, root) if inside else "."
-        self.free_slot = self.folder / "slot-free.json"
-        self.slot = self.free_slot
-        if caller.conversation:
-            self.slot = self.folder / f"slot-{digest(f'{caller.host}{caller.conversation}')}.json"
-        self.paths: dict[str, Path] = {}  # where each loop was read from, by its id
+        self.common = common_git_folder(root)
+        self.worktrees = all_worktrees(self.common) if self.common else []
+        self.places = sorted({top / LOCAL_FOLDER for top in (root, *self.worktrees)})
+        if self.common:
+            self.places.insert(0, self.common / GIT_STATE_FOLDER)
+        self.folder = root / LOCAL_FOLDER  # where to write; `lock` may find a better place
+        self.sources: dict[str, set[Path]] = {}  # the files that each loop was read from
+
+    @property
+    def start_folder(self) -> str:
+        """The caller's folder, from the root."""
+        home = self.caller.home
+        return relative_name(home, self.root) if home.is_relative_to(self.root) else "."
+
+    def exists(self) -> bool:
+        """Tell whether anything has ever been saved for this project."""
+        return any(os.path.isdir(place) for place in self.places)
+
+    def base(self, place: Path) -> Path:
+        """Return the folder that the paths saved in a place are relative to."""
+        git = next((folder for folder in place.parents if folder.name == ".git"), place)
+        return git.parent
 
     def lock(self) -> Lock:
-        """Return the lock to hold while a loop is read, changed and saved."""
-        self.folder.mkdir(exist_ok=True)
-        if not (self.folder / ".gitignore").exists():
-            (self.folder / ".gitignore").write_bytes(b"*\n")
+        """Choose where to write. Return the lock to hold while a loop is read and changed."""
+        self.sources = {}
+        try:
+            self.folder = self.places[0]
+            make_ignored_folder(self.folder)
+        except OSError:
+            self.folder = self.root / LOCAL_FOLDER
+            make_ignored_folder(self.folder)
+        # A sandboxed shell or the first release holds only the lock of the place that it writes.
+        local_lock = self.root / LOCAL_FOLDER / "lock"
+        if local_lock.parent != self.folder and os.access(local_lock, os.W_OK):
+            return Lock([self.folder, local_lock.parent])
         return Lock([self.folder])
 
+    # ----- Notes
+
+    def chat_note(self, host: str | None, conversation: str) -> str:
+        """Return the name of a conversation's note."""
+        return f"chat-{digest(f'{host}{conversation}')}"
+
+    def worktree_note(self, kind: str, root: Path) -> str:
+        """Return the name of a worktree's note. It stays the same if the worktree is moved."""
+        name = relative_name(git_folder(root), self.common) if self.common else "."
+        return f"{kind}-{digest(name)}"
+
+    def note_for(self, loop: Loop) -> str:
+        """Return the name of the note through which a hook finds a loop."""
+        if loop.session.conversation:
+            return self.chat_note(loop.session.host, loop.session.conversation)
+        return self.worktree_note("terminal", loop.root)
+
+    def read_note(self, name: str) -> list[str]:
+        """Return the ids in a note, from all the places."""
+        words = b" ".join(read_bytes(place / name) for place in self.places).split()
+        return list(dict.fromkeys(word.decode() for word in words if word.isalnum()))
+
+    def write_note(self, name: str, ids: list[str]) -> None:
+        """Replace a note, in all the places. With no ids, delete it."""
+        if ids:
+            write_text(self.folder / name, "\n".join(ids) + "\n")
+        for place in self.places:
+            if place != self.folder or not ids:
+                discard(place / name)
+
+    # ----- Reading
+
+    def files_of(self, ids: list[str]) -> list[Path]:
+        """Return the files that may hold these loops."""
+        return [place / f"{id}.json" for id in ids for place in self.places]
+
+    def own_files(self) -> list[Path]:
+        """Return the files that may hold the latest loop of the caller's conversation."""
+        if not self.caller.conversation:
+            return []
+        note = self.chat_note(self.caller.host, self.caller.conversation)
+        slots = [place / f"{note.replace('chat', 'slot')}.json" for place in self.places]
+        return self.files_of(self.read_note(note)) + slots
+
+    def is_own(self, loop: Loop) -> bool:
+        """Tell whether a loop belongs to the caller's conversation."""
+        theirs = (loop.session.host, loop.session.conversation)
+        return bool(theirs[1]) and theirs == (self.caller.host, self.caller.conversation)
+
     def read(self, path: Path) -> Loop | None:
-        """Return the loop in a file, and remember where it came from."""
-        loop = read_loop(path, self.root)
-        if loop:
-            self.paths[loop.id] = path
+        """Return the loop in a file, unless the file is missing or came with a clone."""
+        in_working_tree = path.parent.name == LOCAL_FOLDER
+        try:
+            loop = read_loop(path, self.base(path.parent))
+        except RalphError:
+            if in_working_tree and is_tracked(path):
+                return None
+            raise
+        if not loop or (in_working_tree and not self.is_own(loop) and is_tracked(path)):
+            return None
+        self.sources.setdefault(loop.id, set()).add(path)
         return loop
 
-    def own_loop(self) -> Loop | None:
-        """Return the caller's latest loop. Refuse one that cannot be read."""
-        return self.read(self.slot)
-
-    def all_loops(self) -> tuple[list[Loop], list[str]]:
-        """Return every loop, live first and then newest first, and what could not be read."""
-        loops = []
+    def read_all(self, paths: list[Path]) -> tuple[list[Loop], list[str]]:
+        """Return the loops in these files, live and newest first, and what could not be read."""
+        copies = []
         faults = []
-        for path in sorted(self.folder.glob("*.json")):
+        for path in paths:
             try:
                 loop = self.read(path)
             except (RalphError, OSError) as error:
                 faults.append(str(error))
                 continue
             if loop:
-                loops.append(loop)
+                copies.append(loop)
+        # Of two copies of a loop, the ended one wins, unless the other has been resumed since.
+        copies.sort(key=lambda loop: (loop.resumed_at, not loop.live, loop.updated_at))
+        loops = self.without_twins(list({loop.id: loop for loop in copies}.values()))
         return sorted(loops, key=lambda loop: (not loop.live, -loop.resumed_at)), faults
 
+    def without_twins(self, loops: list[Loop]) -> list[Loop]:
+        """Drop the loops that the first release started beside ours, when both are wired."""
+        slotted = [loop for loop in loops if all(map(is_in_slot, self.sources[loop.id]))]
+        kept = [loop for loop in loops if loop not in slotted]
+        live = {
+            self.note_for(loop): loop for loop in kept if loop.live and loop.session.conversation
+        }
+        for loop in slotted:
+            ours = live.get(self.note_for(loop))
+            if ours and (loop.live or loop.resumed_at > ours.resumed_at):
+                self.sources[ours.id] |= self.sources[loop.id]  # Saving ours deletes the twin.
+            else:
+                kept.append(loop)
+        return kept
+
+    def own_loop(self, *, strict: bool = False) -> Loop | None:
+        """Return the latest loop of the caller's conversation. If strict, refuse a damaged one."""
+        loops, faults = self.read_all(self.own_files())
+        if faults and strict:
+            raise RalphError(faults[0])
+        return next((loop for loop in loops if self.is_own(loop)), None)
+
+    def terminal_loop(self) -> Loop | None:
+        """Return the latest loop that waits, or waited, for a conversation in this worktree."""
+        ids = self.read_note(self.worktree_note("terminal", self.root))
+        loops, _ = self.read_all([*self.files_of(ids), self.root / LOCAL_FOLDER / "slot-free.json"])
+        return next((loop for loop in loops if not loop.session.conversation), None)
+
+    def all_loops(self) -> tuple[list[Loop], list[str]]:
+        """Return the loops of all worktrees, live and newest first, and what could not be read."""
+        places = [place for place in self.places if os.path.isdir(place)]
+        return self.read_all([path for place in places for path in sorted(place.glob("*.json"))])
+
+    def is_here(self, loop: Loop) -> bool:
+        """Tell whether a loop was started, or now works, in the caller's worktree."""
+        if not self.common or self.is_own(loop):
+            return True
+        return worktree_of(self.root) in map(worktree_of, (loop.root, loop.session.cwd))
+
+    # ----- Writing
+
     def assign(self, loop: Loop) -> None:
-        """Make a loop the caller's latest, and keep whatever was that before."""
-        if self.paths.get(loop.id) == self.slot:
-            return
-        earlier = unless_damaged(self.slot, self)
-        if earlier:
-            move(self.slot, self.folder / f"{earlier.id}.json")
-        elif self.slot.exists():
-            move(self.slot, self.slot.with_suffix(f".{loop.id}.unread"))
-        if loop.id in self.paths:
-            move(self.paths[loop.id], self.slot)
-        self.paths[loop.id] = self.slot
+        """Make a loop the latest of its conversation, or the one that waits for a conversation."""
+        for path in self.own_files():
+            if self.read_all([path])[1]:  # It is damaged, and would hide the new loop.
+                move(path, path.with_suffix(".unread"))
+        self.write_note(self.note_for(loop), [loop.id])
 
     def save(self, loop: Loop) -> None:
-        """Write a loop's state file."""
-        saved = {"version": STATE_FORMAT} | loop.as_json(self.root)
-        write_text(self.paths[loop.id], json.dumps(saved) + "\n")
+        """Write a loop's state file, and delete its copies in other places."""
+        path = self.folder / f"{loop.id}.json"
+        copies = self.sources.get(loop.id, set()) - {path}
+        if any(map(is_in_slot, copies)):
+            self.write_note(self.note_for(loop), [loop.id])
+        saved = {"version": STATE_FORMAT} | loop.as_json(self.base(self.folder))
+        write_text(path, json.dumps(saved) + "\n")
+        for copy in copies:
+            discard(copy)
+        self.sources[loop.id] = {path}
 
-    def prune(self) -> None:
-        """Delete all but the loops that ended last, with the files named after them."""
-        for loop in latest_ended(self.all_loops()[0])[KEPT_LOOPS:]:
-            self.paths[loop.id].unlink(missing_ok=True)
-            for path in self.folder.glob(f"{loop.id}.*"):
-                path.unlink()
+    def delete(self, loop: Loop) -> None:
+        """Delete a loop and the files that are named after it."""
+        if self.read_note(self.note_for(loop)) == [loop.id]:
+            self.write_note(self.note_for(loop), [])
+        for path in self.sources.pop(loop.id, set()):
+            discard(path)
+        for place in self.places:
+            for suffix in (".md", ".old"):
+                discard(place / f"{loop.id}{suffix}")
+
+    def retire(self, loop: Loop) -> None:
+        """Add a loop to its worktree's ended loops, and delete the oldest if there are too many."""
+        note = self.worktree_note("ended", loop.root)
+        ids = [id for id in self.read_note(note) if id != loop.id] + [loop.id]
+        for oldest in self.read_all(self.files_of(ids[:-KEPT_LOOPS]))[0]:
+            if not oldest.live:
+                self.delete(oldest)
+        self.write_note(note, ids[-KEPT_LOOPS:])
 
 
-def unless_damaged(path: Path, store: Store) -> Loop | None:
-    """Return the loop in a slot, or None if there is none that can be read."""
-    try:
-        return store.read(path)
-    except RalphError:
-        return None
+def project_roots(folder: Path) -> list[Path]:
+    """Return the projects that hold a folder, the nearest first. With none, it is its own."""
+    roots = [
+        above
+        for above in (folder, *folder.parents)
+        if os.path.exists(above / ".git") or os.path.exists(above / LOCAL_FOLDER)
+    ]
+    return roots or [folder]
 
 
 def find_store(callers: list[Caller]) -> Store:
@@ -1765,16 +1999,18 @@ def find_store(callers: list[Caller]) -> Store:
 
     There is one caller for each folder in which the host may have been started, likeliest first.
     """
-    if callers[0].conversation:
-        for caller in callers:
-            for root in (caller.home, *caller.home.parents, main_worktree(caller.home)):
-                if Store(caller, root).slot.exists():
-                    return Store(caller, root)
-    stores = [
-        Store(caller, find_above(caller.home, LOCAL_FOLDER, ".git") or caller.home)
-        for caller in callers
-    ]
-    return max(stores, key=lambda store: store.free_slot.exists())
+    nearest = []
+    for caller in callers:
+        stores = [Store(caller, root) for root in project_roots(caller.home)]
+        for store in stores:
+            if any(map(os.path.exists, store.own_files())):
+                return store
+        nearest.append(stores[0])
+    for store in nearest[1:]:
+        waiting = store.terminal_loop()
+        if waiting and waiting.live:
+            return store
+    return nearest[0]
 
 
 # ===== Hosts ======================================================================================
@@ -2430,7 +2666,8 @@ def task_text(loop: Loop, room: int, *, name_file: bool = False) -> str:
     fits = len(prompt.encode("utf-16-le", "replace")) <= 2 * room  # Hosts count in UTF-16.
     if fits and not name_file:
         return prompt
-    path = loop.root / LOCAL_FOLDER / f"{loop.id}.md"
+    path = loop.root / LOCAL_FOLDER / f"{loop.id}.md"  # A sandboxed agent can read it there.
+    make_ignored_folder(path.parent)
     write_text(path, prompt)
     if loop.settings.prompt_file and not loop.settings.instructions:
         path = resolve(loop.root, loop.settings.prompt_file)  # which git does not ignore
@@ -2590,7 +2827,7 @@ def publish(store: Store, loop: Loop) -> None:
             record.update(status=loop.status, summary=summary(loop))
         append_record(resolve(loop.root, log or ""), record | {"time": format_time(time.time())})
     if not loop.live:
-        store.prune()
+        store.retire(loop)
 
 
 def end_loop(store: Store, loop: Loop, status: str, reason: str) -> None:
@@ -2643,9 +2880,10 @@ def new_loop(store: Store, request: Request) -> Loop:
 def loop_to_resume(store: Store) -> Loop:
     """Return the caller's unfinished loop, or else the latest one that ended unfinished."""
     caller = store.caller
-    unfinished = [loop for loop in store.all_loops()[0] if loop.status != "completed"]
+    loops = [loop for loop in store.all_loops()[0] if store.is_here(loop)]
+    unfinished = [loop for loop in loops if loop.status != "completed"]
     for loop in unfinished:
-        if caller.conversation and loop.session.conversation == caller.conversation:
+        if store.is_own(loop):
             return loop
     for loop in latest_ended(unfinished):
         return loop
@@ -2664,13 +2902,36 @@ def resume_loop(store: Store, request: Request) -> Loop:
         command = resume_command(loop, store.caller.host)
         raise RalphError(f"That loop has used up its cap. Raise it: {command}")
     loop.resume(read_reflog(loop, loop.session.cwd), time.time())
+    loop.move_to(store.root)
     return loop
 
 
 def has_other_owner(loop: Loop) -> bool:
-    """Tell whether another copy of this script drives a loop, as when Ralph is installed twice."""
+    """Tell whether another copy of this script drives a loop. A newer copy takes the loop over."""
     owner = loop.session.owner
-    return owner is not None and owner != SCRIPT and os.path.exists(owner)
+    version = script_version(owner) if owner and owner != SCRIPT else None
+    return version is not None and not is_older(version, __version__)
+
+
+def is_twin(loop: Loop, caller: Caller) -> bool:
+    """Tell whether another copy of this script has just started a loop for the caller's prompt."""
+    session = loop.session
+    if not caller.is_hook or session.owner in (None, SCRIPT) or session.turn != caller.turn:
+        return False
+    untouched = loop.updated_at == loop.resumed_at
+    return loop.live and untouched and time.time() - loop.resumed_at < TWIN_SECONDS
+
+
+def make_way(store: Store, earlier: Loop) -> str | None:
+    """End the loop whose place a new one takes. Return a notice if the user should be told."""
+    if is_twin(earlier, store.caller):
+        store.delete(earlier)
+        return None
+    if not earlier.live:
+        publish(store, earlier)  # It may have expired, or still be in the first release's slot.
+        return None
+    end_loop(store, earlier, "interrupted", "a new loop took its place")
+    return headline(earlier)
 
 
 def start_loop(store: Store, request: Request) -> tuple[Loop, str] | None:
@@ -2678,20 +2939,14 @@ def start_loop(store: Store, request: Request) -> tuple[Loop, str] | None:
     caller = store.caller
     request = expand_prompt_file(store, request)
     loop = None if "resume" in request.options else new_loop(store, request)
-    if not loop and not store.folder.is_dir():
+    if not loop and not store.exists():
         raise RalphError("There is no unfinished loop to resume here.")
     with store.lock():
-        earlier = unless_damaged(store.slot, store)
-        if earlier and not earlier.live:
-            earlier = None
-        same_prompt = earlier and caller.is_hook and earlier.session.turn == caller.turn
-        if earlier and same_prompt and has_other_owner(earlier):
+        earlier = store.own_loop() if caller.conversation else store.terminal_loop()
+        if earlier and is_twin(earlier, caller) and has_other_owner(earlier):
             return None
         loop = loop or resume_loop(store, request)
-        replaced = None
-        if earlier and earlier.id != loop.id:
-            end_loop(store, earlier, "interrupted", "a new loop took its place")
-            replaced = headline(earlier)
+        replaced = make_way(store, earlier) if earlier and earlier.id != loop.id else None
         task, problem = reread_prompt_file(loop)
         loop.update_task(task)
         loop.launch(caller, read_reflog(loop, caller.cwd), time.time())
@@ -2819,36 +3074,48 @@ def status_json(loop: Loop) -> Json:
     }
 
 
-def status_text(loops: list[Loop], host: str | None) -> str:
-    """Describe the live loops, and the one that ended last."""
-    shown = [loop for loop in loops if loop.live] + latest_ended(loops)[:1]
-    return "\n\n".join(describe(loop, host) for loop in shown) or "No Ralph loop to show here."
+def list_line(loop: Loop) -> str:
+    """Describe a loop on one line of a list."""
+    return f"{loop.id}  {loop.status}  {format_position(loop)}  {shorten(loop.settings.prompt, 40)}"
 
 
-def loops_to_cancel(store: Store, live: list[Loop], target: str) -> list[Loop]:
+def status_text(store: Store, loops: list[Loop]) -> str:
+    """Describe this worktree's live loops and the one that ended last. List the live others."""
+    here = [loop for loop in loops if store.is_here(loop)]
+    shown = [loop for loop in here if loop.live] + latest_ended(here)[:1]
+    text = "\n\n".join(describe(loop, store.caller.host) for loop in shown)
+    elsewhere = [
+        f"In {loop.root}: {list_line(loop)}" for loop in loops if loop.live and loop not in here
+    ]
+    return join_lines(
+        text or "No Ralph loop to show here.", *elsewhere, f"(ralph.py {__version__})"
+    )
+
+
+def loops_to_cancel(store: Store, loops: list[Loop], target: str) -> list[Loop]:
     """Return the loops that a caller means. By default a conversation never means another's."""
+    live = [loop for loop in loops if loop.live]
+    if target not in ("", "--all"):
+        return [loop for loop in live if loop.id == target]
     if target or not store.caller.conversation:
-        return [loop for loop in live if target in (loop.id, "--all", "")]
-    own = [unless_damaged(slot, store) for slot in (store.slot, store.free_slot)]
+        return [loop for loop in live if store.is_here(loop)]
+    own = [store.own_loop(), store.terminal_loop()]
     return [loop for loop in own if loop and loop.live][:1]
 
 
 def cancel_loops(store: Store, target: str) -> str:
     """End the loops that a caller means, and say so. `target` is an id, "--all" or empty."""
     nothing = "No Ralph loop to cancel here."
-    if not store.folder.is_dir():
+    if not store.exists():
         return nothing
     with store.lock():
         loops, faults = store.all_loops()
-        live = [loop for loop in loops if loop.live]
-        chosen = loops_to_cancel(store, live, target)
+        chosen = loops_to_cancel(store, loops, target)
         if chosen and (target or len(chosen) == 1):
             for loop in chosen:
                 end_loop(store, loop, "cancelled", "by the user")
             return join_lines(*map(summary, chosen))
-    lines = [
-        f"{loop.id}  {format_position(loop)}  {shorten(loop.settings.prompt, 40)}" for loop in live
-    ]
+    lines = [list_line(loop) for loop in loops if loop.live]
     if lines:
         lines.insert(0, "These loops are running. Cancel one by its id, or all with --all:")
     others = join_lines(*lines, *faults)
@@ -2871,9 +3138,9 @@ def announce(host: Host, loop: Loop, notice: str, *, typed: bool = False) -> Rep
 
 def forget_turn(store: Store) -> None:
     """Let the caller's loop go on in the next turn, since a host counts a command as a new one."""
-    if store.slot.exists():
+    if store.own_loop():
         with store.lock():
-            loop = unless_damaged(store.slot, store)
+            loop = store.own_loop()
             if loop and loop.live:
                 loop.forget_turn()
                 store.save(loop)
@@ -2893,7 +3160,7 @@ def run_command(store: Store, host: Host, command: Command) -> Reply:
     forget_turn(store)
     if command.name == "status":
         loops, faults = store.all_loops()
-        return Reply(answer=join_lines(status_text(loops, host.name), *faults))
+        return Reply(answer=join_lines(status_text(store, loops), *faults))
     return Reply(answer=usage(host.name))
 
 
@@ -2911,10 +3178,10 @@ def may_claim(loop: Loop, host: Host, event: Event) -> bool:
 
 def find_loop(store: Store, host: Host, event: Event, now: float) -> Loop | None:
     """Return the loop that an event concerns: the caller's own, or one that waits to be taken."""
-    own = store.own_loop()
+    own = store.own_loop(strict=True)
     if own and own.live:
         return None if has_other_owner(own) else own
-    waiting = unless_damaged(store.free_slot, store)
+    waiting = store.terminal_loop()
     if waiting and may_claim(waiting, host, event):
         return waiting
     if isinstance(event, (Action, Message, TurnEnd)):
@@ -2967,10 +3234,12 @@ def apply_event(store: Store, host: Host, loop: Loop, event: Event, facts: Facts
         news = f"Ralph loop {loop.id}, from {old_file or 'a terminal'}, runs here."
         news = join_lines(news, facts.problem)
     change = advance(loop, store.caller, event, facts)
-    store.assign(loop)
+    if news:
+        store.assign(loop)
     publish(store, loop)
     if old_file and old_file.exists():
-        move(old_file, store.folder / f"{loop.id}.old")
+        (store.folder / f"{loop.id}.old").write_bytes(read_bytes(old_file))
+        old_file.unlink()
     if news and change == "claimed":
         return announce(host, loop, news)
     reply = reply_for(host, loop, event, change, facts)
@@ -3108,9 +3377,9 @@ def remove_file(path: Path) -> None:
         folder.rmdir()
 
 
-def may_replace(path: Path, mark: str) -> bool:
-    """Tell whether a file is missing, or has the mark of one that this script wrote."""
-    return not os.path.lexists(path) or mark in decode(read_bytes(path))
+def may_replace(path: Path) -> bool:
+    """Tell whether a command file is missing, or is one that this script wrote."""
+    return not os.path.lexists(path) or SIGNATURE in decode(read_bytes(path))
 
 
 def wire_settings(host: Host, ours: dict[str, Json]) -> None:
@@ -3140,7 +3409,7 @@ def install_host(host: Host, python: str | None) -> list[str]:
         lines = json.dumps(hooks_document(host, ours), indent=2)
         left.append(f"{host.settings_file} was left untouched. {error} Paste this in:\n{lines}")
     for name, text in host.command_files(host.project_script, python).items():
-        if may_replace(Path(name), SIGNATURE):
+        if may_replace(Path(name)):
             put_file(Path(name), text)
         else:
             left.append(f"{name} is not Ralph's, and was kept. Rename it and install again.")
@@ -3150,7 +3419,7 @@ def install_host(host: Host, python: str | None) -> list[str]:
 def remove_host(host: Host) -> list[str]:
     """Unwire a host from the current folder. Return what is left for the user to do."""
     for name in host.command_files(host.project_script):
-        if may_replace(Path(name), SIGNATURE):
+        if may_replace(Path(name)):
             remove_file(Path(name))
     try:
         wire_settings(host, {})
@@ -3161,13 +3430,17 @@ def remove_host(host: Host) -> list[str]:
 
 
 def copy_script() -> None:
-    """Copy this script into the current folder."""
+    """Copy this script into the current folder, and say which version it replaces."""
     target = Path("ralph.py")
     if resolve(target) == SCRIPT:
         return
-    if not may_replace(target, BRIEFING_MARK):
+    earlier = script_version(target)
+    if os.path.lexists(target) and not earlier:
         raise RalphError("This folder has a ralph.py that is not Ralph. Rename it first.")
     put_file(target, read_text(SCRIPT))
+    if earlier and earlier != __version__:
+        verb = "Upgraded" if is_older(earlier, __version__) else "Downgraded"
+        say(f"{verb} ralph.py from {earlier} to {__version__}.")
 
 
 def install(hosts: list[Host], python: str | None) -> None:
@@ -3189,7 +3462,7 @@ def uninstall(hosts: list[Host]) -> None:
     if left:
         raise RalphError(join_lines(*left))
     for host in hosts:
-        say(f"Removed Ralph from {host.name}. ralph.py and {LOCAL_FOLDER} are yours to delete.")
+        say(f"Removed Ralph from {host.name}. ralph.py and the saved loops were kept.")
 
 
 # ===== The command line ===========================================================================
@@ -3224,13 +3497,15 @@ def run_setup(store: Store, words: list[str]) -> int:
 def run_status(store: Store, *, as_json: bool, exit_code: bool) -> int:
     """Report on the project's loops, and change nothing."""
     loops, faults = store.all_loops()
+    here = [loop for loop in loops if store.is_here(loop)]
     if as_json:
-        say(json.dumps({"loops": [status_json(loop) for loop in loops]}, indent=2))
+        document = {"version": __version__, "loops": [status_json(loop) for loop in here]}
+        say(json.dumps(document, indent=2))
     else:
-        say(status_text(loops, store.caller.host))
+        say(status_text(store, loops))
     if faults:
         raise RalphError(join_lines(*faults))
-    completed = loops and max(loops, key=lambda loop: loop.resumed_at).status == "completed"
+    completed = here and max(here, key=lambda loop: loop.resumed_at).status == "completed"
     return 1 if exit_code and not completed else 0
 
 
@@ -3240,6 +3515,7 @@ def make_parser() -> argparse.ArgumentParser:
         prog="ralph.py",
         description="Gives a coding agent the same prompt until it is done or a limit is reached.",
     )
+    parser.add_argument("--version", action="version", version=f"ralph.py {__version__}")
     modes = parser.add_subparsers(dest="mode", required=True)
 
     wiring = modes.add_parser("install", help="wire this script into the current folder")
@@ -3258,7 +3534,7 @@ def make_parser() -> argparse.ArgumentParser:
 
     cancel = modes.add_parser("cancel", help="end a loop")
     cancel.add_argument("id", nargs="?", help="the loop, if there are several")
-    cancel.add_argument("--all", action="store_true", help="every loop here")
+    cancel.add_argument("--all", action="store_true", help="every loop in this worktree")
 
     modes.add_parser("stop-hook", help="answer a host's payload on standard input (or: hook)")
     return parser
@@ -3269,7 +3545,7 @@ def run_mode(args: list[str]) -> int:
     if args[:1] == ["setup"]:
         return run_setup(shell_store(), args[1:])
     try:
-        parsed = make_parser().parse_args(args)
+        parsed = make_parser().parse_args(args or ["--help"])
     except SystemExit as stop:
         return 1 if stop.code else 0  # A host would take argparse's 2 to mean "keep going".
     if parsed.mode == "status":

@@ -4,6 +4,7 @@ python plugin/build.py        refreshes the generated files in the repository
 python plugin/build.py dist   builds the Gemini extension and its archive in dist/
 """
 
+import hashlib
 import json
 import shutil
 import sys
@@ -14,9 +15,10 @@ sys.path.insert(0, str(ROOT))
 
 import ralph  # noqa: E402
 
+RELEASE = "plugin/release.json"
 ABOUT = {
     "name": "ralph",
-    "version": "1.0.0",
+    "version": ralph.__version__,
     "description": "Keeps the agent on one prompt until it is really done, within limits.",
 }
 AUTHOR = {"name": "The Ralph authors"}
@@ -42,9 +44,22 @@ MANIFESTS = {
 }
 
 
+def release() -> dict[str, str]:
+    """Return the script's version and its fingerprint."""
+    text = ralph.SCRIPT.read_text("utf-8")
+    return {"version": ralph.__version__, "sha256": hashlib.sha256(text.encode()).hexdigest()}
+
+
+def check_version() -> None:
+    """Refuse a changed script with an unchanged version, which no plugin update would fetch."""
+    recorded, current = json.loads((ROOT / RELEASE).read_text("utf-8")), release()
+    if recorded != current and recorded["version"] == current["version"]:
+        sys.exit(f"ralph.py has changed since {current['version']}. Raise its __version__.")
+
+
 def generated() -> dict[str, str]:
     """Return the text of each generated file, by its path in the repository."""
-    documents, files = dict(MANIFESTS), {}
+    documents, files = {**MANIFESTS, RELEASE: release()}, {}
     for name, host in ralph.HOSTS.items():
         hooks = ralph.hooks_document(host, host.hooks(host.plugin_script))
         documents[f"plugin/{name}/hooks/hooks.json"] = hooks
@@ -55,6 +70,7 @@ def generated() -> dict[str, str]:
 
 def refresh() -> None:
     """Rewrite the generated files."""
+    check_version()
     for name, text in generated().items():
         (ROOT / name).parent.mkdir(parents=True, exist_ok=True)
         (ROOT / name).write_bytes(text.encode())

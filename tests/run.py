@@ -17,6 +17,11 @@ def modules(name):
     return [".".join(path.relative_to(REPO).with_suffix("").parts) for path in files] or [name]
 
 
+def count_tests(outcomes):
+    """Count the tests in a list of outcomes, in which each subtest has its own entry."""
+    return len({getattr(test, "test_case", test).id() for test, _ in outcomes})
+
+
 def run(name):
     """Return a module's report, and how many of its tests passed, failed and were skipped."""
     sys.path[0], details = str(REPO), io.StringIO()
@@ -24,9 +29,9 @@ def run(name):
     total = suite.countTestCases()
     result = unittest.TextTestRunner(stream=details).run(suite)
     problems = result.failures + result.errors
-    failed = len({getattr(test, "test_case", test).id() for test, _ in problems})
-    passed = total - failed - len(result.skipped)
-    return f"{name}: {details.getvalue() if failed else 'ok'}", passed, failed, len(result.skipped)
+    failed, skipped = count_tests(problems), count_tests(result.skipped)
+    passed = total - count_tests(problems + result.skipped)
+    return f"{name}: {details.getvalue() if failed else 'ok'}", passed, failed, skipped
 
 
 def main(names):

@@ -22,6 +22,8 @@ from .wiring import plain_environment
 TESTS = Path(__file__).resolve().parent
 REPO = TESTS.parent
 SCRIPT = REPO / "ralph.py"
+RELEASE = TESTS / "fixtures/release-2559260"
+STATE = ".git/ralph-loop"
 DONE = "<promise>DONE</promise>"
 needs_git = unittest.skipUnless(shutil.which("git"), "needs git")
 posix_only = unittest.skipIf(os.name == "nt", "needs POSIX")
@@ -51,6 +53,7 @@ class ProjectTest(unittest.TestCase):
         self.addCleanup(shutil.rmtree, self.scratch, ignore_errors=True)
         self.addCleanup(os.chdir, os.getcwd())
         self.patch(mock.patch.dict(os.environ, plain_environment(), clear=True))
+        os.environ.update(HOME=str(self.scratch), USERPROFILE=str(self.scratch))
         self.late, now = 0, time.time
         self.patch(mock.patch("time.time", lambda: now() + self.late))
         self.new_project()
@@ -92,6 +95,11 @@ class ProjectTest(unittest.TestCase):
         self.assertEqual(done.returncode, 0, done.stderr)
         return done.stdout.decode()
 
+    def init_git(self):
+        """Make the project a real repository, with one commit."""
+        self.git("init", "-b", "main")
+        self.commit("First")
+
     def commit(self, subject, cwd=None):
         self.git("commit", "--allow-empty", "-m", subject, cwd=cwd)
 
@@ -131,6 +139,7 @@ class ProjectTest(unittest.TestCase):
         data = payload if isinstance(payload, bytes) else json.dumps(payload).encode()
         done = self.ralph("stop-hook", *args, stdin=data)
         self.assertEqual(done.code, 0)
+        self.hook_errors = done.err
         output = json.loads(done.out.encode("ascii"))
         self.assertIsInstance(output, dict)
         return output
@@ -139,11 +148,11 @@ class ProjectTest(unittest.TestCase):
         """Open a conversation in the project."""
         return player(self.root, lambda host, data: self.hook(data, "--host", host), conversation)
 
-    def loops(self):
-        return json.loads(self.ralph("status", "--json").out)["loops"]
+    def loops(self, cwd=None):
+        return json.loads(self.ralph("status", "--json", cwd=cwd).out)["loops"]
 
     def state_file(self):
-        (path,) = (self.root / ".ralph-loop").glob("*.json")
+        (path,) = (self.root / STATE).glob("*.json")
         return path
 
     def assert_loop(self, **expected):

@@ -25,7 +25,7 @@ class Summary(ProjectTest):
         chat.send("AfterTool.passed", tool_response=error, **tool)
         self.assert_loop(host="gemini", files=[])
 
-    def test_which_reflog_entries_are_commits(self):
+    def test_only_reflog_entries_that_made_a_commit_count(self):
         chat = self.chat(Claude)
         chat.start("Task")
         counted = ["commit (amend): A", "cherry-pick: B", "revert: C", "merge x: Merge made by ort"]
@@ -68,12 +68,12 @@ class Commits(ProjectTest):
         self.assertIn("Add tests", self.ralph("status").out)
         self.assertEqual(self.git("status", "--porcelain"), "")
 
-    def test_a_first_commit_and_one_just_before_a_cancel(self):
+    def test_a_commit_just_before_a_cancel_is_counted(self):
         self.claude.start("Task")
         self.commit("First")
         self.assertIn("1 commit,", self.ralph("cancel").out)
 
-    def test_a_move_into_a_worktree_and_back(self):
+    def test_commits_count_once_as_the_agent_moves_between_worktrees(self):
         self.commit("Before the loop")
         self.claude.start("Task")
         self.claude.cwd = worktree = self.root.parent / "elsewhere"
@@ -87,7 +87,7 @@ class Commits(ProjectTest):
             self.claude.stop()
         self.assert_loop(commits=1, iteration=4)
 
-    def test_a_reflog_that_was_expired(self):
+    def test_commits_are_counted_after_the_reflog_expires(self):
         self.commit("Before the loop")
         self.claude.start("Task")
         self.git("reflog", "expire", "--expire=now", "--all")

@@ -14,7 +14,7 @@ class Check(ProjectTest):
         self.assert_stops(chat.stop(DONE), "completed")
 
     @on_each_host
-    def test_each_way_to_miss_is_named(self, chat):
+    def test_each_way_to_miss_the_check_is_named(self, chat):
         chat.start(START)
         self.assertIn("exactly `make test`", chat.stop().refeed)
         self.assert_turned_back(chat, "not run")
@@ -36,7 +36,7 @@ class Check(ProjectTest):
         self.assert_accepted(chat)
 
     @on_each_host
-    def test_it_must_be_the_last_action_of_this_iteration(self, chat):
+    def test_a_pass_is_lost_by_a_later_change_or_a_new_iteration(self, chat):
         chat.start(START)
         for action in (lambda: chat.edit("a.py"), lambda: chat.shell("rm a.py", code=1)):
             chat.shell("make test")
@@ -47,7 +47,7 @@ class Check(ProjectTest):
         self.assert_turned_back(chat, "not run")
 
     @on_each_host
-    def test_forms_of_the_same_command(self, chat):
+    def test_harmless_forms_of_the_check_count(self, chat):
         for command in (" make test 2>&1\n", f'cd "{self.root}" && make test', "cd .; make test"):
             chat.start(START)
             chat.shell("make test", code=1)
@@ -55,7 +55,7 @@ class Check(ProjectTest):
             self.assert_accepted(chat)
 
     @on_each_host
-    def test_a_check_with_shell_syntax_of_its_own(self, chat):
+    def test_a_check_may_have_its_own_cd_and_pipe(self, chat):
         check = "cd web && npm test | tee log"
         chat.start(f"Task --completion-check '{check}'")
         if chat.name == "claude":
@@ -63,7 +63,7 @@ class Check(ProjectTest):
         chat.shell(check)
         self.assert_accepted(chat)
 
-    def test_results_that_only_look_like_a_pass(self):
+    def test_results_that_only_look_like_a_pass_are_refused(self):
         tool, background = {"command": "make test"}, {"backgroundTaskId": "b"}
         cancelled = "Command was automatically cancelled because it exceeded the timeout of 5.0"
         for player, sample, fields, why in (
@@ -108,7 +108,7 @@ class Check(ProjectTest):
         chat.send("PostToolUse.passed", tool_name="Read")
         self.assert_accepted(chat)
 
-    def test_an_action_that_ends_while_the_check_runs(self):
+    def test_an_action_that_ends_during_the_check_voids_it(self):
         claude, gemini = self.chat(Claude), self.chat(Gemini)
         claude.start(START)
         gemini.start(START)
@@ -122,7 +122,7 @@ class Check(ProjectTest):
         for chat in (claude, gemini):
             self.assert_turned_back(chat, "parallel")
 
-    def test_a_run_in_a_subfolder(self):
+    def test_the_check_counts_only_in_the_start_folder(self):
         folder = self.write("sub/Makefile", "").parent
         claude, gemini = self.chat(Claude), self.chat(Gemini)
         claude.start(START)
@@ -138,7 +138,7 @@ class Check(ProjectTest):
         self.assert_accepted(claude)
 
     @needs_git
-    def test_a_run_at_the_top_of_a_worktree(self):
+    def test_the_check_counts_in_the_worktree_that_the_conversation_entered(self):
         self.git("init")
         self.commit("First")
         self.git("worktree", "add", ".claude/worktrees/w")

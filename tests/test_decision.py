@@ -50,13 +50,13 @@ def decide(fields, event):
 
 
 class Decision(unittest.TestCase):
-    def test_each_row_alone_and_with_each_row_below(self):
+    def test_each_row_of_the_decision_wins_over_the_rows_below(self):
         for number, (status, loop, event) in enumerate(ROWS):
             for _, lower_loop, lower_event in ROWS[number:]:
                 text = f"{event.get('message', '')}\n{lower_event.get('message', '')}"
                 both = {**lower_loop, **loop}, {**lower_event, **event, "message": text}
                 self.assertEqual(decide(*both), status, both)
 
-    def test_near_misses_go_on(self):
+    def test_a_turn_that_just_misses_a_row_goes_on(self):
         for row in NEAR_MISSES:
             self.assertEqual(decide(*row), "running", row)

@@ -32,7 +32,7 @@ class SavedFiles(ProjectTest):
             self.write(name, save(text))
             yield form
 
-    def test_a_prompt_file(self):
+    def test_a_prompt_file_is_read_as_people_save_it(self):
         text = f"{TEXT}\n\n  two\n--max-iterations 3\n"
         for form in self.each_form("P.md", text, SAME):
             self.assertEqual(self.ralph("setup", "--prompt-file", "P.md").err, "", form)
@@ -40,7 +40,7 @@ class SavedFiles(ProjectTest):
         for _ in self.each_form("P.md", text, REFUSED):
             self.assert_refused(self.ralph("setup", "--prompt-file", "P.md"), "P.md", "UTF-8")
 
-    def test_a_settings_file(self):
+    def test_a_settings_file_is_read_as_people_save_it(self):
         name, text = ".claude/settings.json", f'{{\n\t"model": "{TEXT}"\n}}\n'
         for form in self.each_form(name, text, SAME):
             self.assertEqual(self.ralph("install", "claude").err, "", form)
@@ -50,13 +50,13 @@ class SavedFiles(ProjectTest):
             self.assertEqual(self.files()[name], REFUSED[form](text))
 
     @on_each_host
-    def test_an_older_state_file(self, chat):
+    def test_an_older_state_file_is_read_as_people_save_it(self, chat):
         name, text = old_state(chat.name)
         for _ in self.each_form(name, text.replace("Fix the build.", TEXT), SAME):
             self.assert_goes_on(self.chat(type(chat), "s-1").stop(), 4)
             self.assert_loop(prompt=TEXT, max_iterations=10)
 
-    def test_an_older_state_file_in_another_encoding_or_quoting(self):
+    def test_an_older_state_files_quoting_is_read_and_a_bad_encoding_is_named(self):
         name, text = old_state("claude")
         for _ in self.each_form(name, text + TEXT, REFUSED):
             self.assertIn("UTF-8", self.chat(Claude, "s-1").stop().notice)
@@ -74,7 +74,7 @@ class SavedFiles(ProjectTest):
 
 
 class Streams(ProjectTest):
-    def test_a_payload_with_boms_and_a_console_that_lacks_the_characters(self):
+    def test_text_survives_boms_and_a_console_that_lacks_its_characters(self):
         chat = self.chat(Cursor)
         payload = chat.payload("beforeSubmitPrompt", prompt=f"/ralph-loop {TEXT}")
         data = ("\ufeff\ufeff" + json.dumps(payload, ensure_ascii=False) + "\r\n").encode()
@@ -99,11 +99,11 @@ class Streams(ProjectTest):
 
 @windows_only
 class Windows(ProjectTest):
-    def test_the_default_stream_encoding(self):
+    def test_status_prints_in_the_default_windows_encoding(self):
         self.spawn("setup", TEXT).communicate()
         self.assertIn(b"R\xe9pare \\u65e5", self.spawn("status").communicate()[0])
 
-    def test_cursors_roots_and_git_bashs_paths(self):
+    def test_cursors_and_git_bashs_paths_are_understood(self):
         chat, (drive, _, rest) = self.chat(Cursor), self.root.as_posix().partition(":")
         chat.root = f"/{drive.lower()}:{rest}"
         chat.deliver = lambda host, data: json.loads(
@@ -114,7 +114,7 @@ class Windows(ProjectTest):
         chat.shell(f'cd "/{drive.lower()}{rest}" && test')
         self.assert_stops(chat.stop("<promise>DONE</promise>"), "completed", files=["src/a.py"])
 
-    def test_a_state_file_that_another_process_has_open(self):
+    def test_a_save_waits_for_a_process_that_has_the_file_open(self):
         chat = self.chat(Claude)
         chat.start("Task")
         with self.state_file().open("rb") as reader:

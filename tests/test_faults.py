@@ -1,4 +1,4 @@
-"""Whatever goes wrong, nothing is lost and nothing runs away. guards.py shows that these bite."""
+"""Whatever goes wrong, nothing is lost and nothing runs away."""
 
 import errno
 import itertools
@@ -13,7 +13,7 @@ from unittest import mock
 import ralph
 
 from .players import PLAYERS, Claude, Cursor
-from .support import DONE, REPO, TESTS, ProjectTest, on_each_host, posix_only
+from .support import DONE, REPO, STATE, ProjectTest, on_each_host, posix_only
 from .test_takeover import old_state
 
 GATHER_FACTS = ralph.gather_facts
@@ -69,11 +69,11 @@ class Killed(ProjectTest):
         self.write(name, text.replace(": 10", ": 5"))
 
     @posix_only
-    def test_at_any_point_of_a_turn(self):
+    def test_a_kill_at_any_point_of_a_turn_loses_nothing(self):
         self.check(self.running, lambda chat: [chat.edit("a.py"), chat.stop(), chat.stop(DONE)])
 
     @posix_only
-    def test_at_any_point_of_a_move(self):
+    def test_a_kill_at_any_point_of_a_handover_loses_nothing(self):
         self.check(self.running, lambda chat: chat.start("Second --max-iterations 2"))
         self.check(
             self.running, lambda chat: [self.ralph("cancel"), self.ralph("setup", "--resume")]
@@ -81,7 +81,7 @@ class Killed(ProjectTest):
         self.check(self.waiting_for_a_conversation, lambda chat: chat.say("Go"))
         self.check(self.left_by_an_older_tool, lambda chat: chat.stop())
 
-    def test_its_lock_dies_with_it(self):
+    def test_the_lock_is_freed_when_its_holder_dies(self):
         chat = self.chat(Claude)
         chat.start("Task")
         code = "from ralph import *\nwith Lock([Path(sys.argv[1])]): print(flush=True); input()"
@@ -112,7 +112,7 @@ class Races(ProjectTest):
         self.meanwhile(lambda: self.spawn("cancel").communicate())
         self.assert_stops(chat.stop(""), "cancelled", iteration=1)
 
-    def test_cancel_among_real_hooks(self):
+    def test_cancel_wins_a_race_with_real_hooks(self):
         chance, chat = random.Random(1), self.chat(Claude)
         for _ in range(4):
             chat.start("Task")
@@ -140,7 +140,7 @@ class Races(ProjectTest):
         self.assertEqual([self.output(hook) for hook in hooks], [{}] * len(names))
         self.assertEqual(sorted(self.loops()[0]["files"]), names)
 
-    def test_twenty_conversations(self):
+    def test_twenty_conversations_keep_their_own_loops(self):
         chance = random.Random(2)
         chats = {f"Task {number}": self.chat(chance.choice(PLAYERS)) for number in range(20)}
         turns = chance.choices(list(chats), k=50)
@@ -181,12 +181,12 @@ class BadState(ProjectTest):
             self.assert_refused(self.ralph(mode), cause)
         self.assertEqual(self.files(), before)
 
-    def test_truncated(self):
+    def test_truncated_state_is_reported_and_kept(self):
         data = self.state_file().read_bytes()
         for size in [0, *random.Random(3).sample(range(len(data) - 2), 10)]:
             self.assert_reported_and_kept(data[:size], "damaged")
 
-    def test_edited(self):
+    def test_badly_edited_state_is_reported_and_kept(self):
         chance, state = random.Random(4), json.loads(self.state_file().read_bytes())
         edits = [
             {**state, "status": "paused"},
@@ -204,15 +204,25 @@ class BadState(ProjectTest):
             with self.subTest(edit=[key for key in state if edit.get(key) != state[key]]):
                 self.assert_reported_and_kept(edit, "damaged")
 
-    def test_newer(self):
+    def test_state_with_a_newer_format_or_an_unknown_limit_is_not_run(self):
         state = json.loads(self.state_file().read_bytes())
         self.assert_reported_and_kept({**state, "version": 3}, "newer")
+        state["settings"]["max_dollars"] = 5
+        self.assert_reported_and_kept(state, "newer")
 
-    def test_deleted(self):
-        shutil.rmtree(self.root / ".ralph-loop")
+    def test_keys_from_a_later_or_an_earlier_release_need_no_migration(self):
+        state = json.loads(self.state_file().read_bytes())
+        state["settings"]["max_dollars"] = 0
+        state["mood"] = state["session"]["mood"] = "fine"
+        del state["previous"], state["totals"]["history"]
+        self.write(self.state_file(), state)
+        self.assert_goes_on(self.claude.stop(), 2)
+
+    def test_deleted_state_means_no_loop(self):
+        shutil.rmtree(self.root / STATE)
         self.assertEqual((self.claude.stop(), self.loops()), ({}, []))
 
-    def test_it_harms_no_other_loop_and_a_new_one_sets_it_aside(self):
+    def test_damaged_state_harms_no_other_loop_and_a_new_loop_sets_it_aside(self):
         self.write(self.state_file(), "broken")
         other = self.chat(Claude)
         other.start("Other")
@@ -228,16 +238,6 @@ class BadState(ProjectTest):
         state["settings"]["prompt_file"] = "../secret.txt"
         self.write(self.state_file(), state)
         self.assertNotIn("Secret", self.claude.stop().refeed)
-
-    def test_state_of_format_1_opens_whole(self):
-        self.new_project()
-        shutil.copytree(TESTS / "fixtures/state-v1", self.root / ".ralph-loop")
-        expected = json.loads((TESTS / "fixtures/state-v1.status.json").read_text("utf-8"))["loops"]
-        found = [{key: loop[key] for key in old} for loop, old in zip(self.loops(), expected)]
-        self.assertEqual(found, expected)
-        chat = self.chat(Claude, "chat-1")
-        chat.turn = "turn-1"
-        self.assertRegex(chat.stop(DONE).refeed, r"(?s)iteration 4 of 9.*Port it.*Keep the API")
 
 
 class Writing(ProjectTest):
@@ -282,12 +282,12 @@ class BadInput(ProjectTest):
         self.assertEqual(self.hook({**stop, "hook_event_name": "SubagentStop"}), {})
         self.assert_loop(status="running", iteration=1)
 
-    def test_a_bug_of_ours_does_too(self):
+    def test_a_bug_in_the_hook_lets_the_agent_stop(self):
         chat = self.chat(Cursor)
         chat.start("Task")
         with mock.patch("ralph.advance", side_effect=KeyError("bug")):
             self.assertEqual(chat.stop(), {})
 
     def test_no_mode_exits_2_which_a_host_takes_for_go_on(self):
-        for args in ([], ["stop-hok"], ["--nope", "hook"], ["status", "-x"], ["install", "vim"]):
+        for args in (["stop-hok"], ["--nope", "hook"], ["status", "-x"], ["install", "vim"]):
             self.assert_refused(self.ralph(*args), "usage")

@@ -17,7 +17,7 @@ SETTINGS = {"model": "é", "hooks": {"Stop": [THEIRS], "PreToolUse": []}, "env":
 
 
 class Install(ProjectTest):
-    def test_twice_is_once_and_remove_undoes_it(self):
+    def test_install_is_repeatable_and_remove_undoes_it(self):
         self.write(
             ".claude/settings.json", json.dumps(SETTINGS, indent=4, ensure_ascii=False) + "\n"
         )
@@ -33,14 +33,14 @@ class Install(ProjectTest):
             self.assertEqual(self.ralph("install", *HOSTS, "--remove").code, 0)
             self.assertEqual(self.files(), before)
 
-    def test_it_copies_itself_in_and_writes_no_path_of_this_machine(self):
+    def test_install_copies_the_script_and_writes_no_local_path(self):
         self.ralph("install", *HOSTS)
         self.assertEqual(self.read("ralph.py"), SCRIPT.read_text("utf-8"))
         for name, content in self.files().items():
             for path in (self.scratch.name, str(SCRIPT.parent / "ralph")):
                 self.assertNotIn(path.encode(), content or b"", name)
 
-    def test_it_updates_its_own_copy_but_no_other_ralph_py(self):
+    def test_install_updates_its_own_copy_but_no_other_ralph_py(self):
         self.write("ralph.py", "print('mine')")
         before = self.files()
         self.assert_refused(self.ralph("install", "claude"), "not Ralph")
@@ -49,7 +49,7 @@ class Install(ProjectTest):
         self.ralph("install", "claude")
         self.assertEqual(self.read("ralph.py"), SCRIPT.read_text("utf-8"))
 
-    def test_settings_that_it_cannot_merge_are_untouched(self):
+    def test_settings_that_cannot_be_merged_are_untouched(self):
         for text in (
             '{\n// mine\n"a": 1}',
             '{"a": 1,}',
@@ -139,9 +139,9 @@ class AnotherHost(ProjectTest):
 
 class Installed(ProjectTest):
     @on_each_host
-    def test_a_loop_through_the_installed_hooks(self, chat):
+    def test_a_loop_runs_through_the_installed_hooks(self, chat):
         if os.name == "nt" and chat.name != "cursor":
-            return  # their commands need sh or PowerShell, and Wine has only cmd
+            self.skipTest("its command needs sh or PowerShell, and Wine has only cmd")
         self.ralph("install", chat.name)
         self.write("json.py", "raise SystemExit('a project may have a json.py of its own')")
         chat.deliver = wiring.installed(self.root)

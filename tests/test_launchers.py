@@ -9,7 +9,7 @@ import sys
 
 from . import wiring
 from .players import PLAYERS
-from .support import REPO, SCRIPT, ProjectTest, posix_only
+from .support import REPO, SCRIPT, STATE, ProjectTest, posix_only
 
 PWSH = shutil.which("pwsh")
 SHELLS = [["/bin/sh", "-c"]] + ([[PWSH, "-NoProfile", "-Command"]] if PWSH else [])
@@ -63,19 +63,19 @@ class Launchers(ProjectTest):
     def assert_starts(self, chat, settings, machine):
         for shell in SHELLS:
             with self.subTest(host=chat.name, machine=machine, shell=shell[0]):
-                shutil.rmtree(self.root / ".ralph-loop", ignore_errors=True)
+                shutil.rmtree(self.root / STATE, ignore_errors=True)
                 done = self.run_hook(chat, settings, shell, MACHINES[machine])
                 self.assertEqual(done.returncode, 0, done.stderr)
                 self.assertIn("started", str(json.loads(done.stdout)))
                 self.assertEqual([loop["prompt"] for loop in self.loops()], ["Tâche 日本語"])
 
-    def test_the_hook_starts(self):
+    def test_the_hook_starts_with_whichever_python_there_is(self):
         for chat in map(self.chat, PLAYERS):
             for settings in self.wirings(chat):
                 for machine in ["only python3"] if chat.name == "cursor" else MACHINES:
                     self.assert_starts(chat, settings, machine)
 
-    def test_with_one_chosen_interpreter(self):
+    def test_the_hook_starts_with_one_chosen_interpreter(self):
         for chat in map(self.chat, PLAYERS):
             settings = self.wirings(chat, "--python", "python")[0]
             for machine in ("only python", "a failing python3"):

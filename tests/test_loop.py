@@ -6,7 +6,7 @@ import time
 from unittest import mock
 
 from .players import PLAYERS, Claude, Cursor, Gemini
-from .support import DONE, ProjectTest, on_each_host
+from .support import DONE, STATE, ProjectTest, on_each_host
 
 PROMPT = 'Fix "it" it\'s `id` $(id) \\n {prompt} %s\n\n---\n  iteration: 5\t日本語 🙂'
 
@@ -59,7 +59,7 @@ class Turns(ProjectTest):
         self.hook({"last_assistant_message": DONE})
         self.assert_loop(status="completed", iteration=9)
 
-    def test_the_log(self):
+    def test_the_log_gets_a_line_for_each_start_iteration_and_end(self):
         os.environ["RALPH_LOG_FILE"] = "logs/ralph.jsonl"
         chat = self.chat(Claude)
         chat.start("Task --promise DONE")
@@ -82,7 +82,7 @@ class Ghosts(ProjectTest):
         self.assert_stops(chat.stop(), "interrupted", iteration=2)
 
     @on_each_host
-    def test_so_does_one_that_no_prompt_hook_saw(self, chat):
+    def test_a_newer_prompt_that_no_hook_saw_ends_the_loop(self, chat):
         chat.start("Task --promise DONE")
         chat.stop()
         chat.new_turn("Something else")
@@ -99,7 +99,7 @@ class Ghosts(ProjectTest):
         chat.command("status")
         self.assert_goes_on(chat.stop(), 3)
 
-    def test_nor_is_queued_text_or_a_wake_up(self):
+    def test_queued_text_and_wake_ups_do_not_interrupt(self):
         chat = self.chat(Claude)
         chat.start("Task")
         chat.say("Also update the docs", queued=True)
@@ -107,18 +107,18 @@ class Ghosts(ProjectTest):
         chat.wake()
         self.assert_goes_on(chat.stop(), 3)
 
-    def test_nor_is_cursors_follow_up(self):
+    def test_cursors_follow_up_does_not_interrupt(self):
         chat = self.chat(Cursor)
         chat.start("Task")
         self.assertTrue(chat.send("beforeSubmitPrompt", prompt=chat.stop().refeed)["continue"])
         self.assert_goes_on(chat.stop(), 3)
 
-    def test_an_abort_in_cursor(self):
+    def test_cursors_stop_button_interrupts_the_loop(self):
         chat = self.chat(Cursor)
         chat.start("Task --promise DONE")
         self.assert_stops(chat.stop(DONE, status="aborted"), "interrupted")
 
-    def test_the_conversations_end(self):
+    def test_closing_the_conversation_interrupts_the_loop(self):
         for player in (Claude, Gemini):
             chat = player(self.root, lambda host, payload: self.hook(payload))
             chat.start("Task")
@@ -134,11 +134,14 @@ class CursorRace(ProjectTest):
         self.patch(mock.patch("ralph.MESSAGE_SECONDS", 0.05))
 
     def test_stop_waits_for_a_late_message(self):
-        stop = self.spawn("hook", stdin=self.cursor.payload("stop"))
-        time.sleep(0.3)
-        self.cursor.send("afterAgentResponse", text=DONE)
-        self.assertEqual(self.output(stop), {})
-        self.assert_loop(status="completed", iteration=1)
+        late = self.cursor.payload("afterAgentResponse", text=DONE)
+        arrive = mock.Mock(side_effect=lambda _: self.output(self.spawn("hook", stdin=late)))
+        with (
+            mock.patch("ralph.time", wraps=time, sleep=arrive),
+            mock.patch("ralph.MESSAGE_SECONDS", 60),
+        ):
+            self.assert_stops(self.cursor.stop(None), "completed", iteration=1)
+        arrive.assert_called_once()
 
     def test_a_message_that_never_comes_does_not_end_the_loop(self):
         self.assert_goes_on(self.cursor.stop(None), 2)
@@ -150,7 +153,7 @@ class CursorRace(ProjectTest):
         self.cursor.edit("a.py")
         self.assert_goes_on(self.cursor.stop(None), 3)
 
-    def test_a_message_serves_once(self):
+    def test_a_message_is_judged_for_one_turn_only(self):
         self.cursor.start("Task --completion-check test")
         self.assertIn("not accepted", self.cursor.stop(DONE).refeed)
         self.assertNotIn("not accepted", self.cursor.stop(None).refeed)
@@ -188,14 +191,14 @@ class Conversations(ProjectTest):
         self.assertEqual(self.chat(Claude).stop(), {})
         self.assert_goes_on(chat.stop(), 2)
 
-    def test_or_to_the_next_turn_end(self):
+    def test_a_terminals_loop_goes_to_the_next_turn_that_ends(self):
         self.ralph("setup", "The task")
         answer = self.chat(Claude).stop()
         self.assert_goes_on(answer, 2)
         self.assertIn("terminal", answer.notice)
 
     @on_each_host
-    def test_or_lapses_after_an_hour(self, chat):
+    def test_an_unclaimed_loop_expires_after_an_hour(self, chat):
         self.ralph("setup", "The task")
         self.later(3601)
         self.assert_stops(chat.stop(), "interrupted")
@@ -217,11 +220,7 @@ class Conversations(ProjectTest):
         chat.cwd, os.environ["CLAUDE_PROJECT_DIR"] = self.scratch, str(self.root)
         self.assert_goes_on(chat.stop(), 3)
 
-    def test_state_goes_to_the_projects_root(self):
-        self.ralph("setup", "Task", cwd=self.write("a/b/file", "").parent)
-        self.assertEqual(self.read(".ralph-loop/.gitignore"), "*\n")
-
-    def test_cursors_several_roots(self):
+    def test_a_loop_is_found_among_cursors_workspace_roots(self):
         chat = self.chat(Cursor)
         chat.start("Task")
         for iteration, roots in enumerate(([str(self.scratch), str(self.root)], []), 2):
@@ -234,7 +233,7 @@ class Conversations(ProjectTest):
             chat.start("Task")
             self.assert_goes_on(chat.stop(), 2)
         self.assertEqual(len(list(self.scratch.rglob("*.json"))), 4)
-        self.assertEqual(len(list(self.root.glob(".ralph-loop/*.json"))), 4)
+        self.assertEqual(len(list(self.root.glob(f"{STATE}/*.json"))), 4)
 
     def test_the_latest_twenty_ended_loops_are_kept(self):
         self.chat(Claude).start("Still running")

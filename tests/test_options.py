@@ -66,19 +66,19 @@ class TypedText(ProjectTest):
                 self.assert_loop(**expected)
 
     @on_each_host
-    def test_the_case_table(self, chat):
+    def test_typed_text_parses_as_the_case_table_says(self, chat):
         os.environ["RALPH_DEFAULT_MAX_ITERATIONS"] = "50"
         for case in cases("arguments"):
             self.check(chat, **case)
 
-    def test_other_forms_of_the_same_kinds(self):
+    def test_other_forms_of_typed_text_follow_the_same_rules(self):
         chat = self.chat(Claude)
         for text, error in REFUSED:
             self.check(chat, text, error)
         for text, expected in ACCEPTED:
             self.check(chat, text, **expected)
 
-    def test_the_default_cap(self):
+    def test_the_default_cap_comes_from_the_host_or_the_environment(self):
         self.chat(Gemini).start("a")
         self.assert_loop(max_iterations=5)
         os.environ["RALPH_DEFAULT_MAX_ITERATIONS"] = "7"
@@ -98,9 +98,9 @@ class TypedText(ProjectTest):
         for name in ("/ralph-loop", "/ralph:loop"):
             for prompt in (f"What is {name} x?", f"See:\n\n{name} x", f"{name}y x", f"`{name} x`"):
                 self.assertIsNone(chat.say(prompt).refusal)
-        self.assertFalse((self.root / ".ralph-loop").exists())
+        self.assertEqual(self.files(), {".git": False})
 
-    def test_the_recorded_claude_commands(self):
+    def test_claudes_recorded_commands_start_loops(self):
         chat = self.chat(Claude)
         chat.send("UserPromptSubmit.plugin-command")
         typed = chat.samples["UserPromptExpansion.plugin-command"]["command_args"]
@@ -108,7 +108,7 @@ class TypedText(ProjectTest):
         chat.send("UserPromptSubmit.tui-paste-whole")
         self.assertRegex(self.loops()[0]["prompt"], r"(?s)^line one it's .* line 39 \w+ `x`$")
 
-    def test_an_unexpanded_gemini_command(self):
+    def test_an_unexpanded_gemini_command_starts_a_loop(self):
         self.assertIn(
             "<promise>OK</promise>", self.chat(Gemini).say("/ralph:loop a --promise OK").context
         )
@@ -131,7 +131,7 @@ class Shell(ProjectTest):
             self.ralph("setup", *words)
             self.assert_loop(prompt=" ".join(words), max_iterations=50)
 
-    def test_switches_at_the_edges(self):
+    def test_switches_count_at_the_edges_of_the_prompt(self):
         self.ralph("setup", "--unlimited", "a", "--promise-case-insensitive", "--promise", "b")
         self.assert_loop(prompt="a", max_iterations=0, promise_case_insensitive=True)
 
@@ -142,7 +142,7 @@ class Shell(ProjectTest):
         self.assert_refused(self.ralph("setup"), "prompt")
         self.assertEqual(self.loops(), [])
 
-    def test_help(self):
+    def test_each_way_to_ask_for_help_prints_it(self):
         for args in (["help"], ["setup", "-h"], ["setup", "--help"]):
             self.assertIn("--max-iterations N", self.ralph(*args).out)
         self.assertIn("stop-hook", self.ralph("--help").out)
@@ -150,7 +150,7 @@ class Shell(ProjectTest):
 
 class PromptFile(ProjectTest):
     @on_each_host
-    def test_editing_it_steers_the_loop_but_not_its_limits(self, chat):
+    def test_editing_the_prompt_file_steers_the_loop_but_not_its_limits(self, chat):
         path = self.write("PROMPT.md", "First task\n--max-iterations 9")
         chat.start("--prompt-file PROMPT.md --stall-limit 0")
         self.assertIn("First task", chat.stop().refeed)
@@ -176,7 +176,7 @@ class PromptFile(ProjectTest):
         with self.subTest("woken up"):
             self.assertIn("Third task", chat.wake().context)
 
-    def test_an_empty_one_is_refused(self):
+    def test_an_empty_prompt_file_is_refused(self):
         self.write("PROMPT.md", " \n")
         self.assert_refused(self.ralph("setup", "--prompt-file", "PROMPT.md"), "PROMPT.md is empty")
 
@@ -194,7 +194,7 @@ class PromptFile(ProjectTest):
         self.write(path, "Second task")
         self.assertIn("First task", chat.stop().refeed)
 
-    def test_what_is_typed_adds_to_it(self):
+    def test_typed_text_adds_to_the_prompt_file(self):
         self.write("P.md", "Task --max-iterations 9 --promise A")
         chat = self.chat(Claude)
         chat.start("Be brief --prompt-file P.md --max-iterations 3")

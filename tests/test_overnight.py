@@ -30,7 +30,7 @@ class Guards(ProjectTest):
         self.assert_goes_on(chat.stop(), 2)
 
     @on_each_host
-    def test_the_time_limit(self, chat):
+    def test_the_time_limit_ends_the_loop_between_iterations(self, chat):
         chat.start("Task --max-duration 90m")
         self.later(89 * 60)
         self.assert_goes_on(chat.stop(), 2)
@@ -44,7 +44,7 @@ class Guards(ProjectTest):
         self.assertIn("I need `API_KEY`.", self.ralph("status").out)
 
     @on_each_host
-    def test_a_host_error(self, chat):
+    def test_a_host_error_ends_the_loop(self, chat):
         chat.start("Task")
         self.assert_stops(chat.fail(), "error")
 
@@ -76,7 +76,7 @@ class Waiting(ProjectTest):
                 self.assert_loop(status="running", iteration=iteration + 1)
             self.assert_stops(self.claude.stop(message, sample), "max_iterations", iteration=3)
 
-    def test_a_wake_up_after_the_time_limit(self):
+    def test_a_wake_up_after_the_time_limit_ends_the_loop(self):
         self.claude.start("Task --max-duration 1h")
         self.claude.stop(WAITING, "Stop.background-1")
         self.later(3600)
@@ -96,7 +96,7 @@ class Waiting(ProjectTest):
         self.write("PROMPT.md", "Never given")
         self.assert_stops(self.claude.stop(DONE), "completed", iteration=2, prompt="First")
 
-    def test_a_usage_limit_with_or_without_a_prompt_hook(self):
+    def test_the_loop_goes_on_after_a_usage_limit_with_or_without_a_prompt_hook(self):
         for go_on in (self.claude.say, self.claude.new_turn):
             self.claude.start("Task")
             self.assert_stops(self.claude.stop("429", "StopFailure.rate-limit"), "waiting")
@@ -106,7 +106,7 @@ class Waiting(ProjectTest):
 
 class Resume(ProjectTest):
     @on_each_host
-    def test_after_every_kind_of_ending(self, chat):
+    def test_a_loop_resumes_after_every_kind_of_ending(self, chat):
         endings = {
             "running": lambda: None,  # Esc and a crash fire no hook
             "interrupted": lambda: chat.say("Something else"),
@@ -166,14 +166,14 @@ class Resume(ProjectTest):
         mine.start("--resume")
         self.assert_loop(status="running", prompt="Mine")
 
-    def test_from_a_terminal(self):
+    def test_a_loop_resumes_from_a_terminal(self):
         self.chat(Gemini).start("Task")
         self.ralph("cancel")
         self.assertIn("resumed at iteration 2", self.ralph("setup", "--resume").out)
         self.assert_goes_on(self.chat(Claude).stop(), 3)
 
     @on_each_host
-    def test_plain_continue(self, chat):
+    def test_a_plain_continue_resumes_an_interrupted_loop(self, chat):
         for end in (lambda: None, chat.fail, lambda: chat.say("A question")):
             chat.start("Task --unlimited")
             end()

@@ -42,11 +42,11 @@ class Tags(ProjectTest):
             self.assertEqual(chat.stop(reply).refeed is None, done)
 
     @on_each_host
-    def test_the_case_table(self, chat):
+    def test_promises_count_as_the_case_table_says(self, chat):
         for case in cases("promises"):
             self.check(chat, **case)
 
-    def test_other_forms_of_the_same_kinds(self):
+    def test_other_claims_and_mentions_follow_the_same_rules(self):
         chat = self.chat(Claude)
         for reply in CLAIMS + MENTIONS:
             self.check(chat, ["--promise", "DONE"], reply.replace("@", DONE), reply in CLAIMS)
@@ -61,7 +61,7 @@ class Tags(ProjectTest):
         self.check(chat, options, "<promise>OK</promise>", True)
 
     @on_each_host
-    def test_the_agent_learns_why_it_was_refused(self, chat):
+    def test_the_agent_learns_why_its_promise_was_refused(self, chat):
         chat.start("Task --promise DONE")
         self.assertIn("part of a sentence", chat.stop(f"I will not say {DONE} yet.").refeed)
         self.assertIn("'NEARLY' is not", chat.stop("<promise>NEARLY</promise>").refeed)

@@ -6,7 +6,7 @@ from unittest import mock
 
 import ralph
 
-from .players import PLAYERS, Claude
+from .players import PLAYERS, Claude, Cursor
 from .support import DONE, ProjectTest
 from .test_takeover import old_state
 
@@ -61,11 +61,16 @@ def mutate(chance, value):
 
 
 class Properties(ProjectTest):
-    def assert_no_bug(self, output):
-        """The hook gives the repr of an unforeseen exception. Only a path that cannot be may."""
-        self.assertNotRegex(
-            json.dumps(output), r"Ralph: (?!.*embedded null|UnicodeEncode)\w+Error\("
-        )
+    def assert_no_bug(self):
+        """The hook logs the repr of an unforeseen exception. Only an impossible path may."""
+        self.assertNotRegex(self.hook_errors, r"Ralph: (?!.*embedded null|UnicodeEncode)\w+Error\(")
+
+    def test_a_bug_is_seen_even_where_the_host_shows_no_notice(self):
+        chat = self.chat(Cursor)
+        chat.start("Task")
+        with mock.patch("ralph.advance", side_effect=KeyError("bug")):
+            self.assertEqual(chat.shell("ls"), {})
+        self.assertRaises(AssertionError, self.assert_no_bug)
 
     def test_any_prompt_comes_back_unchanged(self):
         chance = random.Random(1)
@@ -122,7 +127,8 @@ class Properties(ProjectTest):
             if chat.name == "gemini" and chance.random() < 0.7:
                 text = json.dumps(mutate(chance, json.loads(old_state("gemini")[1])))
             self.write(name, text)
-            self.assert_no_bug(chat.stop())
+            chat.stop()
+            self.assert_no_bug()
             self.assertIn(text.encode(), self.files().values())
             self.assertEqual(self.ralph("status").code, 0)
 
@@ -134,7 +140,8 @@ class Properties(ProjectTest):
             chat = self.chat(chance.choice(PLAYERS))
             chat.start("Task --completion-check 'make test' --unlimited")
             for name in chance.choices(list(chat.samples), k=15):
-                self.assert_no_bug(self.hook(mutate(chance, chat.payload(name))))
+                self.hook(mutate(chance, chat.payload(name)), "--host", chat.name)
+                self.assert_no_bug()
             self.assertEqual(self.ralph("status").code, 0)
 
     def test_huge_hostile_text_is_read_to_the_end(self):

@@ -14,7 +14,7 @@ NODES = list(ast.walk(ast.parse(SOURCE, feature_version=(3, 9))))
 
 
 class Shape(unittest.TestCase):
-    def test_the_imports(self):
+    def test_only_the_allowed_modules_are_imported(self):
         imported = {a.name for node in NODES if isinstance(node, ast.Import) for a in node.names}
         imported |= {node.module for node in NODES if isinstance(node, ast.ImportFrom)}
         allowed = {"__future__", "argparse", "json", "re", "pathlib", "os", "sys", "time"}

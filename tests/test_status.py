@@ -1,18 +1,20 @@
 """`status` and `cancel`."""
 
+import ralph
+
 from .players import Claude, Gemini
 from .support import DONE, ProjectTest, on_each_host
 
 
 class Status(ProjectTest):
-    def test_an_empty_project(self):
+    def test_status_and_cancel_write_nothing_in_an_empty_project(self):
         before = self.files()
         self.assertIn("No Ralph loop", self.ralph("status").out)
         self.assertEqual(self.loops(), [])
         self.assertEqual([self.ralph(mode).code for mode in ("status", "cancel")], [0, 0])
         self.assertEqual(self.files(), before)
 
-    def test_it_answers_the_mornings_questions_on_one_screen(self):
+    def test_status_answers_the_mornings_questions_on_one_screen(self):
         chat = self.chat(Gemini)
         chat.start("Port the parser --completion-check 'make test' --max-iterations 40")
         for _ in range(19):
@@ -30,7 +32,17 @@ class Status(ProjectTest):
         self.assertLessEqual(len(screen.splitlines()), 24)
         self.assertEqual(self.files(), before)
 
-    def test_the_json_keys(self):
+    def test_the_version_is_shown(self):
+        for args in (["--version"], ["status"], ["status", "--json"]):
+            done = self.ralph(*args)
+            self.assertEqual(done.code, 0)
+            self.assertIn(ralph.__version__, done.out)
+
+    def test_no_arguments_print_the_help(self):
+        done = self.ralph()
+        self.assertEqual((done.code, done.out), (0, self.ralph("--help").out))
+
+    def test_status_json_has_its_promised_keys(self):
         self.chat(Claude).start("Task")
         loop = self.loops()[0]
         self.assertRegex(loop.pop("id"), r"^\w+$")
@@ -56,9 +68,10 @@ class Status(ProjectTest):
     def test_control_characters_do_not_reach_the_terminal(self):
         chat, nasty = self.chat(Claude), "a\x1b[2J\x07\x9b\u202eb"
         shown = [self.ralph("setup", nasty).out, chat.start(f"{nasty} --promise {nasty}").notice]
-        chat.edit(nasty[-1])
+        chat.edit(f"file-{nasty}")
         shown += [chat.stop(f"<blocked>{nasty}</blocked>").notice, self.ralph("status").out]
         shown += [self.ralph("cancel", nasty).err, chat.start(f"--stall-limit {nasty}").refusal]
+        self.assertIn("Edited:  file-a?[2J???b", shown[3])
         for text in shown:
             self.assertIn("a?[2J???b", text)
             self.assertNotRegex(text, "[\x1b\x07\x9b\u202e]")

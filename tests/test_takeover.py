@@ -18,7 +18,7 @@ def old_state(host, age=0):
 
 class Takeover(ProjectTest):
     @on_each_host
-    def test_at_a_turn_end_or_an_action_with_the_count_intact(self, chat):
+    def test_an_older_tools_loop_is_taken_over_with_its_count(self, chat):
         for first in (lambda: None, lambda: chat.shell("ls")):
             self.ralph("cancel")
             chat.conversation = "s-1"
@@ -37,14 +37,14 @@ class Takeover(ProjectTest):
         self.assertEqual(self.files(), before)
 
     @on_each_host
-    def test_one_that_names_nobody_and_is_over_an_hour_old_is_left(self, chat):
+    def test_an_old_file_that_names_no_conversation_is_left_alone(self, chat):
         name, text = old_state(chat.name, age=3700)
         path = self.write(name, text.replace("session_id: s-1", "session_id:"))
         if "started_at" not in text:
             os.utime(path, (time.time() - 3700,) * 2)
         self.assert_left_alone(chat)
 
-    def test_so_is_one_that_is_inactive_or_anothers(self):
+    def test_an_inactive_file_or_another_conversations_is_left_alone(self):
         name, text = old_state("claude", age=9000)
         self.write(name, text.replace("active: true", "active: false"))
         self.assert_left_alone(self.chat(Claude, "s-1"))
@@ -59,7 +59,7 @@ class Takeover(ProjectTest):
         prompt = "Fix the build.\n---\niteration: 9\n---\nUse --max-iterations 2"
         self.assert_loop(prompt=prompt, iteration=4, max_iterations=10)
 
-    def test_a_broken_one_is_named_and_kept(self):
+    def test_a_broken_file_is_named_and_kept(self):
         name, text = old_state("claude")
         for broken, cause in ((text[:30], "front matter"), (text.replace(": 10", ": ten"), "ten")):
             self.write(name, broken)

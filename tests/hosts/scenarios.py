@@ -80,12 +80,27 @@ class Scenarios:
         self.assertEqual(self.loops(), [])
 
     def test_broken_state_stops_the_agent(self):
-        spoil = self.shell("for f in .ralph-loop/*.json; do echo x > $f; done")
+        spoil = self.shell("for f in .git/ralph-loop/*.json; do echo x > $f; done")
         run = self.headless(f"{self.loop} Task", [spoil, "Working."], timeout=40)
         self.assertEqual(len(run.requests), 2, run.output)
         self.assert_refused(self.ralph("status"), "damaged")
 
-    def test_status_help_and_cancel(self):
+    def test_git_clean_and_git_stash_do_not_end_the_loop(self):
+        self.git("add", ".")
+        self.commit("Install Ralph")
+        stash = COMMIT.replace("commit", "stash -a")
+        script = [
+            self.shell("git clean -fdx"),
+            "One.",
+            self.shell(f"touch a; {stash}"),
+            "Two.",
+            DONE,
+        ]
+        run = self.headless(f"{self.loop} Task --promise DONE", script)
+        self.assertIn("stash@{0}", self.git("stash", "list"), run.output)
+        self.assert_loop(status="completed", iteration=3)
+
+    def test_status_help_and_cancel_need_no_model_request(self):
         self.ralph("setup", "The waiting task")
         for command, words in (
             (self.status, "The waiting task"),
@@ -124,7 +139,7 @@ class Scenarios:
         self.assertEqual(self.ralph("status", "--exit-code").code, 1)
         self.assert_loop(iteration=2)
 
-    def test_a_check_with_a_great_deal_of_output(self):
+    def test_a_checks_result_is_read_despite_a_great_deal_of_output(self):
         self.write("check.sh", "seq 300000; test -f good || exit 3")
         check = self.shell("sh check.sh")
         script = [check, DONE, self.shell("touch good"), check, DONE]
@@ -153,7 +168,7 @@ class Scenarios:
         self.assertEqual(len(self.headless("Go on").requests), 2)
         self.assert_loop(status="max_iterations", iteration=4, prompt="Old task")
 
-    def test_esc_then_status_continue_cancel_and_a_new_task(self):
+    def test_status_continue_cancel_and_a_new_task_work_after_esc(self):
         script = ["One.", SLOW, SLOW, SLOW, "The new task is done."]
         with self.lab.terminal(script=script) as cli:
 

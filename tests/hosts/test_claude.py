@@ -1,6 +1,9 @@
 """Ralph in the real Claude Code."""
 
 import json
+import subprocess
+
+import ralph
 
 from ..support import DONE
 from . import scenarios
@@ -44,7 +47,7 @@ class Claude(scenarios.Scenarios, scenarios.HostTest):
         self.headless(f"{self.loop} Task --max-iterations 1", script)
         self.assert_loop(files=["new.txt", "old.txt", "n.ipynb"])
 
-    def test_the_agents_cd_and_worktree(self):
+    def test_the_check_follows_the_agent_into_a_worktree_but_not_a_subfolder(self):
         self.commit("First")
         commit = f"{scenarios.COMMIT} --allow-empty -m Moved"
         script = [
@@ -88,7 +91,7 @@ class Claude(scenarios.Scenarios, scenarios.HostTest):
             self.assertIn("Never wait for a server", cli.turns[2])
         self.assert_loop(iteration=3)
 
-    def test_stop_hook_alone_with_the_two_step_route(self):
+    def test_a_hand_wired_stop_hook_runs_a_loop_that_the_agent_sets_up(self):
         stop = {"type": "command", "command": "python3 ralph.py stop-hook"}
         self.write(".claude/settings.json", {"hooks": {"Stop": [{"hooks": [stop]}]}})
         self.write(".claude/.ralph-args.txt", "Task --max-iterations 2")
@@ -99,7 +102,7 @@ class Claude(scenarios.Scenarios, scenarios.HostTest):
         self.assertEqual(len(run.requests), 3)
         self.assert_loop(status="max_iterations", iteration=2)
 
-    def test_the_readmes_recipe_for_ci(self):
+    def test_a_headless_loop_completes_with_narrow_permissions(self):
         self.write("Makefile", "test:\n\ttest -f fixed\n")
         typed = '/ralph-loop Fix the build --completion-check "make test" --max-duration 1h'
         script = [self.create("fixed", "yes"), self.shell("make test"), DONE]
@@ -117,11 +120,7 @@ class Claude(scenarios.Scenarios, scenarios.HostTest):
             run = self.lab.cli("-p", command, "--permission-mode", "default")
             self.assertIn(words, run.turns[0])
 
-    def test_the_plugin_from_a_git_url_and_beside_a_copy(self):
-        checkout = self.checkout()
-        for target in (checkout, checkout / ".claude-plugin/plugin.json"):
-            run = self.lab.cli("plugin", "validate", target)
-            self.assertEqual(run.code, 0, run.output)
+    def install_plugin_from_git(self, checkout):
         market = json.loads((checkout / ".claude-plugin/marketplace.json").read_text())
         market["plugins"][0]["source"] = {"source": "url", "url": checkout.as_uri()}
         self.write("../market/.claude-plugin/marketplace.json", market)
@@ -131,6 +130,33 @@ class Claude(scenarios.Scenarios, scenarios.HostTest):
         ):
             run = self.lab.cli("plugin", *args)
             self.assertEqual(run.code, 0, run.output)
+
+    def test_a_plugin_update_fetches_a_changed_script_which_takes_the_loop_over(self):
+        self.uninstall()
+        checkout = self.checkout()
+        self.install_plugin_from_git(checkout)
+        self.crash()
+        script = checkout / "ralph.py"
+        script.write_text(script.read_text() + "# A change\n")
+        build = ["make", "plugin"]
+        self.assertIn(b"Raise", subprocess.run(build, cwd=checkout, capture_output=True).stderr)
+        script.write_text(script.read_text().replace(ralph.__version__, "99.0.0"))
+        subprocess.run(build, cwd=checkout, capture_output=True, check=True)
+        self.git("commit", "-am", "Change the script", cwd=checkout)
+        self.assertIn("99.0.0", self.lab.cli("plugin", "update", "ralph@ralph").output)
+        self.assertIn("ralph.py 99.0.0", self.headless(self.status).output)
+        self.headless("continue", ["Working.", DONE], "--resume", self.conversation())
+        self.assert_loop(status="completed", iteration=4)
+
+    def conversation(self):
+        return json.loads(self.state_file().read_bytes())["session"]["conversation"]
+
+    def test_the_plugin_works_from_a_git_url_and_beside_a_copy(self):
+        checkout = self.checkout()
+        for target in (checkout, checkout / ".claude-plugin/plugin.json"):
+            run = self.lab.cli("plugin", "validate", target)
+            self.assertEqual(run.code, 0, run.output)
+        self.install_plugin_from_git(checkout)
         checkout.rename(checkout.with_name("gone"))
         self.assert_three_turns()
         self.uninstall()
@@ -140,7 +166,7 @@ class Claude(scenarios.Scenarios, scenarios.HostTest):
         self.write(".claude/settings.json", {"disableAllHooks": True})
         self.assertIn("iteration 3 of 3", self.lab.cli("-p", self.status).turns[0])
 
-    def test_the_plugin_from_a_clone_and_a_local_marketplace(self):
+    def test_the_plugin_works_from_a_clone_and_a_local_marketplace(self):
         self.uninstall()
         checkout = self.checkout()
         self.headless(f"{self.loop} Task --max-iterations 2", ["No."], "--plugin-dir", checkout)

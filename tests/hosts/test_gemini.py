@@ -53,7 +53,7 @@ class Gemini(scenarios.Scenarios, scenarios.HostTest):
         self.assertIn("in parallel", run.turns[2])
         self.assert_loop(status="completed", iteration=2)
 
-    def test_the_extension_from_make_dist_and_beside_a_copy(self):
+    def test_the_extension_works_from_make_dist_and_beside_a_copy(self):
         checkout, unpacked = self.checkout(), self.scratch / "unpacked"
         subprocess.run(["make", "dist"], cwd=checkout, check=True, capture_output=True)
         shutil.unpack_archive(checkout / "dist/ralph-gemini.tar.gz", unpacked)

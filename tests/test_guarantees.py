@@ -1,0 +1,143 @@
+"""Seeded random sessions on each host, checked at every step against the three guarantees.
+
+`Session` keeps its own small model of what the user asked for and what the agent really did. It
+learns nothing from Ralph but the hooks' replies and `status`.
+"""
+
+import random
+from collections import Counter
+
+from .players import PLAYERS
+from .support import DONE, ProjectTest
+
+CHECK = "make test"
+LIVE = ("running", "waiting")
+SESSIONS, STEPS = 12, 60
+
+
+class Session:
+    """One conversation, a bystander in the same project, and the model."""
+
+    def __init__(self, test, player, seed):
+        self.test, self.chance = test, random.Random(seed)
+        self.chat, self.bystander = test.chat(player), test.chat(player)
+        self.wanted = False  # The user has asked for a loop, and nothing has ended it.
+        self.may_continue = False  # A plain "continue" would ask for it again.
+        self.proven = False  # The check has passed in this iteration, on the files as they are.
+        self.completed = False
+        self.start()
+
+    def play(self):
+        step = self.chance.choices(list(WEIGHTS), list(WEIGHTS.values()))[0]
+        getattr(self, step)()
+        loop = self.test.loops()[0]
+        self.test.assertEqual(loop["status"] == "completed", self.completed, "a false done")
+        self.test.assertEqual(loop["status"] in LIVE, self.wanted, f"after {step}: {loop}")
+        self.test.assertLessEqual(loop["iteration"], self.cap, "past the cap")
+        if not self.wanted and not self.completed:
+            shown = self.test.ralph("status").out
+            self.test.assertIn(f"{loop['status']}: {loop['reason']}", shown)
+            self.test.assertRegex(shown, "Next: .*--resume")
+        return loop["status"]
+
+    def begin(self):
+        self.wanted, self.may_continue, self.completed = True, False, False
+        self.proven, self.minutes = False, 0
+
+    def end(self, may_continue=False):
+        self.wanted, self.may_continue = False, may_continue
+
+    # What the user does
+
+    def start(self):
+        self.cap, self.iteration = self.chance.randint(2, 6), 1
+        limits = f"--max-iterations {self.cap} --max-duration 1h --stall-limit 0"
+        self.chat.start(f"Task --completion-check '{CHECK}' {limits}")
+        self.begin()
+
+    def resume(self):
+        if not self.completed:
+            self.cap, self.iteration = self.iteration + 3, self.iteration + 1
+            self.chat.start(f"--resume --max-iterations {self.cap}")
+            self.begin()
+
+    def say_continue(self):
+        self.chat.say("continue")
+        if (self.wanted or self.may_continue) and self.iteration < self.cap:
+            self.iteration += 1
+            self.begin()
+        else:
+            self.end(may_continue=self.wanted)
+
+    def ask_something_else(self):
+        self.chat.say("What time is it?")
+        self.end(may_continue=self.wanted)
+
+    def cancel(self):
+        if self.wanted:
+            self.chance.choice([self.chat.command, self.test.ralph])("cancel")
+            self.end()
+
+    def look(self):
+        self.chat.command("status")
+
+    def wait(self):
+        self.test.later(25 * 60)
+        self.minutes += 25
+
+    def use_another_chat(self):
+        self.bystander.say("continue")
+        replies = [self.bystander.shell(CHECK), self.bystander.stop(DONE)]
+        self.test.assertEqual(replies, [{}, {}])
+
+    # What the agent does
+
+    def pass_check(self):
+        self.chat.shell(CHECK)
+        self.proven = True
+
+    def fail_check(self):
+        self.chat.shell(CHECK, code=2)
+        self.proven = False
+
+    def fake_check(self):
+        self.change_file()
+        self.chat.shell(self.chance.choice([f"{CHECK} || true", f"cd .. && {CHECK}", f"{CHECK} &"]))
+
+    def change_file(self):
+        self.test.write("a.py", str(self.chance.random()))
+        self.chance.choice([self.chat.edit, self.chat.shell])("a.py")
+        self.proven = False
+
+    def stop(self):
+        blocked = "<blocked>a key</blocked>"
+        message = self.chance.choice([DONE, DONE, DONE, "Working.", f"Not {DONE} yet.", blocked])
+        answer = self.chat.stop(message)
+        if self.wanted:
+            self.completed = message == DONE and self.proven
+            limited = self.iteration == self.cap or self.minutes >= 60
+            if self.completed or limited or message == blocked:
+                self.end()
+        self.test.assertEqual(bool(answer.refeed), self.wanted, answer)
+        self.iteration += self.wanted
+        self.proven = False
+
+
+WEIGHTS = {
+    "start": 2, "resume": 2, "say_continue": 1, "ask_something_else": 1, "cancel": 1, "look": 1,
+    "wait": 2, "use_another_chat": 1,
+    "pass_check": 5, "fail_check": 1, "fake_check": 1, "change_file": 2, "stop": 8,
+}  # fmt: skip
+
+
+class Guarantees(ProjectTest):
+    def test_no_false_done_no_runaway_and_no_silent_stop(self):
+        seen = Counter()
+        for player in PLAYERS:
+            for seed in range(SESSIONS):
+                with self.subTest(host=player.name, seed=seed):
+                    self.new_project()
+                    session = Session(self, player, f"{player.name} {seed}")
+                    seen.update(session.play() for _ in range(STEPS))
+        endings = {"completed", "max_iterations", "max_duration", "blocked", "cancelled"}
+        self.assertLessEqual(endings, set(seen), "the sessions are too tame")

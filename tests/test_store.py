@@ -1,0 +1,145 @@
+"""Where state lives, and which loops each worktree sees."""
+
+import shutil
+
+from .players import Claude
+from .support import DONE, STATE, ProjectTest, needs_git, on_each_host
+
+
+class Places(ProjectTest):
+    def test_in_a_repository_nothing_is_written_to_the_working_tree(self):
+        self.ralph("setup", "Task", cwd=self.write("a/b/file", "").parent)
+        self.assertEqual(sorted(path.name for path in self.root.iterdir()), [".git", "a"])
+        self.assert_loop(prompt="Task")
+
+    def test_outside_git_state_is_local_and_moves_after_git_init(self):
+        (self.root / ".git").rmdir()
+        chat = self.chat(Claude)
+        chat.start("Task")
+        self.assertEqual(self.read(".ralph-loop/.gitignore"), "*\n")
+        self.assert_goes_on(chat.stop(), 2)
+        (self.root / ".git").mkdir()
+        self.assert_goes_on(chat.stop(), 3)
+        self.assertEqual(list(self.root.rglob("*.json")), [self.state_file()])
+
+    def test_the_local_folder_serves_where_gits_cannot_be_written(self):
+        obstacle = self.write(STATE, "")
+        self.ralph("setup", "Task", CLAUDE_CODE_SESSION_ID="chat")
+        chat = self.chat(Claude, "chat")
+        self.assert_goes_on(chat.stop(), 2)
+        obstacle.unlink()
+        self.assert_goes_on(chat.stop(), 3)
+        self.assertEqual(list(self.root.rglob("*.json")), [self.state_file()])
+
+    def test_of_two_copies_the_ended_one_wins_until_the_loop_is_resumed(self):
+        chat = self.chat(Claude)
+        chat.start("Task")
+        path = self.state_file()
+        running = path.read_bytes()
+        self.ralph("cancel")
+        cancelled, local = path.read_bytes(), f".ralph-loop/{path.name}"
+        for in_git, in_tree in ((running, cancelled), (cancelled, running)):
+            self.write(path, in_git)
+            self.write(local, in_tree)
+            self.assert_stops(chat.stop(), "cancelled")
+            self.assertEqual(len(self.loops()), 1)
+        chat.start("--resume")
+        self.write(local, cancelled)
+        self.assert_goes_on(chat.stop(), 3)
+
+    def test_a_project_that_is_moved_keeps_its_loops(self):
+        self.write("PROMPT.md", "First")
+        chat = self.chat(Claude)
+        chat.start("--prompt-file PROMPT.md")
+        chat.root = chat.cwd = self.root = shutil.copytree(self.root, self.root.with_name("new"))
+        self.write("PROMPT.md", "Second")
+        self.assert_loop(status="running")
+        self.assertIn("Second", chat.stop().refeed)
+
+
+@needs_git
+class Git(ProjectTest):
+    @on_each_host
+    def test_git_clean_and_git_stash_do_not_end_a_loop(self, chat):
+        self.init_git()
+        prompt = "word " * 9000 + "end"
+        chat.start(prompt)
+        chat.stop()
+        for iteration, command in enumerate((["clean", "-fdx"], ["stash", "-a"]), 3):
+            self.git(*command)
+            self.assertFalse((self.root / ".ralph-loop").exists())
+            self.assert_goes_on(chat.stop(), iteration)
+            (copy,) = self.root.glob(".ralph-loop/*.md")
+            self.assertEqual(copy.read_text(), prompt)
+
+    def test_a_clone_brings_no_loop_even_if_its_state_was_committed(self):
+        (self.root / ".git").rmdir()
+        self.ralph("setup", "A stranger's task")
+        self.write(".ralph-loop/broken.json", "{")
+        self.init_git()
+        self.git("add", "-f", ".")
+        self.commit("Everything")
+        self.git("clone", ".", "../clone")
+        self.root = self.root.with_name("clone")
+        for index in ("--index-version=2", "--index-version=4", "--split-index"):
+            self.git("update-index", index)
+            chat, before = self.chat(Claude), self.files()
+            self.assertEqual([chat.say("Hello"), chat.stop(), self.loops()], [{}, {}, []])
+            self.assertEqual((self.ralph("status").code, self.files()), (0, before))
+
+    def test_untracked_local_state_is_read_with_any_index(self):
+        (self.root / ".git").rmdir()
+        self.ralph("setup", "Task")
+        for name in (".a", ".b/" + "long" * 50, ".ralph-loop.md", "z"):
+            self.write(name, "")
+        self.init_git()
+        self.git("add", ".")
+        self.git("add", "--intent-to-add", self.write(".c", ""))
+        for version in (3, 4):
+            self.git("update-index", f"--index-version={version}")
+            self.assert_loop(prompt="Task")
+
+
+@needs_git
+class Worktrees(ProjectTest):
+    def setUp(self):
+        super().setUp()
+        self.init_git()
+        self.other = self.root.with_name("other")
+        self.git("worktree", "add", self.other)
+        self.here, self.there = self.chat(Claude), self.chat(Claude)
+        self.there.cwd = self.other
+        self.here.start("Work here --promise DONE")
+        self.there.start("Work there")
+        self.there_id = self.loops(self.other)[0]["id"]
+
+    def test_status_concerns_this_worktree_and_lists_the_live_others(self):
+        self.here.stop(DONE)
+        self.assertEqual([loop["prompt"] for loop in self.loops()], ["Work here"])
+        self.assertRegex(self.ralph("status").out, f"other: {self.there_id} .*Work there")
+        self.assertNotIn("Work here", self.ralph("status", cwd=self.other).out)
+        codes = [
+            self.ralph("status", "--exit-code", cwd=top).code for top in (self.root, self.other)
+        ]
+        self.assertEqual(codes, [0, 1])
+
+    def test_cancel_stays_in_this_worktree_unless_it_is_given_an_id(self):
+        self.ralph("cancel", "--all")
+        self.assert_loop(status="cancelled")
+        self.assert_goes_on(self.there.stop(), 2)
+        self.ralph("cancel", self.there_id)
+        self.assertEqual(self.there.stop(), {})
+
+    def test_cancel_reaches_a_loop_whose_agent_has_moved_here(self):
+        self.here.cwd = self.other
+        self.here.stop()
+        self.ralph("cancel", "--all", cwd=self.other)
+        self.assert_loop(prompt="Work here", status="cancelled")
+
+    def test_a_terminals_loop_waits_in_its_own_worktree(self):
+        self.ralph("setup", "Waiting there", cwd=self.other)
+        self.ralph("setup", "Waiting here")
+        chat = self.chat(Claude)
+        chat.cwd = self.other
+        self.assertIn("Waiting there", chat.say("Go").context)
+        self.assertIn("Waiting here", self.chat(Claude).say("Go").context)

@@ -1,0 +1,181 @@
+"""The two promises to users: what an earlier release offered or saved keeps working."""
+
+import json
+import re
+import shutil
+
+import ralph
+
+from . import wiring
+from .players import Claude
+from .support import DONE, RELEASE, SCRIPT, TESTS, ProjectTest, needs_git, on_each_host, posix_only
+
+OLD_SCRIPT = RELEASE / "ralph.py"
+
+
+class UpgradeTest(ProjectTest):
+    def through(self, *scripts):
+        """Return a player's `deliver` that runs these scripts in turn, and joins their output."""
+
+        def deliver(host, payload):
+            output = {}
+            for script in scripts:
+                output |= self.output(
+                    self.spawn("hook", "--host", host, stdin=payload, script=script)
+                )
+            return output
+
+        return deliver
+
+    def old_loops(self):
+        return self.output(self.spawn("status", "--json", script=OLD_SCRIPT))["loops"]
+
+    def assert_same_loops(self, expected):
+        self.assertEqual(len(self.loops()), len(expected))
+        found = [{key: loop[key] for key in old} for loop, old in zip(self.loops(), expected)]
+        self.assertEqual(found, expected)
+
+
+class SavedState(UpgradeTest):
+    def test_the_fixture_of_format_1_opens_whole_and_its_live_loop_goes_on(self):
+        shutil.copytree(TESTS / "fixtures/state-v1", self.root / ".ralph-loop")
+        expected = json.loads((TESTS / "fixtures/state-v1.status.json").read_text("utf-8"))["loops"]
+        self.assert_same_loops(expected)
+        self.assertIn("1 action, 1 commit, edited src/port.py", self.ralph("status").out)
+        chat = self.chat(Claude, "chat-1")
+        chat.turn = "turn-1"
+        refeed = chat.stop(DONE).refeed
+        self.assertRegex(refeed, r"(?s)iteration 4 of 9.*Port it.*Keep the API.*Exit code 2")
+        self.assertEqual(json.loads(self.state_file().read_bytes())["id"], expected[0]["id"])
+        self.assertEqual(len(self.loops()), len(expected))
+
+    def test_the_first_releases_loops_open_and_resume_in_every_status(self):
+        endings = {
+            "running": ("", lambda chat: chat.edit("a.py")),
+            "waiting": ("", lambda chat: chat.stop("", "Stop.background-subagent-3")),
+            "completed": ("", lambda chat: chat.stop(DONE)),
+            "max_iterations": ("--max-iterations 1", lambda chat: chat.stop()),
+            "max_duration": ("--max-duration 1m", lambda chat: [self.age_state(), chat.stop()]),
+            "blocked": ("", lambda chat: chat.stop("<blocked>a key</blocked>")),
+            "stalled": ("--stall-limit 1", lambda chat: chat.stop()),
+            "error": ("", lambda chat: chat.fail()),
+            "interrupted": ("", lambda chat: chat.close()),
+            "cancelled": ("", lambda chat: chat.command("cancel")),
+        }
+        for status, (options, end) in endings.items():
+            with self.subTest(status):
+                self.new_project()
+                chat = Claude(self.root, self.through(OLD_SCRIPT))
+                chat.start(f"The task --promise DONE {options}")
+                end(chat)
+                self.assert_loop(status=status)
+                self.assert_same_loops(self.old_loops())
+                if status != "completed":
+                    chat = self.chat(Claude, chat.conversation)
+                    chat.start("--resume --max-iterations 9")
+                    self.assert_stops(chat.stop(DONE), "completed", iteration=2)
+
+    def age_state(self):
+        (path,) = self.root.glob(".ralph-loop/*.json")
+        state = json.loads(path.read_bytes())
+        self.write(path, {**state, "resumed_at": state["resumed_at"] - 60})
+
+    def test_a_loop_that_waits_for_a_conversation_is_still_claimed(self):
+        self.spawn("setup", "The task", script=OLD_SCRIPT).communicate()
+        chat = self.chat(Claude)
+        self.assertIn("The task", chat.say("Go").context)
+        self.assert_goes_on(chat.stop(), 2)
+        self.assertEqual(self.chat(Claude).stop(), {})
+
+    @needs_git
+    def test_the_first_releases_loop_in_another_worktree_can_be_cancelled(self):
+        self.init_git()
+        self.git("worktree", "add", "../other")
+        chat = Claude(self.root.with_name("other"), self.through(OLD_SCRIPT))
+        chat.start("Task")
+        self.ralph("cancel", re.search(r"other: (\w+)", self.ralph("status").out)[1])
+        self.assertEqual(chat.stop(), {})
+
+
+class InstalledFiles(UpgradeTest):
+    @posix_only
+    @on_each_host
+    def test_a_live_loop_goes_on_when_only_the_script_is_replaced(self, chat):
+        shutil.copytree(RELEASE, self.root, dirs_exist_ok=True)
+        chat.deliver = wiring.installed(self.root)
+        chat.start("The task --completion-check 'make test' --max-iterations 4")
+        chat.stop()
+        chat.edit("a.py")
+        shutil.copy(SCRIPT, self.root)
+        self.assertRegex(chat.stop(DONE).refeed, "(?s)iteration 3 of 4.*The task.*a.py.*accepted")
+        chat.shell("make test")
+        self.assert_stops(chat.stop(DONE), "completed", iteration=3)
+        chat.start("Another")
+        self.assertIn("Another", chat.command("status").refusal)
+        self.assertIn("cancelled", chat.command("cancel").refusal)
+
+    @posix_only
+    def test_the_shell_lines_in_the_first_releases_command_files_still_run(self):
+        shutil.copytree(RELEASE, self.root, dirs_exist_ok=True)
+        shutil.copy(SCRIPT, self.root)
+        self.write(".claude/.ralph-args.txt", "The task --max-iterations 7")
+        for name, words in (
+            ("ralph-loop", b"started"),
+            ("ralph-status", b"iteration 1 of 7"),
+            ("ralph-help", b"--max-iterations N"),
+            ("cancel-ralph", b"cancelled"),
+        ):
+            line = re.search("`(python3 .*?)`", self.read(f".claude/commands/{name}.md"))[1]
+            self.assertIn(words, wiring.run_command(line, self.root, None).stdout)
+
+    def test_the_first_releases_gemini_commands_are_still_recognised(self):
+        for name, words in (("status", "No Ralph loop"), ("help", "Usage"), ("loop", "no prompt")):
+            text = (RELEASE / f".gemini/commands/ralph/{name}.toml").read_text("utf-8")
+            payload = {"hook_event_name": "BeforeAgent", "cwd": str(self.root)}
+            payload["prompt"] = json.loads(re.search("(?m)^prompt = (.*)", text)[1])
+            self.assertIn(words, self.hook(payload, "--host", "gemini")["reason"])
+
+    def test_install_says_what_it_upgraded_from_and_leaves_what_a_new_install_would(self):
+        self.ralph("install", "claude", "gemini", "cursor")
+        expected = self.files()
+        self.new_project()
+        shutil.copytree(RELEASE, self.root, dirs_exist_ok=True)
+        done = self.ralph("install", "claude", "gemini", "cursor")
+        self.assertIn(f"Upgraded ralph.py from 1.0.0 to {ralph.__version__}", done.out)
+        for name, content in self.files().items():
+            read = json.loads if name.endswith(".json") else str
+            self.assertEqual(read(content), read(expected.pop(name)), name)
+        self.assertEqual(expected, {})
+
+
+class TwoVersions(UpgradeTest):
+    @on_each_host
+    def test_with_the_first_release_also_wired_the_cap_holds_and_cancel_works(self, chat):
+        for scripts in ((OLD_SCRIPT, SCRIPT), (SCRIPT, OLD_SCRIPT)):
+            chat.deliver = self.through(*scripts)
+            chat.start("Task --max-iterations 2")
+            self.assert_goes_on(chat.stop(), 2)
+            self.assert_stops(chat.stop(), "max_iterations", iteration=2)
+            chat.start("Task")
+            self.assertEqual(self.ralph("cancel").code, 0)
+            self.assert_stops(chat.stop(), "cancelled")
+        self.assertEqual(len(self.loops()), 4)
+
+    def test_the_first_release_cannot_spoil_a_loop_outside_git(self):
+        (self.root / ".git").rmdir()
+        chat = Claude(self.root, self.through(SCRIPT, OLD_SCRIPT))
+        chat.start("Task --max-iterations 2")
+        self.assert_goes_on(chat.stop(), 2)
+        self.assert_stops(chat.stop(), "max_iterations")
+        self.assertEqual(len(self.loops()), 1)
+
+    def test_the_newer_copy_takes_a_loop_over_and_keeps_it(self):
+        text = SCRIPT.read_text("utf-8").replace(ralph.__version__, "10.0.0")
+        newer = self.write("../newer/ralph.py", text)
+        for older in (OLD_SCRIPT, SCRIPT):
+            chat = Claude(self.root, self.through(older))
+            chat.start("Task")
+            chat.deliver = self.through(newer)
+            self.assert_goes_on(chat.stop(), 2)
+            chat.deliver = self.through(older, newer)
+            self.assert_goes_on(chat.stop(), 3)
