@@ -16,7 +16,7 @@ lint: $(TOOLS)/lint/bin/mypy
 	$(TOOLS)/lint/bin/mypy --strict ralph.py
 	$(TOOLS)/lint/bin/mypy --strict --platform win32 ralph.py
 
-test-hosts: $(TOOLS)/hosts/node_modules/.bin/claude
+test-hosts: $(TOOLS)/hosts/node_modules/.bin/codex
 	$(PYTHON) tests/run.py tests/hosts
 
 test-windows: $(TOOLS)/windows/python.exe $(TOOLS)/powershell/bin/pwsh
@@ -39,8 +39,9 @@ dist:
 $(TOOLS)/lint/bin/mypy:
 	$(PYTHON) -m venv $(TOOLS)/lint && $(TOOLS)/lint/bin/pip install -q ruff==0.17.8 mypy==2.5.0
 
-$(TOOLS)/hosts/node_modules/.bin/claude:
-	npm install --prefix $(TOOLS)/hosts @anthropic-ai/claude-code@2.1.358 @google/gemini-cli@0.72.0
+$(TOOLS)/hosts/node_modules/.bin/codex:
+	npm install --prefix $(TOOLS)/hosts @anthropic-ai/claude-code@2.1.358 \
+	  @google/gemini-cli@0.72.0 @openai/codex@0.177.3 @github/copilot@1.0.102
 
 $(TOOLS)/windows/python.exe:
 	$(CONDA) $(TOOLS)/windows --platform win-64 python=3.11

@@ -22,7 +22,7 @@ import sys
 import time
 from pathlib import Path
 
-__version__ = "1.1.0"
+__version__ = "1.2.0"
 
 # ===== Constants ==================================================================================
 
@@ -37,17 +37,20 @@ BRIEFING_MARK = "[Ralph loop iteration"  # starts every briefing, which is what 
 
 DEFAULT_CAP = 50
 DEFAULT_STALL_LIMIT = 5
+DEFAULT_PROMISE = "DONE"
 MAX_PROMPT_BYTES = 1024 * 1024
 MAX_VALUE_LENGTH = 2_000  # of an option's value
 MAX_TAGS = 200  # judged in one message
 
 KEPT_LOOPS = 20  # that have ended, in each worktree
 KEPT_FILES = 200  # in a list of edited files
+KEPT_MESSAGE_LENGTH = 2_000  # of an iteration's closing message
 KEPT_LINES = 8  # of recent iterations, and of recent commits
 
 CLAIM_SECONDS = 3600  # how long a loop waits for a conversation to take it
 BUSY_SECONDS = 10  # how long to wait for a file that another process holds
 MESSAGE_SECONDS = 2  # how long a turn's end waits for a last message that is reported separately
+SEARCH_SECONDS = 3  # how long to look for a file that changed after the check
 TWIN_SECONDS = 30  # how far apart two copies of this script may answer one prompt
 JITTER_SECONDS = 0.1  # how much later one hook may start than another
 
@@ -97,6 +100,13 @@ def shorten(text: str, width: int = 80) -> str:
     """Return the text on one line, cut to fit the width."""
     line = squeeze(text.lstrip()[: width * 10])
     return line if len(line) <= width else line[: width - 3] + "..."
+
+
+def cut_middle(text: str, length: int) -> str:
+    """Return about this much of the text, from its start and its end."""
+    if len(text) <= length:
+        return text
+    return f"{text[: length // 2]} [...] {text[-length // 2 :]}"
 
 
 def join_lines(*lines: str | None) -> str:
@@ -323,8 +333,10 @@ def try_lock(path: Path) -> int:
     descriptor = os.open(path, os.O_CREAT | os.O_WRONLY, 0o666)
     try:
         os.lockf(descriptor, os.F_TLOCK, 0)
-    except OSError:
+    except OSError as error:
         os.close(descriptor)
+        if isinstance(error, PermissionError):  # POSIX allows this too for a lock that is taken.
+            raise BlockingIOError(*error.args) from None
         raise
     return descriptor
 
@@ -388,7 +400,7 @@ OPTIONS = [
     Option(
         "--completion-check",
         "CMD",
-        help="Done only if the agent's last action was CMD, and it passed",
+        help="Done only if CMD has passed, and no file has changed since",
     ),
     Option("--max-duration", "TIME", help="No new iteration after this long, such as 90m or 8h"),
     Option("--stall-limit", "N", help="End after N idle iterations in a row (default 5; 0 is off)"),
@@ -412,11 +424,9 @@ POSIX_CLASSES = {
     "cntrl": r"[\x00-\x1f\x7f]",
     "digit": "[0-9]",
     "graph": r"[^\x00-\x20\x7f]",
-    "lower": "[a-z\xdf-\xf6\xf8-\xff]",
     "print": r"[^\x00-\x1f\x7f]",
     "punct": r"[!-/:-@\[-`{-~]",
     "space": r"\s",
-    "upper": "[A-Z\xc0-\xd6\xd8-\xde]",
     "xdigit": "[0-9A-Fa-f]",
 }
 POSIX_CLASS = r"\[:(\w+):\]"  # [:digit:]
@@ -431,12 +441,20 @@ ERE_PART = r"""(?x)
 """
 
 
+def translate_class(name: str) -> str:
+    """Return Python's form of a POSIX class. Python has none for the letters of one case."""
+    if name not in ("upper", "lower"):
+        return POSIX_CLASSES[name]
+    has_case = str.isupper if name == "upper" else str.islower
+    return f"[{''.join(filter(has_case, map(chr, range(0x20000))))}]"
+
+
 def translate_ere_part(part: re.Match[str]) -> str:
     """Return Python's form of one escape or bracket expression."""
     members = part["members"]
     if members is None:
         return WORD_EDGES.get(part[0], part[0])
-    choices = [POSIX_CLASSES[name] for name in re.findall(POSIX_CLASS, members)]
+    choices = [translate_class(name) for name in re.findall(POSIX_CLASS, members)]
     literals = re.sub(POSIX_CLASS, "", members)
     if literals:
         choices.append("[" + re.escape(literals).replace(r"\-", "-") + "]")
@@ -511,10 +529,14 @@ class Request:
 
 # ===== Typed text =================================================================================
 # What a user types in a chat is prose with options in it. No shell reads it, and everything
-# except the options reaches the agent unchanged.
+# except the options reaches the agent unchanged. But people paste lines that were written for a
+# shell, so around the options, quotes and backslashes mean what they would there.
 
 QUOTES = {'"': '"', "'": "'", "\u201c": "\u201d", "\u2018": "\u2019"}
 FLAG = r"[-\u2013\u2014]{1,3}[A-Za-z][A-Za-z0-9_-]*"  # Editors turn -- into a long dash.
+ESCAPED_QUOTES = {'"': '\\"', "'": "'\\''"}  # how a shell writes a quote inside the same quotes
+CONTINUATION = r"\\[ \t]*\n"  # a backslash at the end of a line
+GAP = rf"(?:[ \t]|{CONTINUATION})*"  # between two words of one line
 
 # The next flag, or the next piece of code, in which flags are prose: `solve --max-iterations 9`.
 CODE_OR_FLAG = rf"""(?x)
@@ -525,8 +547,22 @@ CODE_OR_FLAG = rf"""(?x)
 
 # The end of a line, or the start of an option even if it is misspelt: " --max-iter".
 END_OF_PROSE = r"""(?x)
-    [ \t]*
+    [ \t]* (?: \\ [ \t]* )?
     (?: \n | $ | (?: -- | [\u2013\u2014] ) (?: max | unli | prom | comp | stal ) )
+"""
+
+# An option that Ralph does not have, with its value if it has one: --model "big one".
+UNKNOWN_OPTION = r"""(?x)
+    (?P<flag> --? [A-Za-z] [\w-]* )
+    (?: [=\s] \s* (?: "[^"]*" | '[^']*' | (?! --?[A-Za-z] ) \S+ ) )?
+"""
+MONEY = r"(?i:(?<![a-z])(?:budget|cost|dollar|spend|usd)s?(?![a-z]))|Budget|Cost"  # --max-cost
+
+# A whole prompt with which a shell would read a file: "$(cat plan/job.md)".
+FILE_SUBSTITUTION = r"""(?x)
+    (?P<quote> "? ) \$\( \s* (?: cat \s | < ) \s*
+    (?P<path> "[^"]+" | '[^']+' | (?: \\[ ] | [^\s()|;&] )+ )
+    \s* \) (?P=quote)
 """
 
 
@@ -572,11 +608,45 @@ def match_flag(word: str, flags: list[str]) -> str | None:
     return None
 
 
+def refuse_unknown_options(prompt: str, after_quotes: str) -> None:
+    """Refuse an option that Ralph does not have, where it cannot be meant as part of the task.
+
+    `after_quotes` is the text that follows a quoted prompt, if the prompt opens with quotes.
+    """
+    option = re.match(UNKNOWN_OPTION, after_quotes.lstrip()) or re.fullmatch(UNKNOWN_OPTION, prompt)
+    if option:
+        raise RalphError(f"Ralph does not understand {option['flag']} there. {IF_PROSE}")
+    ending = prompt[-200:]
+    for option in reversed(list(re.finditer(UNKNOWN_OPTION, ending))):
+        if ending[option.end() :].strip() or ending[: option.start()][-1:].strip():
+            return
+        if re.search(MONEY, option["flag"]):
+            raise RalphError(
+                f"Ralph has no {option['flag']}, and would not keep to it. "
+                f"Limit the loop with --max-iterations or --max-duration. {IF_PROSE}"
+            )
+        ending = ending[: option.start()]
+
+
+def unquote(quoted: str) -> str:
+    """Return the text between two quotes, with any escaped quotes in it restored."""
+    quote = quoted[0]
+    return quoted[1:-1].replace(ESCAPED_QUOTES.get(quote, quote), quote)
+
+
+def bare_quote(quote: str) -> str:
+    """Return a pattern for a quote that is neither escaped nor an apostrophe within a word."""
+    if quote not in "'\u2019":
+        return rf"(?<!\\){quote}"
+    return rf"(?!(?<=\w){quote}\w)(?<!\\)(?<!\\'){quote}(?!\\'')"
+
+
 class TextParser:
     """Splits typed text into the prompt and the options."""
 
     def __init__(self, text: str) -> None:
-        self.text = text.replace("\r\n", "\n").strip()
+        text = text.replace("\r\n", "\n").strip()
+        self.text = re.sub(rf"^{CONTINUATION}\s*", "", text)
         self.request = Request()
 
     def match(self, pattern: str, position: int) -> re.Match[str] | None:
@@ -596,32 +666,41 @@ class TextParser:
             start = found.start()
             end = self.read_options(start)
             if end > start:
-                pieces.append(self.text[kept:start].rstrip(" \t"))
+                prose = self.text[kept:start].rstrip(" \t")
+                pieces.append(re.sub(rf"{CONTINUATION}\Z", "", prose).rstrip(" \t"))
                 kept = position = self.skip_gap(end, after=pieces[-1])
             elif quotation is None:
                 position = self.end_of_quotation(start)
                 quotation = self.text[start:position]
             else:
                 position = found.end()
-        prompt = ("".join(pieces) + self.text[kept:]).strip()
-        self.request.text = prompt[1:-1].strip() if prompt == quotation else prompt
+        self.read_prompt(("".join(pieces) + self.text[kept:]).strip(), quotation or "")
         return self.request
 
+    def read_prompt(self, prompt: str, quotation: str) -> None:
+        """Take the text that is left around the options as the prompt."""
+        file = re.fullmatch(FILE_SUBSTITUTION, prompt)
+        if file:
+            self.request.add("--prompt-file", file["path"].strip("\"'").replace("\\ ", " "))
+        elif quotation and prompt == quotation:
+            self.request.text = unquote(prompt).strip()
+        else:
+            after_quotes = prompt[len(quotation) :] if quotation else ""
+            refuse_unknown_options(prompt, re.sub(CONTINUATION, " ", after_quotes))
+            self.request.text = prompt
+
     def skip_gap(self, position: int, *, after: str) -> int:
-        """Return where the prose goes on. Options that began a line leave no blank behind."""
-        gap = self.match(r"[ \t]*\n?", position)
+        """Return where the prose goes on after some options, which leave no blank line behind."""
         began_line = after == "" or after.endswith("\n")
-        return gap.end() if gap and began_line else position
+        gap = self.match(rf"{GAP}\n?" if began_line else rf"{GAP}\\(?=[ \t]*(?:\n|$))", position)
+        return gap.end() if gap else position
 
     def end_of_quotation(self, start: int) -> int:
         """Return the end of the quotation that opens at `start`, or `start` if there is none."""
         closer = QUOTES.get(self.text[start])
         if not closer:
             return start
-        pattern = rf"(?<!\\){closer}"
-        if closer in "'\u2019":  # Between two letters it is an apostrophe.
-            pattern = rf"(?!(?<=\w){closer}\w){pattern}"
-        end = re.compile(pattern).search(self.text, start + 1)
+        end = re.compile(bare_quote(closer)).search(self.text, start + 1)
         if end and not self.match(r"\S", end.end()):
             return end.end()
         return start
@@ -630,7 +709,7 @@ class TextParser:
         """Read the run of options at `start`. Return its end, or `start` if the text is prose."""
         end = start
         while True:
-            word = self.match(rf"[ \t]*({FLAG})", end)
+            word = self.match(rf"{GAP}({FLAG})", end)
             if not word:
                 return end
             stands_alone = not self.match(r"\S", word.end())
@@ -645,7 +724,7 @@ class TextParser:
     def read_value(self, flag: str, start: int) -> tuple[str, int]:
         """Return the value after a flag, and where it ends. A missing value is empty."""
         kind = OPTION_NAMED[flag].value
-        word = self.match(r"(?:=|\s+)(\S+)", start)
+        word = self.match(rf"(?:=|(?:\s|{CONTINUATION})+)(\S+)", start)
         if not kind or not word or re.match(r"(--|\u2014)[a-z]", word[1]):
             return "", start
         if word[1][0] in (*QUOTES, "`"):
@@ -659,10 +738,16 @@ class TextParser:
     def read_quoted_value(self, flag: str, start: int) -> tuple[str, int]:
         """Return the value whose opening quote is at `start`, and where it ends."""
         closer = QUOTES.get(self.text[start], "`")
-        quoted = self.match(rf".(.*?){closer}(?!\S)", start)
+        quoted = self.match(rf".(.*?){bare_quote(closer)}(?!\S)", start)
         if not quoted:
             raise RalphError(f"The value of {flag} has an unclosed quote. Close it on that line.")
-        return quoted[1], quoted.end()
+        inner_quotes = re.findall(bare_quote(closer), quoted[1])
+        if len(inner_quotes) % 2 or self.match(rf"{GAP}(?:&&|\|\|?|;)\s", quoted.end()):
+            raise RalphError(
+                f"It is unclear where the value of {flag} ends. Put all of it in one pair of "
+                "quotes, and use the other kind of quote inside."
+            )
+        return unquote(quoted[0]), quoted.end()
 
 
 def parse_text(text: str) -> Request:
@@ -697,6 +782,9 @@ def parse_words(words: list[str]) -> Request:
             value = rest.pop(0)
         request.add(flag, value)
     request.text = " ".join(prose).replace("\r\n", "\n").strip()
+    was_quoted = bool(prose) and len(prose[0].split()) > 1
+    if len(prose) > 1 or not was_quoted:
+        refuse_unknown_options(request.text, " ".join(prose[1:]) if was_quoted else "")
     return request
 
 
@@ -713,50 +801,72 @@ def read_prompt_file(path: Path) -> Request:
 
 # ===== Promises ===================================================================================
 # A tag such as <promise> counts when the agent claims it, and not when the agent only mentions it.
+# In doubt it does not count: a wrong refusal costs one iteration, and a wrong accept the night.
 
-# Text in which a tag is only being shown: a code fence, or a line that starts with ">".
+# Text in which a tag is only being shown or thought about.
 QUOTED_BLOCK = r"""(?xms)
     ^[ \t]* (?P<fence> `{3,9} | ~{3,9} ) [^`\n]* \n .*? (?: ^[ \t]* (?P=fence) | \Z )
   | ^[ \t]* > [^\n]*
+  | ^[ \t]* < (?P<thought> think | thinking | thought | reasoning ) > .*? (?: </(?P=thought)> | \Z )
 """
-SAY = r"\b(?:output|emit|print|say|write|reply|respond|return|send|end|finish|give)(?:[ ]with)?"
 
-# Words that deny or postpone a tag later in their sentence: "I won't say", "Fix it, then output".
-DOUBT = rf"""(?x)
-    n['\u2019]t\b | ['\u2019]ll\b
-  | \b(?: not | never | cannot | unable | without | yet | premature )\b
-  | \b(?: will | would | shall | should | must | going[ ]to | needs?[ ]to )\b
-  | \b(?: when | once | until | unless | if | before | later )\b
-  | \bexample\b | \be\.g | \[[ ]\]
+# The start of a line whose tag is code or a step in a plan: "    ", "2. ", or "- fix it\n- ".
+CODE_OR_STEP = r"""(?x)
+    (?: ^ | \n ) (?: [ ]{4} .* | \t .* | [ ]* \d+[.)] [ ]+ | [ ]* [-*+][ ] .* \n [ ]* [-*+][ ]+ ) \Z
+"""
+
+SAY = r"""
+    \b(?: output | emit | print | say | write | reply | respond | return | send | end | finish
+        | give | signal | declare | claim )(?: t?ing )? \b (?: [ ]with )?
+"""
+DENIAL = r"(?: n['\u2019]t\b | \b(?: not | never | cannot | unable | without )\b )"
+PLAN = r"(?: ['\u2019]ll\b | \b(?: will | would | shall | must | going[ ]to | needs?[ ]to )\b )"
+CONDITION = r"\b(?: when | once | until | unless | if | before )\b"
+
+# What puts off a tag that follows, even on a later line: "I cannot say:", "Remaining steps:".
+PUT_OFF = rf"""(?x)
+    \b(?: yet | premature | later | withh[eo]ld\w* | holding[ ](?:back|off) | still[ ]fail\w* )\b
+  | \b(?: example | e\.g | format | template )\b | \[[ ]\] | \bno \W* $
+  | ^ \W* (?: {CONDITION} | (?: goal | target | plan | next | remaining | left | to.?do )\b )
+  | (?: {DENIAL} | {PLAN} | {CONDITION} ) .* (?: {SAY} | \b(?: promise | tag )\b )
+  | {DENIAL} (?: [ ]\w+ )? [ ] (?: done | complete | finished | ready | pass | green | true )
   | (?: ^ | , | \b(?:then|and|to|finally) ) \W* {SAY} (?: [ ]the[ ]\w+ )? \W* $
 """
+# Within the tag's own line, any word of doubt is enough: "It should be <promise>".
+DOUBT = rf"(?x) {DENIAL} | {PLAN} | {CONDITION} | \bshould\b"
 
 # What shows that a sentence goes on after a tag, asks a question or closes a quotation: ", but".
 SENTENCE_GOES_ON = r"[^\W_]|[`\"'\u2019\u201d\xbb\u300d?\uff1f,;>~]|:$"
 END_OF_SENTENCE = r"\n|(?<!e\.g)[.!?][*_)]*\s|[\u3002\uff01]"
 
 
+def last_sentence(text: str) -> str:
+    """Return the sentence that the text ends in, in lower case."""
+    sentence = re.split(END_OF_SENTENCE, text.lower())[-1]
+    # "I will now give it:" announces the promise, where any other "will" only plans it.
+    return re.sub(r"(?:will|ll) now|now i(?: will|.ll)", "", sentence)
+
+
 def is_mention(before: str, after: str) -> bool:
     """Tell whether a tag is only mentioned, given a little of the text on each side of it."""
     rest = re.split(r"\n|(?<=[.!])\s|(?<=[\u3002\uff01])", after, maxsplit=1)[0]
-    if re.search(SENTENCE_GOES_ON, rest):
+    if re.search(SENTENCE_GOES_ON, rest) or re.search(CODE_OR_STEP, before):
         return True
-    if re.search(r"(?:^|\n) *\d+[.)] +$", before):
-        return True  # It is a step in a plan.
-    before = re.sub(rf"(:|{SAY})[*_ ]*\n\s*", r"\1 ", before.lower())
-    lead = re.split(END_OF_SENTENCE, before)[-1]
+    lead = last_sentence(before)
     if re.search(r"[^\W_][*_ ]*$", lead) and re.search(r"[.!\u3002\uff01]", rest):
         return True  # In any language, it is the last word of a sentence.
-    # "I will now give it:" announces the promise, where any other "will" only plans it.
-    lead = re.sub(r"(?:will|ll) now|now i(?: will|.ll)", "", lead)
-    return bool(re.search(DOUBT, lead))
+    if re.search(r":[*_ ]*$", lead) and re.search(r"[^\W_]", after):
+        return True  # It has a label, and the message goes on.
+    # A line that ends in a colon, or in a word for saying, leads in to the next line.
+    lead_in = last_sentence(re.sub(rf"(?xi) (: | {SAY}) [*_ ]* \n \s*", r"\1 ", before))
+    return bool(re.search(DOUBT, lead) or re.search(PUT_OFF, lead_in))
 
 
 def claims(message: str, tag: str) -> list[str]:
     """Return the text of each <tag> that a message claims."""
     if f"</{tag}>" not in message:
         return []
-    message = re.sub(QUOTED_BLOCK, "-", message.replace("\r\n", "\n"))
+    message = re.sub(QUOTED_BLOCK, "-", message.replace("\r\n", "\n").strip())
     matches = list(re.finditer(rf"(?s)<{tag}>((?:(?!<{tag}>).)*?)</{tag}>", message))
     texts = []
     for match in matches[-MAX_TAGS:]:
@@ -772,8 +882,8 @@ def claims(message: str, tag: str) -> list[str]:
 
 # A reflog entry that made a commit: "1a2b... 3c4d... A <a@b> 1798182520 +0100\tcommit: Subject".
 COMMIT_ENTRY = r"""(?x)
-    \w+ [ ] (?P<hash> \w{7} ) [^\t]* [ ] (?P<time> \d{1,12} ) [ ] [-+]\d+ \t
-    (?: commit [^:]* | cherry-pick | revert | am | merge[ ] [^:]* (?= :[ ]Merge[ ]made ) )
+    (?P<old> \w{7} ) \w* [ ] (?P<hash> \w{7} ) [^\t]* [ ] (?P<time> \d{1,12} ) [ ] [-+]\d+ \t
+    (?P<kind> commit [^:]* | cherry-pick | revert | am | merge[ ] [^:]* (?= :[ ]Merge[ ]made ) )
     :[ ] (?P<subject> .* )
 """
 
@@ -843,6 +953,23 @@ def index_has(index: bytes, name: bytes, hash_size: int) -> bool:
     return entry.lower() == name
 
 
+def keeps_reflog(folder: Path) -> bool:
+    """Tell whether a commit in this worktree shows in a reflog that Ralph can read."""
+    common = common_git_folder(folder)
+    if not common or os.path.isdir(common / "reftable"):
+        return False
+    has_commits = os.path.exists(common / "packed-refs") or any(common.glob("refs/heads/*"))
+    return os.path.exists(git_folder(folder) / "logs/HEAD") or not has_commits
+
+
+class Commit:
+    """A commit, as the reflog tells of it."""
+
+    def __init__(self, entry: re.Match[str]) -> None:
+        self.line = f"{entry['hash']} {shorten(entry['subject'])}"
+        self.amends = entry["old"] if "amend" in entry["kind"] else None  # the hash it replaces
+
+
 class Reflog:
     """The commits that a worktree's reflog has gained since Ralph last looked at it."""
 
@@ -851,6 +978,7 @@ class Reflog:
         path = f"{git_folder(folder)}/logs/HEAD"
         lines = [decode(line) for line in last_lines(Path(path), 128 * 1024)]
         lines.append("")  # marks an empty reflog
+        self.exists = keeps_reflog(folder)
         self.mark = digest(path + lines[0])
         entries = []
         for line in lines:
@@ -859,7 +987,7 @@ class Reflog:
                 break
             entries.append(re.match(COMMIT_ENTRY, line))
         self.commits = [
-            f"{entry['hash']} {shorten(entry['subject'])}"
+            Commit(entry)
             for entry in reversed(entries)
             if entry and int(entry["time"]) >= int(since)
         ]
@@ -881,6 +1009,8 @@ class Caller:
         host: str | None = None,
         conversation: str | None = None,
         turn: str | None = None,
+        subagent: str | None = None,
+        transcript: Path | None = None,
         is_hook: bool = False,
     ) -> None:
         self.home = home  # where the host was started
@@ -888,6 +1018,8 @@ class Caller:
         self.host = host
         self.conversation = conversation
         self.turn = turn  # the host's name for the prompt that the agent is answering
+        self.subagent = subagent  # its id, if the event is a subagent's
+        self.transcript = transcript
         self.is_hook = is_hook
 
 
@@ -906,10 +1038,18 @@ class Command(Event):
 class Prompt(Event):
     """The agent is about to be given a prompt that is not one of Ralph's commands."""
 
-    def __init__(self, *, text: str, automatic: bool, may_be_queued: bool = False) -> None:
+    def __init__(
+        self,
+        *,
+        text: str,
+        automatic: bool | None = None,
+        may_be_queued: bool = False,
+        may_be_a_hooks: bool = False,
+    ) -> None:
         self.text = text
-        self.automatic = automatic  # The host or a hook sent it, and not a person.
+        self.automatic = automatic  # whether no person sent it; None if the host cannot tell
         self.may_be_queued = may_be_queued  # The host delivers typed text in mid-turn.
+        self.may_be_a_hooks = may_be_a_hooks  # The host reports any hook's re-feed as a prompt.
 
 
 class ActionStart(Event):
@@ -927,13 +1067,14 @@ class Action(Event):
         *,
         command: str | None = None,
         edited: list[str] | None = None,
-        folder: str = "",
+        folder: str | None = "",
         failure: str | None = None,
         seconds: float | None = None,
     ) -> None:
         self.command = command
         self.edited = edited or []
-        self.folder = folder  # where it ran, as seen from the caller's `cwd`
+        # Where it began, from the caller's `cwd`. None if the host only tells where it ended.
+        self.folder = folder
         self.failure = failure  # why it did not succeed, in words that can follow "the check"
         self.seconds = seconds
 
@@ -946,6 +1087,14 @@ class Message(Event):
         self.message_id = message_id
 
 
+class HostError:
+    """An error with which the host ended a turn."""
+
+    def __init__(self, *, text: str, usage_limit: bool = False) -> None:
+        self.reason = f"the host reported an error ({shorten(text, 200)})"
+        self.usage_limit = usage_limit
+
+
 class TurnEnd(Event):
     """The agent is about to stop."""
 
@@ -955,24 +1104,33 @@ class TurnEnd(Event):
         message: str = "",
         message_id: str | None = None,
         all_messages: str | None = None,
-        aborted: bool = False,
-        error: str | None = None,
-        usage_limit: bool = False,
+        prompt: str | None = None,
+        error: HostError | None = None,
         followups: int | None = None,
-        background: list[str] | None = None,
+        agents_at_work: bool = False,
+        background_work: bool = False,
+        scheduled: list[str] | None = None,
     ) -> None:
         self.message = message  # the agent's last
         self.message_id = message_id  # names the Message event that has it, if there is one
         self.all_messages = all_messages  # since the user's last prompt, if the host joins them
-        self.aborted = aborted
+        self.prompt = prompt  # the user's last, if the host repeats it
         self.error = error
-        self.usage_limit = usage_limit
         self.followups = followups  # re-feeds since the user's last prompt, if the host counts
-        self.background = background or []  # the types of the tasks that are still running
+        self.agents_at_work = agents_at_work  # A subagent or a workflow is still running.
+        self.background_work = background_work  # Something else is, which may wake the agent.
+        self.scheduled = scheduled or []  # the prompts that the host will send later
+
+
+class Interrupt(Event):
+    """The user stopped the turn."""
 
 
 class ConversationEnd(Event):
     """The conversation was closed."""
+
+    def __init__(self, *, error: HostError | None = None) -> None:
+        self.error = error  # that ended its last turn
 
 
 class Reply:
@@ -989,6 +1147,7 @@ class Reply:
 # those methods use neither files nor the clock.
 
 PASSED = "passed"  # the result of a check that counts
+SCHEDULED_LENGTH = 200  # how much of a scheduled prompt is compared, since a host may shorten it
 
 
 def has_type(value: object, annotation: str) -> bool:
@@ -998,6 +1157,9 @@ def has_type(value: object, annotation: str) -> bool:
     if annotation.startswith("list["):
         item_type = annotation.removeprefix("list[").removesuffix("]")
         return isinstance(value, list) and all(has_type(item, item_type) for item in value)
+    if annotation.startswith("dict[str, "):
+        item_type = annotation.removeprefix("dict[str, ").removesuffix("]")
+        return isinstance(value, dict) and has_type(list(value.values()), f"list[{item_type}]")
     if isinstance(value, (int, float)) and not isinstance(value, bool):
         return annotation in (type(value).__name__, "float") and 0 <= value < 1e15
     return type(value).__name__ == annotation.replace("Path", "str")
@@ -1081,10 +1243,14 @@ class Session(Saved):
     conversation: str | None = None  # None until one takes a loop that a terminal started
     owner: Path | None = None  # the copy of this script whose hooks drive the loop
     turn: str | None = None  # the host's name for the prompt that the loop answers
-    cwd: Path
+    cwd: Path  # of the main agent
+    worktree: Path | None = None  # that the conversation is in, which a `cd` does not change
+    transcript: Path | None = None
+    scheduled: list[str]  # the start of each prompt that the host is going to send
     followups: int = 0  # the fewest re-feeds that the host can report at the next turn's end
     watched: bool = False  # Prompt or tool events arrive, so that actions can be counted.
-    continuable: bool = False  # The loop has ended, but a plain "continue" resumes it.
+    just_ended: bool = False  # The loop has ended, and the conversation has not moved on yet.
+    doubtful_prompt: bool = False  # Since then a prompt has come that may have been a hook's.
     idle: int = 0  # iterations in a row with no action and no commit
     silent: int = 0  # idle iterations in a row with no text either
     heard_length: int = 0  # of the host's joined messages, at the last turn's end
@@ -1092,6 +1258,7 @@ class Session(Saved):
 
     def __init__(self, *, cwd: Path) -> None:
         self.cwd = cwd
+        self.scheduled = []
 
 
 class Iteration(Saved):
@@ -1103,7 +1270,12 @@ class Iteration(Saved):
     edited: list[str]
     commits: int = 0
     check: str | None = None  # PASSED or the reason why not; None if the check was not run
-    check_began_at: float | None = None
+    check_ended_at: float | None = None  # of a run that passed
+    check_file_time: float | None = None  # the same moment, by the file system's clock
+    check_worktree: Path | None = None  # where that was
+    last_command: str | None = None
+    running: dict[str, float]  # when each shell command began that has not ended, by its digest
+    foreign: bool = False  # The turn under way was begun for another loop.
     message: str = ""  # the agent's last
     message_id: str | None = None  # of the Message event that brought it
     refusal: str | None = None  # why its promise was not accepted
@@ -1111,6 +1283,7 @@ class Iteration(Saved):
     def __init__(self, *, started_at: float) -> None:
         self.started_at = started_at
         self.edited = []
+        self.running = {}
 
     def describe(self, *, count_actions: bool) -> str:
         """Return what happened, on one line."""
@@ -1135,6 +1308,7 @@ class Totals(Saved):
 
     seconds: float = 0.0  # spent live
     commits: int = 0
+    commits_known: bool = True  # False where there is no reflog to count them in
     recent_commits: list[str]
     reflog_marks: list[str]  # see Reflog
     files: list[str]  # edited
@@ -1163,7 +1337,7 @@ class Loop(Saved):
     iteration: int
     root: Path  # the top of the project or worktree where it was started
     folder: str  # where it was started, from the root
-    old_file: Path | None  # the older tool's file that it came from, until that is moved away
+    later_refusal: str | None = None  # why a later loop did not start, after this one completed
     started_at: float
     resumed_at: float  # or started; the time limit runs from here
     updated_at: float
@@ -1181,14 +1355,12 @@ class Loop(Saved):
         folder: str = ".",
         max_iterations: int = DEFAULT_CAP,
         iteration: int = 1,
-        old_file: Path | None = None,
         now: float = 0.0,
     ) -> None:
         self.id = id
         self.iteration = iteration
         self.root = root
         self.folder = folder
-        self.old_file = old_file
         self.started_at = self.resumed_at = self.updated_at = now
         self.settings = Settings(max_iterations=max_iterations)
         self.session = Session(cwd=root)
@@ -1207,6 +1379,22 @@ class Loop(Saved):
         """Whether this iteration is the last one that the cap allows."""
         return 0 < self.settings.max_iterations <= self.iteration
 
+    @property
+    def work_folder(self) -> Path:
+        """The folder where the loop was started, in the worktree that its conversation is in."""
+        return (self.session.worktree or self.root) / self.folder
+
+    @property
+    def continuable(self) -> bool:
+        """Whether the loop has ended in a way that a plain "continue" undoes."""
+        return self.session.just_ended and self.status in ("interrupted", "error")
+
+    @property
+    def may_reopen(self) -> bool:
+        """Whether the loop has just completed on a check, which more work would undo."""
+        has_check = self.settings.completion_check is not None
+        return self.session.just_ended and self.status == "completed" and has_check
+
     # ----- Settings
 
     def configure(self, request: Request) -> None:
@@ -1216,7 +1404,7 @@ class Loop(Saved):
             settings.max_iterations = 0
         settings.load(settings.as_json(self.root) | request.options, self.root)
         if settings.completion_check and not settings.goal:
-            settings.completion_promise = "DONE"
+            settings.completion_promise = DEFAULT_PROMISE
         if settings.task and request.text:
             settings.instructions.append(request.text)
         elif request.text:
@@ -1254,21 +1442,30 @@ class Loop(Saved):
         self.session.turn = caller.turn
         self.session.owner = SCRIPT if caller.is_hook else None
 
-    def resume(self, reflog: Reflog, now: float) -> None:
+    def resume(self, now: float) -> None:
         """Move on to the next iteration, whatever became of this one."""
-        self.cut_short(reflog)
+        self.cut_short()
         self.status = "running"
         self.reason = None
         self.iteration += 1
-        self.current.started_at = now
+        self.current = Iteration(started_at=now)
 
-    def end(self, status: str, reason: str, reflog: Reflog, now: float) -> None:
-        """End the loop."""
-        self.cut_short(reflog)
-        self.touch(now)
+    def reopen(self, now: float) -> None:
+        """Go back to the iteration that completed the loop, since its agent is at work again."""
+        self.status = "running"
+        self.reason = None
+        self.updated_at = now
+        self.session.just_ended = self.session.doubtful_prompt = False
+        self.unlogged.append(("loop_started", self.iteration))
+
+    def end(self, status: str, reason: str, now: float) -> None:
+        """End the loop. One that has ended already only gets the new status."""
+        if self.live:
+            self.touch(now)
+            self.cut_short()
+            self.session.just_ended = True
         self.status = status
         self.reason = reason
-        self.session.continuable = status in ("interrupted", "error")
         self.unlogged.append(("loop_ended", self.iteration))
 
     def expire(self, now: float) -> None:
@@ -1278,8 +1475,16 @@ class Loop(Saved):
             self.reason = "no conversation took it up within an hour"
 
     def let_go(self) -> None:
-        """Note that the conversation has moved on, so that "continue" now means something else."""
-        self.session.continuable = False
+        """Note that the conversation has moved on, so that nothing in it concerns the loop."""
+        self.session.just_ended = False
+
+    def doubt_prompt(self) -> None:
+        """Put off letting go, until the turn's end shows whether a person sent the prompt."""
+        self.session.doubtful_prompt = True
+
+    def note_refusal(self, reason: str) -> None:
+        """Note that this loop's result is out of date, since the next job never started."""
+        self.later_refusal = reason
 
     # ----- Iterations
 
@@ -1298,17 +1503,24 @@ class Loop(Saved):
         deeds = self.current.describe(count_actions=self.session.watched)
         line = f"{self.iteration:5} {length:>5}  {deeds}"
         self.totals.history = [*self.totals.history, line][-KEPT_LINES:]
-        self.current.message = self.current.message[:2000]
+        self.current.message = cut_middle(self.current.message.strip(), KEPT_MESSAGE_LENGTH)
         self.previous = self.current
         self.current = Iteration(started_at=self.updated_at)
         self.status = "waiting"
 
-    def cut_short(self, reflog: Reflog) -> None:
+    def cut_short(self) -> None:
         """Close an iteration whose turn never reached its end."""
         if self.status == "running":
-            self.record_commits(reflog)
-            self.current.message = ""
             self.close_iteration()
+
+    def mark_foreign(self) -> None:
+        """Note that the agent is still at work for an earlier loop, and knows nothing of this."""
+        self.current.foreign = True
+
+    def restart_iteration(self, now: float) -> None:
+        """Begin the same iteration again, and forget what was done in it."""
+        self.current = Iteration(started_at=now)
+        self.session.idle = self.session.silent = 0
 
     def wait(self, reason: str) -> None:
         """Wait for the host to wake the agent, which will be a turn of its own."""
@@ -1322,16 +1534,19 @@ class Loop(Saved):
         self.totals.seconds += max(0.0, now - self.updated_at)
         self.updated_at = max(now, self.updated_at)
 
-    def observe(self, caller: Caller, event: Event, now: float) -> None:
+    def observe(self, caller: Caller, event: Event, worktree: Path | None) -> None:
         """Note what any event tells about the conversation."""
-        self.session.owner = SCRIPT
-        self.old_file = None
+        session = self.session
+        session.owner = SCRIPT
         if isinstance(event, (Prompt, Action)):
-            self.session.watched = True
-        if not isinstance(event, (Prompt, ConversationEnd)):
-            self.touch(now)
-            if self.status == "running":
-                self.session.turn = self.session.turn or caller.turn
+            session.watched = True
+        if caller.subagent:
+            return
+        session.cwd = caller.cwd
+        session.worktree = worktree
+        session.transcript = caller.transcript or session.transcript
+        if self.status == "running" and not isinstance(event, Prompt):
+            session.turn = session.turn or caller.turn
 
     def follow_turn(self, turn: str | None) -> None:
         """Go on in the turn of a prompt that does not interrupt the loop."""
@@ -1343,18 +1558,30 @@ class Loop(Saved):
         self.session.turn = None
         self.session.followups = 0
 
-    def record_check_start(self, now: float) -> None:
-        """Note when the check began, on a host that reports no durations."""
-        self.current.check_began_at = now
+    def record_action_start(self, event: ActionStart, now: float) -> None:
+        """Note when a shell command began, on a host that reports no durations."""
+        if self.settings.completion_check:
+            self.current.running[digest(event.command)] = now
 
-    def record_action(self, edited: list[str], check: str | None, now: float) -> None:
-        """Count an action, with the files that it edited and the check's result after it."""
-        self.current.actions += 1
-        self.current.acted_at = now
-        self.current.check = check
-        self.current.edited = add_names(self.current.edited, edited)
+    def record_action(self, event: Action, edited: list[str], now: float) -> None:
+        """Count an action, with the files that it edited."""
+        current = self.current
+        current.actions += 1
+        current.acted_at = now
+        current.edited = add_names(current.edited, edited)
         self.totals.files = add_names(self.totals.files, edited)
-        self.current.message_id = None  # What was said before an action is not the last message.
+        current.message_id = None  # What was said before an action is not the last message.
+        if event.command and self.settings.completion_check:
+            current.last_command = shorten(event.command, 200)
+            current.running.pop(digest(event.command), None)
+
+    def record_check(self, result: str | None, file_time: float | None, now: float) -> None:
+        """Note how the check stands. `file_time` is given if it has passed just now."""
+        self.current.check = result
+        if file_time is not None:
+            self.current.check_ended_at = now
+            self.current.check_file_time = file_time
+            self.current.check_worktree = self.session.worktree
 
     def record_message(self, event: Message) -> None:
         """Keep a message until the turn's end."""
@@ -1363,27 +1590,31 @@ class Loop(Saved):
 
     def mark_reflog(self, reflog: Reflog) -> None:
         """Remember how far the reflog has been read."""
-        self.totals.reflog_marks = [*self.totals.reflog_marks, reflog.mark][-KEPT_LINES:]
+        others = [mark for mark in self.totals.reflog_marks if mark != reflog.mark]
+        self.totals.reflog_marks = [*others, reflog.mark][-KEPT_LINES:]
+        self.totals.commits_known = reflog.exists
 
     def record_commits(self, reflog: Reflog) -> None:
-        """Count the commits that the agent has made since the last look."""
-        if reflog.mark in self.totals.reflog_marks[-1:]:
-            return
+        """Count the commits that have been made since the last look. An amended one counts once."""
+        totals = self.totals
         self.mark_reflog(reflog)
-        self.current.commits += len(reflog.commits)
-        self.totals.commits += len(reflog.commits)
-        self.totals.recent_commits = [*self.totals.recent_commits, *reflog.commits][-KEPT_LINES:]
+        for commit in reflog.commits:
+            kept = [line for line in totals.recent_commits if line.split()[:1] != [commit.amends]]
+            if len(kept) == len(totals.recent_commits):
+                totals.commits += 1
+                self.current.commits += 1
+            totals.recent_commits = [*kept, commit.line][-KEPT_LINES:]
 
-    def record_turn_end(self, caller: Caller, event: TurnEnd, reflog: Reflog) -> None:
-        """Note the turn's last message and its commits, and whether the agent was idle."""
+    def record_turn_end(self, event: TurnEnd) -> None:
+        """Note the turn's last message, and whether the agent was idle."""
         session = self.session
         silent = event.all_messages is not None and not self.new_text(event).strip()
         self.current.message = self.last_message(event)
         if event.all_messages is not None:
             session.heard_length = len(event.all_messages)
             session.heard_digest = digest(event.all_messages)
-        session.cwd = caller.cwd
-        self.record_commits(reflog)
+        if not event.error:
+            session.scheduled = [prompt.strip()[:SCHEDULED_LENGTH] for prompt in event.scheduled]
         idle = not (self.current.actions or self.current.commits)
         session.idle = session.idle + 1 if idle else 0
         session.silent = session.silent + 1 if idle and silent else 0
@@ -1406,9 +1637,42 @@ class Loop(Saved):
 
 
 # ===== The check ==================================================================================
-# Ralph never runs the check. It tells the agent to, and judges what the host reports.
+# Ralph never runs the check. It tells the agent to, and judges what the host reports. The check
+# has passed if exactly that command ran in the loop's folder and exited 0, and no file has changed
+# since. Each reason why not is worded to follow "the check".
 
 LEADING_CD = r"(?:cd +([^;&|\n]+)(?:&&|;|\n)\s*)?"  # "cd my/project && ", or nothing
+CHANGES_FOLDER = r"(?i)\b(?:cd|chdir|pushd|popd|set-location|push-location)\b"
+IN_PARALLEL = "ran in parallel with another action"
+
+
+def conversation_worktree(loop: Loop, caller: Caller, event: Event) -> Path:
+    """Return the worktree that the conversation is in. A host can move it, but a `cd` cannot."""
+    session = loop.session
+
+    def top(folder: Path) -> Path | None:
+        if worktree_of(folder) == worktree_of(loop.root):
+            return loop.root
+        common = common_git_folder(folder)
+        return worktree_of(folder) if common and common == common_git_folder(loop.root) else None
+
+    known = session.worktree or top(session.cwd) or loop.root
+    if caller.subagent:
+        return known
+    # A host that moves a conversation also files its transcript under the new folder.
+    transcripts = (caller.transcript, session.transcript)
+    refiled = len({path.parent for path in transcripts if path}) == 2
+    by_cd = isinstance(event, Action) and re.search(CHANGES_FOLDER, event.command or "")
+    moved = refiled or (top(caller.cwd) != top(session.cwd) and not by_cd)
+    return (top(caller.cwd) or known) if moved else known
+
+
+def action_folder(loop: Loop, caller: Caller, action: Action, worktree: Path) -> Path:
+    """Return the folder in which an action began."""
+    if action.folder is not None or not re.search(CHANGES_FOLDER, action.command or ""):
+        return resolve(caller.cwd, action.folder or "")
+    has_moved = loop.session.worktree not in (None, worktree)
+    return worktree if has_moved else loop.session.cwd
 
 
 def why_not_alone(after: str) -> str:
@@ -1422,124 +1686,81 @@ def why_not_alone(after: str) -> str:
     return "was not run exactly and by itself"
 
 
-def ran_in_project(loop: Loop, cwd: Path, cd: str) -> bool:
-    """Tell whether the check ran where the loop started, or at the top of one of its worktrees."""
-    place = resolve(cwd, cd)
-    homes = [loop.root, resolve(loop.root, loop.folder)]
-    if common_git_folder(place) == common_git_folder(loop.root):
-        homes.append(worktree_of(place))
-    # Claude reports the folder after the command. So a check with a `cd` of its own can only be
-    # placed somewhere in the project, and a relative `cd` before a check is sure only from the top.
-    if re.search(r"\bcd ", loop.settings.completion_check or ""):
-        return any(place.is_relative_to(home) for home in homes)
-    return place in homes and (cwd in homes or resolve(Path(os.sep), cd) == place)
-
-
-def judge_check(loop: Loop, caller: Caller, action: Action, now: float) -> str | None:
-    """Return the check's result after an action: PASSED, the reason why not, or None."""
+def judge_run(loop: Loop, caller: Caller, action: Action, worktree: Path) -> str | None:
+    """Return PASSED or the reason why not, or None if the action is no attempt at the check."""
     check = loop.settings.completion_check
-    current = loop.current
     if not check or not action.command or check not in action.command:
-        return "was followed by another action" if current.check == PASSED else current.check
+        return None
     before, _, after = action.command.strip().rpartition(check)
     after = after.replace(" 2>&1", "")
     cd = re.fullmatch(LEADING_CD, before)
     if after or not cd:
-        return why_not_alone(after)
-    if action.failure:
-        return action.failure
+        return f"{why_not_alone(after)} (the command was `{shorten(action.command, 200)}`)"
     target = (cd[1] or "").strip("\"' ").replace("\\ ", " ")
-    if not ran_in_project(loop, resolve(caller.cwd, action.folder), target):
-        return "ran in another folder than the project's"
-    began_at = current.check_began_at
+    folder = resolve(action_folder(loop, caller, action, worktree), target)
+    wanted = resolve(worktree, loop.folder)
+    if folder != wanted:
+        return f"ran in another folder, {folder}, and it only counts in {wanted}"
+    return action.failure or PASSED
+
+
+def check_after(current: Iteration, action: Action, run: str | None, now: float) -> str | None:
+    """Return how the check stands after an action. `run` is what `judge_run` made of that."""
+    began_at = current.running.get(digest(action.command or ""), now)
     if action.seconds is not None:
         began_at = now - action.seconds + JITTER_SECONDS
-    if began_at and current.acted_at and began_at < current.acted_at:
-        return "ran in parallel with another action"
-    return PASSED
+    if run == PASSED:
+        return IN_PARALLEL if began_at < (current.acted_at or 0) else PASSED
+    if current.check != PASSED or (run and action.failure):
+        return run or current.check
+    if action.edited:
+        return f"was followed by an edit of {format_list(action.edited, 2)}"
+    return IN_PARALLEL if began_at < (current.check_ended_at or 0) else PASSED
 
 
-# ===== Facts ======================================================================================
+def changed_since(path: str | Path, file_time: float) -> bool:
+    """Tell whether a file or folder has changed. Its ctime tells even if its mtime was put back."""
+    info = os.lstat(path)
+    return max(info.st_mtime, info.st_ctime) >= file_time
 
 
-class Facts:
-    """What the files and the user's pattern say about an event.
-
-    Finding these can be slow, so it is done before the lock is taken. They also keep all reading
-    out of the decision.
-    """
-
-    def __init__(
-        self,
-        *,
-        now: float,
-        reflog: Reflog,
-        task: str | None = None,
-        problem: str | None = None,
-        edited: list[str] | None = None,
-        check: str | None = None,
-        promised: bool = False,
-    ) -> None:
-        self.now = now
-        self.reflog = reflog
-        self.task = task  # as the prompt file now has it
-        self.problem = problem  # why the prompt file could not be read
-        self.edited = edited or []  # by an action
-        self.check = check  # the check's result after an action
-        self.promised = promised  # The turn's last message gives the loop's promise.
+def find_change(top: Path, file_time: float, skipped: list[Path]) -> str | None:
+    """Say what has changed in a working tree, ignored files included, or return None."""
+    deadline = time.monotonic() + SEARCH_SECONDS
+    skipped_paths = set(map(str, skipped))
+    changed_folder = None  # A file is the better thing to name, but a deleted one cannot be.
+    for folder, subfolders, files in os.walk(top):
+        subfolders[:] = [name for name in subfolders if name not in (".git", LOCAL_FOLDER)]
+        subfolders[:] = [
+            name for name in subfolders if os.path.join(folder, name) not in skipped_paths
+        ]
+        for name in files:
+            if time.monotonic() > deadline:
+                break
+            path = os.path.join(folder, name)
+            if name != ".git" and path not in skipped_paths and changed_since(path, file_time):
+                return f"was followed by a change to {relative_name(Path(path), top)}"
+        if time.monotonic() > deadline:
+            return "was followed by other actions, in a project too large to search for changes"
+        if changed_since(folder, file_time):
+            changed_folder = relative_name(Path(folder), top)
+    if changed_folder:
+        return f"was followed by a file being added, renamed or deleted in {changed_folder}/"
+    return None
 
 
-def gives_promise(settings: Settings, message: str) -> bool:
-    """Tell whether a message gives the loop's promise."""
-    ignore_case = settings.promise_case_insensitive
-    promise = settings.completion_promise or ""
-    for text in claims(message, "promise"):
-        if text == promise or (ignore_case and text.casefold() == promise.casefold()):
-            return True
-        pattern = settings.completion_regex
-        if pattern and compile_ere(pattern, ignore_case=ignore_case).search(text):
-            return True
-    return False
-
-
-def reread_prompt_file(loop: Loop) -> tuple[str | None, str | None]:
-    """Return the prompt file's text as it now stands, or else what is wrong with it."""
-    name = loop.settings.prompt_file
-    path = resolve(loop.root, name or "")
-    if not name or not path.is_relative_to(loop.root) or not path.exists():
-        return None, None
+def check_at_promise(current: Iteration, worktree: Path, skipped: list[Path]) -> str | None:
+    """Return how the check stands when the promise is given."""
+    if current.check != PASSED:
+        return current.check
+    if current.check_worktree not in (None, worktree):
+        return f"ran in another folder, {current.check_worktree}, which the conversation has left"
+    if current.check_ended_at == current.acted_at and not current.running:
+        return PASSED  # It was the last action.
     try:
-        return read_prompt_file(path).text, None
-    except (RalphError, OSError) as error:
-        return None, f"{name} was not read again: {error}"
-
-
-def read_reflog(loop: Loop, folder: Path) -> Reflog:
-    """Return the commits in a folder's worktree that the loop has not counted yet."""
-    return Reflog(folder, marks=loop.totals.reflog_marks, since=loop.current.started_at)
-
-
-def gather_facts(loop: Loop, caller: Caller, event: Event, now: float) -> Facts:
-    """Read all that is needed to apply an event to a loop."""
-    reflog = read_reflog(loop, caller.cwd)
-    task, problem = reread_prompt_file(loop)
-    edited = []
-    check = None
-    if isinstance(event, Action):
-        check = judge_check(loop, caller, event, now)
-        if not event.failure:
-            paths = [resolve(resolve(caller.cwd, event.folder), name) for name in event.edited]
-            edited = [relative_name(path, loop.root) for path in paths]
-    promised = isinstance(event, TurnEnd) and gives_promise(loop.settings, loop.last_message(event))
-    return Facts(
-        now=now,
-        reflog=reflog,
-        task=task,
-        problem=problem,
-        edited=edited,
-        check=check,
-        promised=promised,
-    )
+        return find_change(worktree, current.check_file_time or 0, skipped) or PASSED
+    except OSError as error:  # such as a file that was deleted during the search
+        return f"was followed by other actions, and the search for changes failed ({error})"
 
 
 # ===== The decision ===============================================================================
@@ -1547,6 +1768,30 @@ def gather_facts(loop: Loop, caller: Caller, event: Event, now: float) -> Facts:
 
 Verdict = tuple[str, str]  # a status, and the reason for it
 NEWER_PROMPT = ("interrupted", "a newer prompt took its place")
+CONVERSATION_ENDED = ("interrupted", "its conversation ended")
+
+# The head of a briefing, which a host may send back as a prompt, after another hook's text.
+OWN_BRIEFING = r"^\[Ralph loop iteration|\[Ralph loop iteration [^\]\n]+\]\s*\n"
+
+
+class Facts:
+    """What the files, the clock and the user's pattern say about an event.
+
+    Finding these can be slow, so `gather_facts` does it before the lock is taken.
+    """
+
+    task: str | None = None  # as the prompt file now has it
+    problem: str | None = None  # why the prompt file could not be read
+    foreign: bool = False  # The event belongs to a turn of the conversation's earlier loop.
+    check: str | None = None  # how the check stands
+    file_time: float | None = None  # by the file system's clock, if the check has just passed
+    promised: bool = False  # The turn's last message gives the loop's promise.
+
+    def __init__(self, *, now: float, worktree: Path, reflog: Reflog) -> None:
+        self.now = now
+        self.worktree = worktree  # that the conversation is in
+        self.reflog = reflog
+        self.edited: list[str] = []  # by an action
 
 
 def limit_reached(loop: Loop) -> Verdict | None:
@@ -1561,26 +1806,31 @@ def limit_reached(loop: Loop) -> Verdict | None:
     return None
 
 
+def unmet_conditions(loop: Loop, event: TurnEnd, facts: Facts) -> list[str]:
+    """Return the reasons why the loop is not done. With none, it is."""
+    current = loop.current
+    unmet = []
+    if not facts.promised:
+        others = claims(current.message, "promise")
+        if others:
+            unmet.append(f"'{shorten(others[-1], 60)}' is not the loop's promise")
+        else:
+            unmet.append("the tag was quoted or part of a sentence")
+    if loop.settings.completion_check and current.check is None:
+        seen = f" (the last command was `{current.last_command}`)" if current.last_command else ""
+        unmet.append(f"the check was not run in that iteration{seen}")
+    elif loop.settings.completion_check and current.check != PASSED:
+        unmet.append(f"the check {current.check}")
+    if event.agents_at_work:
+        unmet.append("a subagent or a workflow was still at work")
+    return unmet
+
+
 def answers_newer_prompt(loop: Loop, caller: Caller, event: TurnEnd) -> bool:
     """Tell whether a turn answers a prompt that came after the loop's, and that no hook saw."""
     if loop.session.turn and caller.turn and loop.session.turn != caller.turn:
         return True
     return event.followups is not None and event.followups < loop.session.followups
-
-
-def why_refused(loop: Loop, facts: Facts) -> str | None:
-    """Say why the promise in the turn's last message is not accepted, if it has one."""
-    message = loop.current.message
-    if "</promise>" not in message or not loop.settings.goal:
-        return None
-    if not facts.promised:
-        texts = claims(message, "promise")
-        if texts:
-            return f"'{shorten(texts[-1], 60)}' is not the loop's promise"
-        return "the tag was quoted or part of a sentence"
-    if loop.settings.completion_check and loop.current.check != PASSED:
-        return f"the check {loop.current.check or 'was not run in that iteration'}"
-    return None
 
 
 def decide_turn_end(loop: Loop, caller: Caller, event: TurnEnd, facts: Facts) -> Verdict:
@@ -1589,86 +1839,114 @@ def decide_turn_end(loop: Loop, caller: Caller, event: TurnEnd, facts: Facts) ->
     needs = claims(loop.current.message, "blocked")
     awaited = claims(loop.current.message, "waiting")
     limit = limit_reached(loop)
-    if event.aborted:
-        return "interrupted", "the user stopped the turn"
     if answers_newer_prompt(loop, caller, event):
         return NEWER_PROMPT
-    if facts.promised and not why_refused(loop, facts):
+    if not unmet_conditions(loop, event, facts):
         return "completed", "the check passed" if loop.current.check else "the promise was given"
-    if event.usage_limit:
+    if event.error and event.error.usage_limit:
         return "waiting", "the host hit a usage limit"
     if event.error:
-        return "error", f"the host reported an error ({shorten(event.error, 200)})"
+        return "error", event.error.reason
     if session.silent >= 2:
         return "error", "two turns in a row brought no text and no action, as after an API error"
     if limit:
         return limit
     if needs:
         return "blocked", f"the agent needs you: {shorten(needs[-1], 500)}"
-    if "subagent" in event.background:
-        return "waiting", "a background subagent is at work"
-    if event.background and awaited:
-        return "waiting", f"a background task is at work: {shorten(awaited[-1], 200)}"
+    if event.agents_at_work:
+        return "waiting", "a background subagent or workflow is at work"
+    if awaited and (event.background_work or event.scheduled):
+        return "waiting", f"the agent will be woken for: {shorten(awaited[-1], 200)}"
     if session.watched and 0 < loop.settings.stall_limit <= session.idle:
         idle = plural(session.idle, "iteration")
         return "stalled", f"{idle} in a row made no action and no commit"
     return "running", ""
 
 
+def is_automatic(loop: Loop, event: Prompt) -> bool:
+    """Tell whether the host or a hook sent a prompt. Only a person's interrupts a loop."""
+    if event.automatic is not None:
+        return event.automatic
+    scheduled = event.text[:SCHEDULED_LENGTH] in loop.session.scheduled
+    return scheduled or bool(re.search(OWN_BRIEFING, event.text))
+
+
 def decide_prompt(loop: Loop, caller: Caller, event: Prompt) -> str:
-    """Return what a prompt does to a loop that is live, or was until the last turn."""
+    """Return what a prompt does to a loop that is live, or has just ended."""
+    automatic = is_automatic(loop, event)
     same_turn = caller.turn is not None and caller.turn == loop.session.turn
-    queued = loop.live and event.may_be_queued and same_turn
-    if event.automatic or queued:
+    says_continue = event.text.lower().rstrip(".!") == "continue"
+    if loop.live and (automatic or (event.may_be_queued and same_turn)):
         return "wake" if loop.status == "waiting" else "follow"
-    if event.text.lower().rstrip(".!") == "continue" and not loop.cap_used_up:
+    if loop.may_reopen:
+        return "doubt" if event.may_be_a_hooks and not same_turn else "let go"
+    if automatic:
+        return "ignore"
+    if says_continue and (loop.live or loop.continuable) and not loop.cap_used_up:
         return "resume"
-    if loop.live:
-        return "interrupt"
-    return "let go"
+    return "interrupt" if loop.live else "let go"
 
 
 def apply_prompt(loop: Loop, caller: Caller, event: Prompt, facts: Facts) -> str | None:
     """Apply a prompt to a loop, and return the change."""
     effect = decide_prompt(loop, caller, event)
-    if effect == "follow":
-        loop.follow_turn(caller.turn)
-        return None
-    if effect == "let go":
-        loop.let_go()
-        return None
+    if effect == "wake":
+        return wake(loop, caller, facts)
     if effect == "interrupt":
-        loop.end(*NEWER_PROMPT, facts.reflog, facts.now)
+        loop.end(*NEWER_PROMPT, facts.now)
         return "ended"
     if effect == "resume":
-        loop.resume(facts.reflog, facts.now)
+        loop.resume(facts.now)
         loop.launch(caller, facts.reflog, facts.now)
-        loop.observe(caller, event, facts.now)
+        loop.observe(caller, event, facts.worktree)
         loop.update_task(facts.task)
         return "resumed"
+    if effect == "follow":
+        loop.follow_turn(caller.turn)
+    elif effect == "doubt":
+        loop.doubt_prompt()
+    elif effect == "let go":
+        loop.let_go()
+    return None
+
+
+def wake(loop: Loop, caller: Caller, facts: Facts) -> str:
+    """Begin the next iteration of a loop that was waiting, and return the change."""
     loop.follow_turn(caller.turn)
-    loop.touch(facts.now)
     limit = limit_reached(loop)
     if limit:
-        loop.end(*limit, facts.reflog, facts.now)
+        loop.end(*limit, facts.now)
         return "ended"
     loop.update_task(facts.task)
     loop.next_iteration(facts.now)
     return "woken"
 
 
+def apply_action(loop: Loop, event: Action, facts: Facts) -> None:
+    """Apply an action to a loop."""
+    loop.record_action(event, facts.edited, facts.now)
+    loop.record_check(facts.check, facts.file_time, facts.now)
+
+
 def apply_turn_end(loop: Loop, caller: Caller, event: TurnEnd, facts: Facts) -> str:
     """Apply a turn's end to a loop, and return the change."""
     if loop.status == "waiting" and not limit_reached(loop):
         loop.next_iteration(facts.now)  # No prompt hook has reported the wake-up.
-    loop.record_turn_end(caller, event, facts.reflog)
+    loop.record_turn_end(event)
+    if loop.current.foreign and not event.error:
+        loop.expect_followup(event)
+        loop.restart_iteration(facts.now)
+        return "continued"
+    loop.record_check(facts.check, None, facts.now)
     status, reason = decide_turn_end(loop, caller, event, facts)
-    loop.close_iteration(why_refused(loop, facts))
+    has_tag = loop.settings.goal and "</promise>" in loop.current.message
+    refusal = "; ".join(unmet_conditions(loop, event, facts)) if has_tag else ""
+    loop.close_iteration(refusal or None)
     if status == "waiting":
         loop.wait(reason)
         return "waiting"
     if status != "running":
-        loop.end(status, reason, facts.reflog, facts.now)
+        loop.end(status, reason, facts.now)
         return "ended"
     loop.expect_followup(event)
     loop.update_task(facts.task)
@@ -1676,37 +1954,65 @@ def apply_turn_end(loop: Loop, caller: Caller, event: TurnEnd, facts: Facts) -> 
     return "continued"
 
 
+def apply_after_end(loop: Loop, caller: Caller, event: Event, facts: Facts) -> str | None:
+    """Apply an event to a loop that has just ended, and return the change."""
+    if isinstance(event, Prompt):
+        return apply_prompt(loop, caller, event, facts)
+    if isinstance(event, TurnEnd) and event.error and loop.reason == CONVERSATION_ENDED[1]:
+        loop.end("error", event.error.reason, facts.now)  # The two hooks overtook each other.
+    if not loop.may_reopen or caller.subagent:
+        return None
+    # Another hook may send the agent back to work after the loop has completed.
+    if isinstance(event, Action) and loop.session.doubtful_prompt:
+        apply_action(loop, event, facts)
+    elif isinstance(event, Action) or (
+        isinstance(event, TurnEnd) and loop.current.actions and caller.turn == loop.session.turn
+    ):
+        loop.reopen(facts.now)
+        return advance(loop, caller, event, facts)
+    elif isinstance(event, ConversationEnd) or (
+        isinstance(event, TurnEnd) and loop.current.actions
+    ):
+        loop.let_go()
+    return None
+
+
 def advance(loop: Loop, caller: Caller, event: Event, facts: Facts) -> str | None:
     """Apply an event to a loop. Return the change that someone must be told of, if there is one."""
-    unclaimed = loop.live and not loop.session.owner
+    if not loop.live:
+        return apply_after_end(loop, caller, event, facts)
+    unclaimed = not loop.session.owner
     if unclaimed:
-        if loop.old_file:
-            loop.launch(caller, facts.reflog, facts.now)
-        else:
-            loop.bind(caller)
+        loop.bind(caller)
         loop.update_task(facts.task)
-    loop.observe(caller, event, facts.now)
+    if facts.foreign:
+        loop.mark_foreign()
+    loop.touch(facts.now)
+    loop.observe(caller, event, facts.worktree)
+    loop.record_commits(facts.reflog)
     if isinstance(event, Prompt):
         return "claimed" if unclaimed else apply_prompt(loop, caller, event, facts)
     if isinstance(event, TurnEnd):
         return apply_turn_end(loop, caller, event, facts)
-    if isinstance(event, ConversationEnd):
-        loop.end("interrupted", "its conversation ended", facts.reflog, facts.now)
-        return "ended"
-    if isinstance(event, Action):
-        loop.record_action(facts.edited, facts.check, facts.now)
+    if isinstance(event, Interrupt):
+        loop.end("interrupted", "the user stopped the turn", facts.now)
+    elif isinstance(event, ConversationEnd):
+        verdict = ("error", event.error.reason) if event.error else CONVERSATION_ENDED
+        loop.end(*verdict, facts.now)
+    elif isinstance(event, Action):
+        apply_action(loop, event, facts)
+    elif isinstance(event, ActionStart):
+        loop.record_action_start(event, facts.now)
     elif isinstance(event, Message):
         loop.record_message(event)
-    elif isinstance(event, ActionStart) and (loop.settings.completion_check or "") in event.command:
-        loop.record_check_start(facts.now)
-    return None
+    return None if loop.live else "ended"
 
 
 # ===== The store ==================================================================================
 
 # Format 1 had one flat object. These are its keys, under the part of a loop that now has them.
 FORMAT_1_KEYS = {
-    "loop": "id status reason iteration folder old_file started_at resumed_at updated_at",
+    "loop": "id status reason iteration folder started_at resumed_at updated_at",
     "settings": (
         "task instructions prompt_file max_iterations max_duration stall_limit completion_promise "
         "completion_regex promise_case_insensitive completion_check"
@@ -1715,12 +2021,15 @@ FORMAT_1_KEYS = {
         "host conversation owner turn cwd followups watched continuable idle silent heard "
         "heard_digest"
     ),
-    "current": (
-        "iteration_at actions acted_at edited new_commits check check_began_at message message_id"
-    ),
+    "current": ("iteration_at actions acted_at edited new_commits check message message_id"),
     "totals": "seconds commits recent_commits reflog_marks files history",
 }
-FORMAT_1_RENAMED = {"heard": "heard_length", "iteration_at": "started_at", "new_commits": "commits"}
+FORMAT_1_RENAMED = {
+    "continuable": "just_ended",
+    "heard": "heard_length",
+    "iteration_at": "started_at",
+    "new_commits": "commits",
+}
 
 
 def migrate_format_1(old: Json) -> Json:
@@ -1731,6 +2040,8 @@ def migrate_format_1(old: Json) -> Json:
         set_keys = [key for key in keys.split() if old[key] != ""]
         parts[part] = {FORMAT_1_RENAMED.get(key, key): old[key] for key in set_keys}
     parts["settings"].setdefault("completion_check", None)
+    if old["check"] == PASSED:  # In format 1, a pass was always the latest action.
+        parts["current"].update(check_ended_at=old["acted_at"], check_file_time=old["acted_at"])
     return parts.pop("loop") | parts
 
 
@@ -1779,7 +2090,7 @@ class Store:
     that concerns it:
 
         chat-DIGEST        a conversation's latest loop
-        terminal-DIGEST    the loop that waits for a conversation in a worktree
+        terminal-DIGEST    the loops that wait for a conversation in a worktree
         ended-DIGEST       a worktree's ended loops, the oldest first
     """
 
@@ -1926,11 +2237,19 @@ class Store:
             raise RalphError(faults[0])
         return next((loop for loop in loops if self.is_own(loop)), None)
 
+    def terminal_loops(self, root: Path) -> list[Loop]:
+        """Return the loops that wait, or waited, for a conversation in a worktree."""
+        ids = self.read_note(self.worktree_note("terminal", root))
+        loops, _ = self.read_all([*self.files_of(ids), root / LOCAL_FOLDER / "slot-free.json"])
+        return [loop for loop in loops if not loop.session.conversation]
+
     def terminal_loop(self) -> Loop | None:
-        """Return the latest loop that waits, or waited, for a conversation in this worktree."""
-        ids = self.read_note(self.worktree_note("terminal", self.root))
-        loops, _ = self.read_all([*self.files_of(ids), self.root / LOCAL_FOLDER / "slot-free.json"])
-        return next((loop for loop in loops if not loop.session.conversation), None)
+        """Return the latest of those that was started in, above or below the caller's folder."""
+        home = self.caller.home
+        for loop in self.terminal_loops(self.root):
+            if home.is_relative_to(loop.work_folder) or loop.work_folder.is_relative_to(home):
+                return loop
+        return None
 
     def all_loops(self) -> tuple[list[Loop], list[str]]:
         """Return the loops of all worktrees, live and newest first, and what could not be read."""
@@ -1941,7 +2260,8 @@ class Store:
         """Tell whether a loop was started, or now works, in the caller's worktree."""
         if not self.common or self.is_own(loop):
             return True
-        return worktree_of(self.root) in map(worktree_of, (loop.root, loop.session.cwd))
+        folders = (loop.root, loop.work_folder, loop.session.cwd)
+        return worktree_of(self.root) in map(worktree_of, folders)
 
     # ----- Writing
 
@@ -1950,7 +2270,16 @@ class Store:
         for path in self.own_files():
             if self.read_all([path])[1]:  # It is damaged, and would hide the new loop.
                 move(path, path.with_suffix(".unread"))
-        self.write_note(self.note_for(loop), [loop.id])
+        waiting = [] if loop.session.conversation else self.terminal_loops(loop.root)
+        others = [other.id for other in waiting if other.live and other.id != loop.id]
+        self.write_note(self.note_for(loop), [*others, loop.id])
+
+    def file_time(self) -> float:
+        """Return the time by the file system's clock, which can differ from the machine's."""
+        time.sleep(0.02)  # That clock moves in ticks. Earlier changes must be in an earlier one.
+        with self.lock():
+            (self.folder / "clock").write_bytes(b"\n")
+            return (self.folder / "clock").stat().st_mtime
 
     def save(self, loop: Loop) -> None:
         """Write a loop's state file, and delete its copies in other places."""
@@ -2044,6 +2373,18 @@ def command_text(command: str) -> str:
     )
 
 
+def front_matter(name: str, command: str, *lines: str) -> str:
+    """Return the head of a command file in Markdown."""
+    description = f"description: {COMMAND_DESCRIPTIONS[command]}"
+    return join_lines("---", SIGNATURE, f"name: {name}", description, *lines, "---")
+
+
+def last_entries(transcript: str) -> list[Json]:
+    """Return the entries at the end of a JSONL transcript, the newest first."""
+    lines = last_lines(Path(transcript), 256 * 1024)
+    return [entry for entry in map(parse_object, map(decode, lines)) if entry]
+
+
 def last_agent_text(transcript: str) -> str:
     """Return the agent's last text since the user's, from the end of a JSONL transcript."""
     for size in (32 * 1024, 2 * 1024 * 1024):
@@ -2081,6 +2422,7 @@ class Host:
         "cancel": "cancel-ralph",
         "help": "ralph-help",
     }
+    old_commands: dict[str, str] = {}  # the older tools' names for them, where they differ
     settings_file: str
     required_settings: Json = {}  # what that file needs besides hooks
     project_script = "ralph.py"  # how a hook command finds the project's copy of this script
@@ -2092,22 +2434,22 @@ class Host:
         """Tell whether a payload looks like this host's, for a hook that has no --host."""
         return text_at(payload, "hook_event_name") in self.hooks(self.project_script)
 
-    def accepts(self, payload: Json) -> bool:
-        """Tell whether a hook that was wired for this host should answer a payload."""
-        return True
-
     def folders(self, payload: Json) -> list[str]:
         """Return the folders in which the host may have been started, likeliest first."""
         return [text_at(payload, "cwd")]
 
     def read_caller(self, payload: Json, home: Path) -> Caller:
         """Return who sent a payload."""
+        subagent = text_at(payload, "agent_id") or None
+        transcript = text_at(payload, "transcript_path")
         return Caller(
             home=home,
             cwd=resolve(home, text_at(payload, "cwd")),
             host=self.name,
             conversation=text_at(payload, "session_id") or "unknown",
-            turn=self.read_turn(payload) or None,
+            turn=None if subagent else self.read_turn(payload) or None,
+            subagent=subagent,
+            transcript=Path(transcript) if transcript else None,
             is_hook=True,
         )
 
@@ -2121,11 +2463,17 @@ class Host:
 
     def read_command(self, prompt: str) -> Command | None:
         """Return the command that a prompt starts with, if it is one of Ralph's."""
-        word = "".join(prompt.split(maxsplit=1)[:1])
+        names = {f"/{name}": command for name, command in self.old_commands.items()}
         for command, name in self.commands.items():
-            if word in (f"/{name}", f"/ralph:{name}"):  # A plugin's name may go before it.
-                return Command(name=command, text=prompt[len(word) :].strip())
-        return None
+            names[f"/{name}"] = names[f"/ralph:{name}"] = command  # A plugin's name may go first.
+        word = "".join(prompt.split(maxsplit=1)[:1])
+        if word not in names:
+            return None
+        return Command(name=names[word], text=prompt[len(word) :].strip())
+
+    def continues_old_loop(self, event: Event, task: str) -> bool:
+        """Tell whether an event belongs to the loop of an older tool, which has this task."""
+        return isinstance(event, (Action, Message, TurnEnd))
 
     def is_action(self, payload: Json) -> bool:
         """Tell whether a payload is about a shell, edit or MCP call."""
@@ -2151,7 +2499,15 @@ class Host:
         """Return the reply to a payload in this host's JSON format."""
         raise NotImplementedError
 
+    def check_command(self, check: str) -> str:
+        """Return what the agent must run, so that the host's report proves the check's result."""
+        return check
+
     # ----- Wiring
+
+    def install_warnings(self) -> list[str]:
+        """Return what the user must know after `install`."""
+        return []
 
     @property
     def action_matcher(self) -> str:
@@ -2175,12 +2531,6 @@ class Host:
         """Return the text of each command file, by its path in a project."""
         raise NotImplementedError
 
-    def front_matter(self, command: str, *lines: str) -> str:
-        """Return the head of a command file in Markdown."""
-        name = f"name: {self.commands[command]}"
-        description = f"description: {COMMAND_DESCRIPTIONS[command]}"
-        return join_lines("---", SIGNATURE, name, description, *lines, "---")
-
 
 class Claude(Host):
     """Claude Code."""
@@ -2188,19 +2538,31 @@ class Claude(Host):
     name = "claude"
     old_state_file = ".claude/ralph-loop.local.md"
     shell_variable = conversation_variable = "CLAUDE_CODE_SESSION_ID"
-    shell_tools = ("Bash", "PowerShell")
+    shell_tools = ("Bash", "PowerShell", "Monitor")
     edit_tools = ("Edit", "MultiEdit", "Write", "NotebookEdit")
     mcp_prefix = "mcp__"
     settings_file = ".claude/settings.json"
     project_script = '"${CLAUDE_PROJECT_DIR}/ralph.py"'
     plugin_script = '"${CLAUDE_PLUGIN_ROOT}/ralph.py"'
 
-    WAKE_UPS = ("<task-notification>", "Your claude.ai usage limit has reset", BRIEFING_MARK)
+    old_commands = {
+        "ralph-loop:ralph-loop": "loop",
+        "ralph-loop:cancel-ralph": "cancel",
+        "ralph-loop:help": "help",
+        "ralph-wiggum:ralph-loop": "loop",
+        "ralph-wiggum:cancel-ralph": "cancel",
+        "ralph-wiggum:help": "help",
+    }
+
+    # How a prompt opens that no person typed: <channel source="ci">, or a usage limit's end.
+    AUTOMATIC_PROMPT = r"""(?x)
+        (?: Another[ ]Claude[ ]session[ ]sent[ ]a[ ]message [^\n<]* \s* )?
+        < (?: task-notification | (?: agent | cross-session | teammate )-message | channel ) [\s>]
+      | Your[ ]claude\.ai[ ]usage[ ] (?: limit[ ]has[ ]reset | is[ ]available[ ]again )
+      | You[ ]can[ ]continue[ ]now\.[ ]Continue[ ]the[ ]task
+    """
     PASTE_MARK = r'^<pasted_content id="\w+">\s*|\n?</pasted_content id="\w+">'
     SIGNALS = ("Exit code 130", "Exit code 137", "Exit code 143")
-
-    def accepts(self, payload: Json) -> bool:
-        return "cursor_version" not in payload  # Cursor also runs Claude's hooks.
 
     def folders(self, payload: Json) -> list[str]:
         return [os.environ.get("CLAUDE_PROJECT_DIR", ""), text_at(payload, "cwd")]
@@ -2210,6 +2572,8 @@ class Claude(Host):
 
     def read(self, payload: Json) -> Event | None:
         name = text_at(payload, "hook_event_name") or "Stop"
+        if self.other_host(payload):
+            return self.refuse_other_host(payload)
         if name == "UserPromptSubmit":
             return self.read_prompt(payload)
         if name in ("PostToolUse", "PostToolUseFailure") and self.is_action(payload):
@@ -2217,17 +2581,43 @@ class Claude(Host):
         if name == "Stop":
             return self.read_stop(payload)
         if name == "StopFailure":
-            kind = text_at(payload, "error")
-            error = f"{kind} {text_at(payload, 'last_assistant_message')}"
-            return TurnEnd(error=error, usage_limit=kind == "rate_limit")
+            message = text_at(payload, "last_assistant_message")
+            return TurnEnd(error=self.read_error(text_at(payload, "error"), message))
+        if name == "Interrupt" and "agent_id" not in payload:
+            return Interrupt()
         if name == "SessionEnd":
-            return ConversationEnd()
+            return ConversationEnd(error=self.last_error(text_at(payload, "transcript_path")))
         return None
+
+    def other_host(self, payload: Json) -> str | None:
+        """Return the name of another host that runs Claude's hooks, if it sent this payload."""
+        if "cursor_version" in payload:
+            return "Cursor"
+        if "prompt_id" in payload:
+            return None
+        if "turn_id" in payload:
+            return "Codex CLI"
+        return "Copilot CLI" if "timestamp" in payload else None
+
+    def refuse_other_host(self, payload: Json) -> Event | None:
+        """Refuse to start a loop for a host that reports a failed command as a success."""
+        host = self.other_host(payload)
+        prompt = text_at(payload, "prompt").strip()
+        starts_loop = re.match(r"[/$](\S+:)?ralph-loop\b(?!\S)", prompt)
+        if host == "Cursor" or not (starts_loop or LOOP_COMMAND_TEXT[:40] in prompt):
+            return None  # Cursor's own hooks answer it.
+        reason = (
+            f"No loop was started. These hooks are for Claude Code, and cannot tell in {host} "
+            "whether a command passed. `ralph.py install --help` lists the hosts that Ralph has."
+        )
+        return Command(name="refuse", text=reason)
 
     def read_prompt(self, payload: Json) -> Event:
         """Return a prompt or a command. A pasted one arrives between marks."""
         text = text_at(payload, "prompt").strip()
-        automatic = text.startswith(self.WAKE_UPS)
+        automatic = True if re.match(self.AUTOMATIC_PROMPT, text) else None
+        if text_at(payload, "source"):
+            automatic = payload["source"] not in ("user", "sdk")
         if text.startswith("<pasted_content"):
             text = re.sub(self.PASTE_MARK, "", text)
         return self.read_command(text) or Prompt(text=text, automatic=automatic, may_be_queued=True)
@@ -2238,6 +2628,7 @@ class Claude(Host):
         return Action(
             command=self.shell_command(payload),
             edited=self.edited_files(payload),
+            folder="" if "agent_id" in payload else None,  # A subagent's `cd` does not last.
             failure=self.read_failure(payload),
             seconds=None if milliseconds is None else milliseconds / 1000,
         )
@@ -2250,7 +2641,7 @@ class Claude(Host):
             error = text_at(payload, "error").partition("\n")[0] or "no cause given"
         if value_at(result, "timedOutAfterMs") or "timed out" in error:
             return "timed out"
-        if value_at(result, "backgroundTaskId"):
+        if value_at(result, "backgroundTaskId") or payload["tool_name"] == "Monitor":
             return "was sent to the background"
         if value_at(result, "interrupted") or error in self.SIGNALS:
             return "was interrupted by a signal"
@@ -2260,15 +2651,30 @@ class Claude(Host):
     def read_stop(self, payload: Json) -> TurnEnd:
         """Return a turn's end. The payload has no message if the turn ended on a tool call."""
         message = text_at(payload, "last_assistant_message")
-        background = [
+        running = {
             text_at(task, "type")
             for task in list_at(payload, "background_tasks")
             if value_at(task, "status") in (None, "running", "pending")
-        ]
+        }
         return TurnEnd(
             message=message or last_agent_text(text_at(payload, "transcript_path")),
-            background=background,
+            agents_at_work=bool(running & {"subagent", "workflow"}),
+            background_work=bool(running - {"teammate"}),  # An idle teammate stays "running".
+            scheduled=[text_at(cron, "prompt") for cron in list_at(payload, "session_crons")],
         )
+
+    def read_error(self, kind: str, message: str) -> HostError:
+        """Return an API error, given Claude's name for its kind."""
+        return HostError(text=f"{kind} {message}", usage_limit=kind == "rate_limit")
+
+    def last_error(self, transcript: str) -> HostError | None:
+        """Return the error that ended the last turn. Headless, its own hook may come too late."""
+        for entry in last_entries(transcript):
+            if entry.get("isApiErrorMessage"):
+                return self.read_error(text_at(entry, "error"), last_agent_text(transcript))
+            if entry.get("type") in ("user", "assistant"):
+                break
+        return None
 
     def write(self, payload: Json, reply: Reply) -> Json:
         name = text_at(payload, "hook_event_name")
@@ -2277,7 +2683,9 @@ class Claude(Host):
             output["systemMessage"] = reply.notice
         if reply.answer:
             output.update(decision="block", reason=reply.answer)
-            output["hookSpecificOutput"] = {"hookEventName": name, "suppressOriginalPrompt": True}
+            if not self.other_host(payload):  # Codex ignores a reply that has an unknown key.
+                hidden = {"hookEventName": name, "suppressOriginalPrompt": True}
+                output["hookSpecificOutput"] = hidden
         elif reply.briefing and name == "UserPromptSubmit":
             context = {"hookEventName": name, "additionalContext": reply.briefing}
             output["hookSpecificOutput"] = context
@@ -2297,42 +2705,67 @@ class Claude(Host):
             "PostToolUseFailure": actions,
             "Stop": always,
             "StopFailure": always,
+            "Interrupt": always,
             "SessionEnd": always,
         }
 
     def command_files(self, script: str, python: str | None = None) -> dict[str, str]:
         launchers = self.launchers(script, python)
+        names = {name: command for command, name in self.commands.items()}
+        if script == self.project_script:  # A plugin cannot offer commands in another's name.
+            names.update(self.old_commands)
         files = {}
-        for command, name in self.commands.items():
+        for name, command in names.items():
             if command == "loop":
-                text = self.loop_file(launchers[0])
+                text = self.loop_file(name, launchers[0])
             else:
-                text = self.relay_file(command, launchers)
-            files[f".claude/commands/{name}.md"] = text
+                text = self.relay_file(name, command, launchers)
+            files[f".claude/commands/{name.replace(':', '/')}.md"] = text
         return files
 
-    def loop_file(self, run: str) -> str:
+    def install_warnings(self) -> list[str]:
+        home = os.environ.get("CLAUDE_CONFIG_DIR") or os.path.expanduser("~/.claude")
+        plugins: Json = {}
+        for name in (f"{home}/settings.json", self.settings_file, ".claude/settings.local.json"):
+            listed = value_at(parse_object(decode(read_bytes(Path(name)))), "enabledPlugins")
+            plugins.update(listed if isinstance(listed, dict) else {})
+        return [
+            f"An older Ralph plugin is still enabled. Disable it: claude plugin disable {name}"
+            for name, enabled in plugins.items()
+            if enabled and re.match(r"ralph-(loop|wiggum)\b", name)
+        ]
+
+    def loop_file(self, name: str, run: str) -> str:
         """Return the loop command, which starts the loop itself if the prompt hook has not."""
-        hint = 'argument-hint: "PROMPT [--max-iterations N] [--completion-promise TEXT]"'
+        setup = f"{run} setup --prompt-file {ARGUMENTS_FILE}"
+        head = front_matter(
+            name,
+            "loop",
+            "disable-model-invocation: true",
+            'argument-hint: "PROMPT [--max-iterations N] [--completion-promise TEXT]"',
+            f"allowed-tools: {json.dumps([f'Bash({setup})'])}",
+        )
         return f"""\
-{self.front_matter("loop", "disable-model-invocation: true", hint)}
+{head}
 
 {LOOP_COMMAND_TEXT}
 
 A hook has normally announced the loop, in a note that starts "{BRIEFING_MARK}". Only if \
 there is no such note for this command:
 
-1. Write the command's arguments, exactly as typed, to `.claude/{ARGUMENTS_FILE}`.
-2. Run `{run} setup --prompt-file .claude/{ARGUMENTS_FILE}` and follow what it prints.
-3. Warn the user that Ralph's hooks may not be loaded, and that without them nothing repeats.
+1. If the ralph.py named below does not exist, stop. Tell the user that no loop is running, and \
+to start Claude Code in the folder above this one that holds ralph.py.
+2. Write the command's arguments, exactly as typed, to `{ARGUMENTS_FILE}` in the current folder.
+3. Run `{setup}` and follow what it prints.
+4. Warn the user that Ralph's hooks may not be loaded, and that without them nothing repeats.
 """
 
-    def relay_file(self, command: str, launchers: list[str]) -> str:
+    def relay_file(self, name: str, command: str, launchers: list[str]) -> str:
         """Return a command that runs this script itself, in case the hooks are not loaded."""
         calls = [f"{run} {command}" for run in launchers]
         allowed = "allowed-tools: " + json.dumps([f"Bash({call})" for call in calls])
         return f"""\
-{self.front_matter(command, "disable-model-invocation: true", allowed)}
+{front_matter(name, command, "disable-model-invocation: true", allowed)}
 
 Show the user this output as it is, and do nothing else.
 
@@ -2365,15 +2798,20 @@ class Gemini(Host):
     def read_turn(self, payload: Json) -> str | None:
         """Gemini names no turn, but each turn's end repeats the user's last prompt."""
         prompt = text_at(payload, "prompt").strip()
-        return digest(prompt) if prompt and not prompt.startswith(BRIEFING_MARK) else None
+        return digest(prompt) if prompt and not re.search(OWN_BRIEFING, prompt) else None
+
+    def continues_old_loop(self, event: Event, task: str) -> bool:
+        """The older extensions name no conversation, and go on only while the prompt is theirs."""
+        if not isinstance(event, TurnEnd):
+            return False
+        return not event.prompt or squeeze(task) in squeeze(event.prompt)
 
     def read(self, payload: Json) -> Event | None:
         name = text_at(payload, "hook_event_name")
         if name == "BeforeAgent":
             text = text_at(payload, "prompt").strip()
             typed = re.sub(self.EXPANDED_COMMAND, r"/\1 ", text, count=1)
-            automatic = text.startswith(BRIEFING_MARK)
-            return self.read_command(typed) or Prompt(text=text, automatic=automatic)
+            return self.read_command(typed) or Prompt(text=text, may_be_a_hooks=True)
         if name == "BeforeTool" and self.is_action(payload):
             return ActionStart(command=self.shell_command(payload) or "")
         if name == "AfterTool" and self.is_action(payload):
@@ -2383,6 +2821,7 @@ class Gemini(Host):
             return TurnEnd(
                 message=last_agent_text(text_at(payload, "transcript_path")),
                 all_messages=text_at(payload, "prompt_response").removeprefix("[no response text]"),
+                prompt=text_at(payload, "prompt"),
             )
         if name == "SessionEnd":
             return ConversationEnd()
@@ -2405,11 +2844,13 @@ class Gemini(Host):
 
     def read_failure(self, result: str) -> str | None:
         """Say why a shell call did not succeed. Only the text meant for the model tells."""
-        opening = result[:120].removeprefix("<untrusted_context>").lstrip()
+        opening = re.sub(r"^(\s*<untrusted_context[^>]*>)*\s*", "", result[:500])[:100]
         if not opening.startswith("Output:"):
             if "background" in opening:
                 return "was sent to the background"
-            return "timed out" if "timeout" in opening else "did not run to its end"
+            if "timeout" in opening:
+                return "timed out"
+            return "did not run to its end, or model.summarizeToolOutput hid its exit code"
         # Gemini's own lines come just before the process group. Without it, any line may be one.
         body = result.rpartition("\nProcess Group PGID: ")[0]
         if body:
@@ -2471,13 +2912,17 @@ class Cursor(Host):
     mcp_prefix = "MCP:"
     settings_file = ".cursor/hooks.json"
     required_settings = {"version": 1}
+    old_commands = {"ralph-loop-help": "help"}
     plugin_script = '"${CURSOR_PLUGIN_ROOT}/ralph.py"'
 
+    # Cursor reports exit code 0 for a command that timed out, was put in the background or was
+    # denied. So the check prints its own exit code, which in PowerShell is "True".
+    PRINT_EXIT_CODE = '; echo "ralph-check=$?"'
+    PRINTED_EXIT_CODE = r"ralph-check=(\w+)\s*$"
+
     LOOP_SKILL = """\
-If the user's message starts with /ralph-loop, a hook has started the loop already. With \
---prompt-file the task is in that file; with --resume it is in the newest `.ralph-loop/*.md`. With \
---completion-check, run exactly that command as your last action before you promise (the promise \
-is DONE unless another is given).
+If the user's message starts with /ralph-loop, a hook has started the loop already. Follow its \
+note, which starts "[Ralph loop iteration".
 
 If the user asked for a loop in plain words, first write `.cursor/ralph/scratchpad.md` like this, \
 leaving out the settings that they did not ask for. Ralph takes the file over and moves it.
@@ -2509,28 +2954,34 @@ The task, in the user's own words.
         message_id = text_at(payload, "generation_id") or "unknown"
         if name == "beforeSubmitPrompt":
             text = text_at(payload, "prompt").strip()
-            automatic = text.startswith(BRIEFING_MARK)
-            return self.read_command(text) or Prompt(text=text, automatic=automatic)
+            return self.read_command(text) or Prompt(text=text)
         if name in ("postToolUse", "postToolUseFailure") and self.is_action(payload):
             return self.read_action(payload)
         if name == "afterAgentResponse":
             return Message(text=text_at(payload, "text"), message_id=message_id)
+        if name == "stop" and payload.get("status") == "aborted":
+            return Interrupt()
         if name == "stop":
             followups = number_at(payload, "loop_count")
+            failed = payload.get("status") == "error"
             return TurnEnd(
                 message_id=message_id,
-                aborted=payload.get("status") == "aborted",
-                error="no cause given" if payload.get("status") == "error" else None,
+                error=HostError(text="no cause given") if failed else None,
                 followups=None if followups is None else int(followups),
             )
+        if name == "sessionEnd":
+            error = HostError(text=text_at(payload, "error_message") or "no cause given")
+            return ConversationEnd(error=error if payload.get("reason") == "error" else None)
         return None
 
     def read_action(self, payload: Json) -> Action:
         """Return a tool call that has ended."""
         milliseconds = number_at(payload, "duration")
-        folder = text_at(payload, "tool_input", "working_directory")
+        arguments = payload.get("tool_input")
+        folder = text_at(arguments, "cwd") or text_at(arguments, "working_directory")
+        command = self.shell_command(payload)
         return Action(
-            command=self.shell_command(payload),
+            command=command.strip().removesuffix(self.PRINT_EXIT_CODE) if command else None,
             edited=self.edited_files(payload),
             folder=os.path.join(text_at(payload, "cwd"), folder),
             failure=self.read_failure(payload),
@@ -2543,12 +2994,22 @@ The task, in the user's own words.
             if payload.get("failure_type") == "timeout":
                 return "timed out"
             return f"failed ({shorten(text_at(payload, 'error_message'))})"
-        code = value_at(parse_object(text_at(payload, "tool_output")), "exitCode")
-        if not self.shell_command(payload) or code == 0:
+        command = self.shell_command(payload)
+        if not command:
             return None
-        if code is None:
-            return "gave no exit code, as in the background"
-        return f"failed (exit {code})"
+        result = parse_object(text_at(payload, "tool_output"))
+        if value_at(result, "exitCode"):
+            return f"failed (exit {value_at(result, 'exitCode')})"
+        if not command.strip().endswith(self.PRINT_EXIT_CODE):
+            return f"was run without `{self.PRINT_EXIT_CODE}` after it, so it has no exit code"
+        output = text_at(result, "output") or text_at(result, "stdout")
+        code = re.search(self.PRINTED_EXIT_CODE, output[-100:])
+        if not code:
+            return "printed no exit code: it timed out, was denied or was sent to the background"
+        return None if code[1] in ("0", "True") else f"failed (exit {code[1]})"
+
+    def check_command(self, check: str) -> str:
+        return check + self.PRINT_EXIT_CODE
 
     def write(self, payload: Json, reply: Reply) -> Json:
         if text_at(payload, "hook_event_name") != "beforeSubmitPrompt":
@@ -2556,6 +3017,8 @@ The task, in the user's own words.
         output: Json = {"continue": not reply.answer}
         if reply.answer or reply.notice:
             output["user_message"] = reply.answer or reply.notice
+        if reply.briefing:
+            output["additional_context"] = reply.briefing
         return output
 
     def hooks(self, script: str, python: str | None = None) -> dict[str, Json]:
@@ -2571,15 +3034,16 @@ The task, in the user's own words.
             "postToolUseFailure": actions,
             "afterAgentResponse": always,
             "stop": {"loop_limit": None} | always,  # Cursor's own limit is 5 re-feeds.
+            "sessionEnd": always,
         }
 
     def command_files(self, script: str, python: str | None = None) -> dict[str, str]:
         files = {}
         for command, name in self.commands.items():
             if command == "loop":
-                text = f"{self.front_matter(command)}\n\n{LOOP_COMMAND_TEXT}\n\n{self.LOOP_SKILL}"
+                text = f"{front_matter(name, command)}\n\n{LOOP_COMMAND_TEXT}\n\n{self.LOOP_SKILL}"
             else:
-                head = self.front_matter(command, "disable-model-invocation: true")
+                head = front_matter(name, command, "disable-model-invocation: true")
                 text = f"{head}\n\n{command_text(command)}\n"
             files[f".cursor/skills/{name}/SKILL.md"] = text
         return files
@@ -2587,6 +3051,11 @@ The task, in the user's own words.
 
 HOSTS: dict[str, Host] = {host.name: host for host in (Claude(), Gemini(), Cursor())}
 DEFAULT_HOST = HOSTS["claude"]
+
+
+def host_named(name: str | None) -> Host:
+    """Return the host of this name. A terminal, or a host of a later release, gets the default."""
+    return HOSTS.get(name or "", DEFAULT_HOST)
 
 
 def guess_host(payload: Json) -> Host:
@@ -2606,6 +3075,12 @@ BLOCKED_HINT = (
 WAITING_HINT = (
     "To wait for a background task to finish, end your message with <waiting>what for</waiting> "
     "on a line of its own. Never wait for a server or anything else that does not end."
+)
+
+
+NOTHING_TO_WAIT_FOR = (
+    "Your <waiting> tag did nothing, because nothing in the background will wake you. To wait for "
+    "something elsewhere, run `sleep` in the shell and then look again."
 )
 
 
@@ -2635,15 +3110,17 @@ def rules(loop: Loop) -> str:
         "because you are stuck."
     ]
     if settings.completion_check:
+        command = host_named(loop.session.host).check_command(settings.completion_check)
+        in_place = loop.session.cwd == loop.work_folder and loop.folder == "."
+        folder = "the project's folder" if in_place else loop.work_folder
         lines.append(
-            f"Before you promise, run exactly `{settings.completion_check}` with your shell tool: "
-            "in the project's folder, in the foreground, by itself, and as your last action. "
-            "It must pass."
+            f"Before you promise, run exactly `{command}` with your shell tool: in {folder}, "
+            "in the foreground, by itself, and as your last action. It must pass."
         )
     return join_lines(*lines)
 
 
-def advice(loop: Loop, event: TurnEnd) -> str:
+def advice(loop: Loop, event: Event) -> str:
     """Tell the agent what it may have forgotten, and what applies after the turn that ended."""
     previous = loop.previous
     lines = []
@@ -2653,10 +3130,14 @@ def advice(loop: Loop, event: TurnEnd) -> str:
         lines.append(f"Edited in the last iteration: {format_list(previous.edited, 10)}")
     if previous.refusal:
         lines.append(f"Your promise was not accepted: {previous.refusal}.")
+    if previous.refusal and loop.settings.completion_check:
+        lines.append("Run the check again as your last action.")
     if previous.refusal or (loop.session.idle and loop.session.watched):
         lines.append(BLOCKED_HINT)
-    if event.background:
+    if isinstance(event, TurnEnd) and (event.background_work or event.scheduled):
         lines.append(WAITING_HINT)
+    elif isinstance(event, TurnEnd) and claims(previous.message, "waiting"):
+        lines.append(NOTHING_TO_WAIT_FOR)
     return join_lines(*lines)
 
 
@@ -2731,6 +3212,25 @@ def terms(settings: Settings, width: int) -> str:
     )
 
 
+def warnings(loop: Loop) -> list[str]:
+    """Point out what may not work as the user expects, in a loop that is starting."""
+    settings = loop.settings
+    lines = []
+    tags = re.findall(r"<promise>\s*([^<>\n]{1,80}?)\s*</promise>", settings.prompt)
+    chosen = settings.completion_regex or settings.completion_promise not in (None, DEFAULT_PROMISE)
+    if tags and not chosen and settings.completion_promise not in tags:
+        promise = tags[-1] if re.fullmatch(r"\w+", tags[-1]) else f'"{tags[-1]}"'
+        lines.append(
+            f"The tag in the prompt does not end the loop. For that, add --promise {promise}"
+        )
+    unquoted = re.sub(r"""'[^']*'|"[^"]*"|\|\|""", "", settings.completion_check or "")
+    if "|" in unquoted and "pipefail" not in unquoted:
+        lines.append("The check has a pipe, so only the last command in the pipe counts.")
+    if re.search(r"(\|\||;)\s*(true|:|echo\b[^;&|]*)$", settings.completion_check or ""):
+        lines.append("The check ends in a command that always passes, and only that one counts.")
+    return [f"Note:    {line}" for line in lines]
+
+
 def launch_notice(loop: Loop) -> str:
     """Say that a loop has started or resumed."""
     if loop.iteration > 1:
@@ -2741,11 +3241,9 @@ def launch_notice(loop: Loop) -> str:
 def progress(loop: Loop) -> str:
     """Say how far a loop has got."""
     totals = loop.totals
-    parts = [
-        format_position(loop),
-        format_duration(totals.seconds),
-        plural(totals.commits, "commit"),
-    ]
+    parts = [format_position(loop), format_duration(totals.seconds)]
+    if totals.commits_known or totals.commits:
+        parts.append(plural(totals.commits, "commit"))
     parts.append(f"{plural(len(totals.files), 'file')} edited")
     return ", ".join(parts)
 
@@ -2765,6 +3263,8 @@ def next_step(loop: Loop, host: str | None) -> str:
     if not loop.live:
         return resume_command(loop, host)
     cancel = f"to end it, {command_for(host, 'cancel')} {loop.id}"
+    if loop.session.conversation and not loop.session.owner:
+        return f"no hook has seen it yet, so check that Ralph's hooks are loaded; {cancel}"
     if loop.session.conversation:
         return f'if it has gone quiet, type "continue" in the chat; {cancel}'
     return f"send any message in the chat; {cancel}"
@@ -2807,6 +3307,8 @@ def describe(loop: Loop, host: str | None) -> str:
         lines.append(f"Edited:  {format_list(totals.files, 5)}")
     if totals.history:
         lines += ["Recent iterations:", *totals.history]
+    if loop.later_refusal:
+        lines.append(f"Since then, a new loop was refused: {loop.later_refusal}")
     if loop.status != "completed":
         lines.append(f"Next:    {next_step(loop, host or loop.session.host)}")
     return join_lines(*lines)
@@ -2815,24 +3317,67 @@ def describe(loop: Loop, host: str | None) -> str:
 # ===== Starting and resuming ======================================================================
 
 
+# A task that is really one of the other commands, as in "/ralph-loop cancel --all".
+COMMAND_AS_TASK = r"""(?xi)
+    (?P<name> cancel | stop | status | help | resume )
+    (?P<rest> (?: \s+ (?: --[a-z-]+ | [0-9a-f]{8} ) )* )
+"""
+
+
+def log_file(loop: Loop) -> Path | None:
+    """Return the user's log, if there is one."""
+    name = os.environ.get(LOG_VARIABLE)
+    return resolve(loop.root, name) if name else None
+
+
+def read_reflog(loop: Loop, folder: Path) -> Reflog:
+    """Return the commits in a folder's worktree that the loop has not counted yet."""
+    return Reflog(folder, marks=loop.totals.reflog_marks, since=loop.updated_at)
+
+
+def reread_prompt_file(loop: Loop) -> tuple[str | None, str | None]:
+    """Return the prompt file's text as it now stands, or else what is wrong with it."""
+    name = loop.settings.prompt_file
+    path = resolve(loop.root, name or "")
+    if not name or not path.is_relative_to(loop.root) or not path.exists():
+        return None, None
+    try:
+        return read_prompt_file(path).text, None
+    except (RalphError, OSError) as error:
+        return None, f"{name} was not read again: {error}"
+
+
+def log_record(loop: Loop, event: str, iteration: int) -> Json:
+    """Return the log's line for an event."""
+    record: Json = {"event": event, "iteration": iteration, "id": loop.id}
+    if event == "loop_started":
+        record.update(host=loop.session.host or "", max_iterations=loop.settings.max_iterations)
+    if event == "loop_ended":
+        record.update(status=loop.status, summary=summary(loop))
+    return record | {"time": format_time(time.time())}
+
+
 def publish(store: Store, loop: Loop) -> None:
-    """Save a loop, and only then log what has happened to it."""
+    """Save a loop, and only then record what has happened to it."""
     store.save(loop)
-    log = os.environ.get(LOG_VARIABLE)
-    for event, iteration in loop.unlogged if log else []:
-        record: Json = {"event": event, "iteration": iteration, "id": loop.id}
-        if event == "loop_started":
-            record.update(host=loop.session.host or "", max_iterations=loop.settings.max_iterations)
-        if event == "loop_ended":
-            record.update(status=loop.status, summary=summary(loop))
-        append_record(resolve(loop.root, log or ""), record | {"time": format_time(time.time())})
+    log = log_file(loop)
+    for event, iteration in loop.unlogged:
+        if log:
+            append_record(log, log_record(loop, event, iteration))
     if not loop.live:
         store.retire(loop)
 
 
+def catch_up(loop: Loop) -> None:
+    """Count what a live loop's agent has done since the last hook."""
+    if loop.live:
+        loop.record_commits(read_reflog(loop, loop.session.cwd))
+
+
 def end_loop(store: Store, loop: Loop, status: str, reason: str) -> None:
     """End a loop from outside its turn."""
-    loop.end(status, reason, read_reflog(loop, loop.session.cwd), time.time())
+    catch_up(loop)
+    loop.end(status, reason, time.time())
     publish(store, loop)
 
 
@@ -2901,7 +3446,8 @@ def resume_loop(store: Store, request: Request) -> Loop:
     if loop.cap_used_up:
         command = resume_command(loop, store.caller.host)
         raise RalphError(f"That loop has used up its cap. Raise it: {command}")
-    loop.resume(read_reflog(loop, loop.session.cwd), time.time())
+    catch_up(loop)
+    loop.resume(time.time())
     loop.move_to(store.root)
     return loop
 
@@ -2927,17 +3473,19 @@ def make_way(store: Store, earlier: Loop) -> str | None:
     if is_twin(earlier, store.caller):
         store.delete(earlier)
         return None
-    if not earlier.live:
-        publish(store, earlier)  # It may have expired, or still be in the first release's slot.
-        return None
-    end_loop(store, earlier, "interrupted", "a new loop took its place")
-    return headline(earlier)
+    notice = None
+    if earlier.live:
+        catch_up(earlier)
+        earlier.end("interrupted", "a new loop took its place", time.time())
+        notice = headline(earlier)
+    earlier.let_go()
+    publish(store, earlier)
+    return notice
 
 
 def start_loop(store: Store, request: Request) -> tuple[Loop, str] | None:
     """Start or resume a loop, and return it with a notice. None means another copy has done it."""
     caller = store.caller
-    request = expand_prompt_file(store, request)
     loop = None if "resume" in request.options else new_loop(store, request)
     if not loop and not store.exists():
         raise RalphError("There is no unfinished loop to resume here.")
@@ -2951,10 +3499,44 @@ def start_loop(store: Store, request: Request) -> tuple[Loop, str] | None:
         loop.update_task(task)
         loop.launch(caller, read_reflog(loop, caller.cwd), time.time())
         if caller.is_hook:
-            loop.observe(caller, Prompt(text="", automatic=False), time.time())
+            prompt = Prompt(text=request.text)
+            loop.observe(caller, prompt, conversation_worktree(loop, caller, prompt))
         store.assign(loop)
         publish(store, loop)
     return loop, join_lines(replaced, problem, launch_notice(loop))
+
+
+def latest_loop(store: Store) -> Loop | None:
+    """Return the loop that was started or resumed last in this worktree."""
+    here = [loop for loop in store.all_loops()[0] if store.is_here(loop)]
+    return max(here, key=lambda loop: loop.resumed_at, default=None)
+
+
+def is_success(loop: Loop | None) -> bool:
+    """Tell whether a loop completed, and no later one has been refused."""
+    return loop is not None and loop.status == "completed" and not loop.later_refusal
+
+
+def record_refusal(store: Store, error: Exception) -> None:
+    """Make sure that an earlier loop's success does not pass for that of a refused one."""
+    if is_success(latest_loop(store)):
+        with store.lock():
+            latest = latest_loop(store)
+            if latest and is_success(latest):
+                latest.note_refusal(shorten(str(error), 200))
+                store.save(latest)
+
+
+def interpret(store: Store, request: Request) -> Request | Command:
+    """Return a request with its prompt file read, or the command that stands in place of a task."""
+    request = expand_prompt_file(store, request)
+    word = re.fullmatch(COMMAND_AS_TASK, request.text)
+    if not word or "task" in request.options or "resume" in request.options:
+        return request
+    name = word["name"].lower()
+    if name == "resume":
+        return Request(text=word["rest"].strip(), options=request.options | {"resume": True})
+    return Command(name="cancel" if name == "stop" else name, text=word["rest"].strip())
 
 
 # ===== The older tools' state files ===============================================================
@@ -2988,23 +3570,56 @@ def parse_old_state(text: str) -> dict[str, str]:
 
 
 def is_callers_old_loop(caller: Caller, fields: dict[str, str], saved_at: float) -> bool:
-    """Tell whether an older tool's loop is active, and is this conversation's or nobody's."""
+    """Tell whether an older tool's loop is active, and is not another conversation's or stale."""
     if fields.get("active", "true").lower() != "true":
         return False
     if fields.get("session_id"):
-        return fields["session_id"] == caller.conversation
+        return caller.conversation in (fields["session_id"], None)
     started = fields.get("started_at", "")
     if not re.fullmatch(r"\d{4}-[\d-]+T[\d:.]+(Z|\+00:?00)", started):
         started = format_time(saved_at)
     return started > format_time(time.time() - CLAIM_SECONDS)
 
 
-def convert_old_state(store: Store, path: Path, now: float) -> Loop | None:
-    """Return the loop in an older tool's file, if the caller should take it over."""
-    saved = path.stat()
-    fields = parse_old_state(read_text(path))
-    if not is_callers_old_loop(store.caller, fields, saved.st_mtime):
+def may_have_come_with_clone(store: Store, path: Path, event: Event | None) -> bool:
+    """Tell whether git tracks an older tool's file, and nothing shows that it is the caller's."""
+    if isinstance(event, Action):
+        edited = [resolve(store.caller.cwd, name) for name in event.edited]
+        redirected = re.search(rf">\s*\S*{re.escape(path.name)}", event.command or "")
+        if not event.failure and (resolve(path) in edited or redirected):
+            return False
+    # A checkout can bring back the file of a loop that Ralph has already taken over.
+    conversation = re.escape(store.caller.conversation or "")
+    names_caller = conversation and re.search(
+        rf"session_id\W+{conversation}\W", decode(read_bytes(path))
+    )
+    return is_tracked(path) and not (names_caller and not store.own_loop())
+
+
+def find_old_file(
+    store: Store, host: Host, event: Event | None, *, strict: bool = False
+) -> Path | None:
+    """Return an older tool's file that has a loop of the caller's. If strict, name a broken one."""
+    if not host.old_state_file:
         return None
+    for folder in dict.fromkeys((store.caller.home, store.root)):
+        path = folder / host.old_state_file
+        try:
+            saved_at = path.stat().st_mtime
+            wanted = is_callers_old_loop(store.caller, parse_old_state(read_text(path)), saved_at)
+        except OSError:  # There is none, or another hook has just taken it over.
+            continue
+        except RalphError:
+            wanted = strict and time.time() - saved_at < CLAIM_SECONDS
+        if wanted and not may_have_come_with_clone(store, path, event):
+            return path
+    return None
+
+
+def convert_old_state(store: Store, path: Path, now: float) -> Loop:
+    """Return the loop in an older tool's file. It has the same id each time the file is read."""
+    fingerprint = int(digest(f"{path} {path.stat().st_mtime_ns}"), 16)
+    fields = parse_old_state(read_text(path))
     request = Request(text=fields.get("prompt", "").strip())
     for option in OPTIONS:
         value = fields.get(option.field)
@@ -3012,36 +3627,39 @@ def convert_old_state(store: Store, path: Path, now: float) -> Loop | None:
             request.add(option.flag, value)
     if fields.get("promise_case_insensitive", "").lower() == "true":
         request.add("--promise-case-insensitive")
-    fingerprint = int(digest(f"{path} {saved.st_mtime_ns}"), 16)
     loop = Loop(
-        id=f"{fingerprint % (2**32 - 5):08x}",  # the same each time that the file is read
+        id=f"{fingerprint % (2**32 - 5):08x}",
         root=store.root,
+        folder=store.start_folder,
         max_iterations=cap_for(store.caller.host, request),
         iteration=max(1, parse_count("iteration", fields.get("iteration", "1"))),
-        old_file=path,
         now=now,
     )
     loop.configure(request)
+    nobody = Caller(home=store.caller.home, cwd=store.caller.cwd, host=store.caller.host)
+    loop.launch(nobody, read_reflog(loop, nobody.cwd), now)
     return loop
 
 
 def find_old_loop(store: Store, host: Host, event: Event, now: float) -> Loop | None:
     """Return the older tool's loop that this conversation should take over."""
-    if not host.old_state_file:
+    is_turn_end = isinstance(event, TurnEnd)  # Only then is a broken file worth a notice.
+    path = find_old_file(store, host, event, strict=is_turn_end)
+    try:
+        loop = convert_old_state(store, path, now) if path else None
+    except FileNotFoundError:
         return None
-    for folder in (store.caller.home, store.root):
-        path = folder / host.old_state_file
-        try:
-            loop = convert_old_state(store, path, now) if path.is_file() else None
-        except FileNotFoundError:  # Another hook has just taken it over.
-            continue
-        except RalphError as error:
-            if isinstance(event, TurnEnd) and now - path.stat().st_mtime < CLAIM_SECONDS:
-                raise RalphError(f"Cannot take over {path}: {error}") from None
-            continue
-        if loop:
-            return loop
-    return None
+    except RalphError as error:
+        if is_turn_end:
+            raise RalphError(f"Cannot take over {path}: {error}") from None
+        return None
+    return loop if loop and host.continues_old_loop(event, loop.settings.task) else None
+
+
+def put_away(store: Store, path: Path, loop: Loop) -> None:
+    """Move an older tool's file into the store, so that nothing starts its loop again."""
+    (store.folder / f"{loop.id}.old").write_bytes(read_bytes(path))
+    discard(path)
 
 
 # ===== Status and cancel ==========================================================================
@@ -3093,37 +3711,63 @@ def status_text(store: Store, loops: list[Loop]) -> str:
 
 
 def loops_to_cancel(store: Store, loops: list[Loop], target: str) -> list[Loop]:
-    """Return the loops that a caller means. By default a conversation never means another's."""
-    live = [loop for loop in loops if loop.live]
+    """Return the loops that a caller means, of those that are live or that "continue" revives."""
+    loops = [loop for loop in loops if loop.live or loop.continuable]
     if target not in ("", "--all"):
-        return [loop for loop in live if loop.id == target]
-    if target or not store.caller.conversation:
-        return [loop for loop in live if store.is_here(loop)]
-    own = [store.own_loop(), store.terminal_loop()]
-    return [loop for loop in own if loop and loop.live][:1]
+        return [loop for loop in loops if loop.id == target]
+    here = [loop for loop in loops if store.is_here(loop)]
+    if target == "--all":
+        return here
+    if not store.caller.conversation:
+        return [loop for loop in here if loop.live] or latest_ended(here)[:1]
+    own = [loop for loop in (store.own_loop(), store.terminal_loop()) if loop]
+    return [loop for loop in here if loop.id in [other.id for other in own]][:1]
+
+
+def cancel_old_loops(store: Store) -> list[Loop]:
+    """Cancel the older tools' loops that a hook would take over, and return them."""
+    cancelled = []
+    for host in HOSTS.values():
+        path = find_old_file(store, host, None) if store.caller.host in (None, host.name) else None
+        if path:
+            loop = convert_old_state(store, path, time.time())
+            with store.lock():
+                end_loop(store, loop, "cancelled", "by the user")
+                put_away(store, path, loop)
+            cancelled.append(loop)
+    return cancelled
+
+
+def cancel_choices(loops: list[Loop]) -> str:
+    """List the live loops, if there are any."""
+    lines = [list_line(loop) for loop in loops if loop.live]
+    heading = "These loops are running. Cancel one by its id, or all here with --all:"
+    return join_lines(heading, *lines) if lines else ""
 
 
 def cancel_loops(store: Store, target: str) -> str:
     """End the loops that a caller means, and say so. `target` is an id, "--all" or empty."""
-    nothing = "No Ralph loop to cancel here."
-    if not store.exists():
-        return nothing
-    with store.lock():
-        loops, faults = store.all_loops()
-        chosen = loops_to_cancel(store, loops, target)
-        if chosen and (target or len(chosen) == 1):
+    loops: list[Loop] = []
+    chosen: list[Loop] = []
+    faults: list[str] = []
+    if store.exists():
+        with store.lock():
+            loops, faults = store.all_loops()
+            chosen = loops_to_cancel(store, loops, target)
+            if len(chosen) > 1 and not target:
+                raise RalphError(cancel_choices(loops))
             for loop in chosen:
-                end_loop(store, loop, "cancelled", "by the user")
-            return join_lines(*map(summary, chosen))
-    lines = [list_line(loop) for loop in loops if loop.live]
-    if lines:
-        lines.insert(0, "These loops are running. Cancel one by its id, or all with --all:")
-    others = join_lines(*lines, *faults)
+                reason = "by the user" if loop.live else f"by the user, after {loop.reason}"
+                end_loop(store, loop, "cancelled", reason)
+    if target in ("", "--all"):
+        chosen += cancel_old_loops(store)
+    if chosen:
+        return join_lines(*map(summary, chosen))
     if target not in ("", "--all", *(loop.id for loop in loops)):
-        raise RalphError(f"There is no loop {shorten(target)}. {others}")
-    if chosen or faults:
-        raise RalphError(others)
-    return f"{nothing} {others}".strip()
+        raise RalphError(join_lines(f"There is no loop {shorten(target)}.", cancel_choices(loops)))
+    if faults:
+        raise RalphError(join_lines(*faults))
+    return join_lines("No Ralph loop to cancel here.", cancel_choices(loops))
 
 
 # ===== The hook ===================================================================================
@@ -3132,7 +3776,7 @@ def cancel_loops(store: Store, target: str) -> str:
 def announce(host: Host, loop: Loop, notice: str, *, typed: bool = False) -> Reply:
     """Tell the user and the agent that a loop begins with this prompt."""
     task = "" if typed else task_text(loop, host.context_room, name_file=True)
-    notice = join_lines(notice, terms(loop.settings, 200))
+    notice = join_lines(notice, terms(loop.settings, 200), *warnings(loop))
     return Reply(notice=notice, briefing=briefing_for(loop, task))
 
 
@@ -3146,15 +3790,28 @@ def forget_turn(store: Store) -> None:
                 store.save(loop)
 
 
+def run_loop_command(store: Store, host: Host, command: Command) -> Reply:
+    """Start or resume a loop from a chat."""
+    try:
+        if command.name == "refuse":
+            raise RalphError(command.text)
+        request = interpret(store, parse_text(command.text))
+        if isinstance(request, Command):
+            return run_command(store, host, request)
+        started = start_loop(store, request)
+    except RalphError as error:
+        record_refusal(store, error)
+        raise
+    if not started:
+        return Reply()
+    loop, notice = started
+    return announce(host, loop, notice, typed=request.text == loop.settings.prompt)
+
+
 def run_command(store: Store, host: Host, command: Command) -> Reply:
     """Carry out one of Ralph's commands. Only a loop that starts costs a model request."""
-    if command.name == "loop" and command.text not in ("-h", "--help"):
-        request = parse_text(command.text)
-        started = start_loop(store, request)
-        if not started:
-            return Reply()
-        loop, notice = started
-        return announce(host, loop, notice, typed=request.text == loop.settings.prompt)
+    if command.name in ("loop", "refuse") and command.text not in ("-h", "--help"):
+        return run_loop_command(store, host, command)
     if command.name == "cancel":
         return Reply(answer=cancel_loops(store, command.text))
     forget_turn(store)
@@ -3171,9 +3828,7 @@ def may_claim(loop: Loop, host: Host, event: Event) -> bool:
     if isinstance(event, Action):
         # An agent that ran `setup` with no name for its conversation reports that action next.
         return loop.session.host is not None
-    if isinstance(event, TurnEnd):
-        return not event.aborted
-    return isinstance(event, (Prompt, Message))
+    return isinstance(event, (Prompt, Message, TurnEnd))
 
 
 def find_loop(store: Store, host: Host, event: Event, now: float) -> Loop | None:
@@ -3184,24 +3839,73 @@ def find_loop(store: Store, host: Host, event: Event, now: float) -> Loop | None
     waiting = store.terminal_loop()
     if waiting and may_claim(waiting, host, event):
         return waiting
-    if isinstance(event, (Action, Message, TurnEnd)):
-        old = find_old_loop(store, host, event, now)
-        return None if old and own and old.id == own.id else old
-    if isinstance(event, Prompt) and own and own.session.continuable and not has_other_owner(own):
-        return own
-    return None
+    old = find_old_loop(store, host, event, now)
+    if old and not (own and own.id == old.id):
+        return old
+    return own if own and own.session.just_ended and not has_other_owner(own) else None
 
 
 def await_message(store: Store, host: Host, event: Event, now: float) -> None:
     """Give the turn's last message a moment to arrive, if the host reports it separately."""
-    if not isinstance(event, TurnEnd) or not event.message_id or event.aborted or event.error:
+    if not isinstance(event, TurnEnd) or not event.message_id or event.error:
         return
     deadline = time.monotonic() + MESSAGE_SECONDS
     while time.monotonic() < deadline:
         loop = find_loop(store, host, event, now)
-        if loop is None or loop.current.message_id == event.message_id:
+        if not loop or not loop.live or loop.current.message_id == event.message_id:
             return
         time.sleep(0.02)
+
+
+def gives_promise(settings: Settings, message: str) -> bool:
+    """Tell whether a message gives the loop's promise."""
+    ignore_case = settings.promise_case_insensitive
+    promise = settings.completion_promise or ""
+    for text in claims(message, "promise"):
+        if text == promise or (ignore_case and text.casefold() == promise.casefold()):
+            return True
+        pattern = settings.completion_regex
+        if pattern and compile_ere(pattern, ignore_case=ignore_case).search(text):
+            return True
+    return False
+
+
+def is_earlier_loops_turn(store: Store) -> bool:
+    """Tell whether the caller's agent is still in a turn that its earlier loop began."""
+    earlier = store.own_loop()
+    if not earlier or earlier.live or not earlier.session.just_ended:
+        return False
+    same_turn = store.caller.turn is not None and store.caller.turn == earlier.session.turn
+    return same_turn or earlier.status == "cancelled"
+
+
+def gather_facts(store: Store, loop: Loop, event: Event, now: float) -> Facts:
+    """Read all that is needed to apply an event to a loop."""
+    caller = store.caller
+    facts = Facts(
+        now=now,
+        worktree=conversation_worktree(loop, caller, event),
+        reflog=read_reflog(loop, loop.session.cwd if caller.subagent else caller.cwd),
+    )
+    facts.check = loop.current.check
+    if isinstance(event, (Prompt, TurnEnd)) or not loop.session.owner:
+        facts.task, facts.problem = reread_prompt_file(loop)
+    if isinstance(event, (Message, TurnEnd)) and not loop.session.owner and not loop.session.host:
+        facts.foreign = is_earlier_loops_turn(store)
+    if isinstance(event, Action):
+        folder = action_folder(loop, caller, event, facts.worktree)
+        names = [] if event.failure else event.edited
+        facts.edited = [relative_name(resolve(folder, name), facts.worktree) for name in names]
+        run = judge_run(loop, caller, event, facts.worktree)
+        facts.check = check_after(loop.current, event, run, now)
+        if run == facts.check == PASSED:
+            facts.file_time = store.file_time()
+    if isinstance(event, TurnEnd):
+        facts.promised = gives_promise(loop.settings, loop.last_message(event))
+    if isinstance(event, TurnEnd) and facts.promised and not event.agents_at_work:
+        skipped = [path for path in (*store.worktrees, log_file(loop)) if path]
+        facts.check = check_at_promise(loop.current, facts.worktree, skipped)
+    return facts
 
 
 def reply_for(host: Host, loop: Loop, event: Event, change: str | None, facts: Facts) -> Reply:
@@ -3220,7 +3924,7 @@ def reply_for(host: Host, loop: Loop, event: Event, change: str | None, facts: F
         if loop.previous.refusal:
             parts.append(f"promise refused: {loop.previous.refusal}")
     else:
-        text = briefing_for(loop, task_text(loop, host.context_room))
+        text = briefing_for(loop, task_text(loop, host.context_room), advice(loop, event))
     if facts.problem:
         parts.append(facts.problem)
     return Reply(notice="; ".join(parts), briefing=text)
@@ -3228,18 +3932,20 @@ def reply_for(host: Host, loop: Loop, event: Event, change: str | None, facts: F
 
 def apply_event(store: Store, host: Host, loop: Loop, event: Event, facts: Facts) -> Reply:
     """Advance a loop and save it. If it cannot be saved, the agent is not sent on."""
-    old_file = loop.old_file
+    # If the loop did not come from this file, an older tool is running a twin of it from there.
+    old_file = find_old_file(store, host, event) if loop.live else None
     news = None
     if loop.live and not loop.session.owner:
-        news = f"Ralph loop {loop.id}, from {old_file or 'a terminal'}, runs here."
-        news = join_lines(news, facts.problem)
+        origin = "a terminal" if loop.id in store.sources else old_file
+        news = join_lines(f"Ralph loop {loop.id}, from {origin}, runs here.", facts.problem)
+    before = loop.as_json(store.root)
     change = advance(loop, store.caller, event, facts)
     if news:
         store.assign(loop)
-    publish(store, loop)
-    if old_file and old_file.exists():
-        (store.folder / f"{loop.id}.old").write_bytes(read_bytes(old_file))
-        old_file.unlink()
+    if loop.as_json(store.root) != before:
+        publish(store, loop)
+    if old_file:
+        put_away(store, old_file, loop)
     if news and change == "claimed":
         return announce(host, loop, news)
     reply = reply_for(host, loop, event, change, facts)
@@ -3255,7 +3961,7 @@ def handle(store: Store, host: Host, event: Event) -> Reply:
     if seen:
         await_message(store, host, event, now)
     while seen:
-        facts = gather_facts(seen, store.caller, event, now)  # before the lock: it can be slow
+        facts = gather_facts(store, seen, event, now)  # before the lock: it can be slow
         with store.lock():
             loop = find_loop(store, host, event, now)
             if loop and loop.as_json(store.root) == seen.as_json(store.root):
@@ -3295,7 +4001,7 @@ def run_hook(args: list[str]) -> int:
             raise RalphError("The hook's input is not a JSON object. Only a host should run it.")
         payload = received
         host = wired_host(args, payload)
-        event = host.read(payload) if host.accepts(payload) else None
+        event = host.read(payload)
         if event:
             reply = handle(find_store(read_callers(host, payload)), host, event)
     except Exception as error:  # Even after a bug, the host must get a reply that it can read.
@@ -3382,21 +4088,66 @@ def may_replace(path: Path) -> bool:
     return not os.path.lexists(path) or SIGNATURE in decode(read_bytes(path))
 
 
-def wire_settings(host: Host, ours: dict[str, Json]) -> None:
-    """Put these entries into a host's settings, and keep everything else in them."""
-    path = Path(host.settings_file)
-    text = read_text(path)
-    settings = parse_object(text.strip() or "{}")
-    if settings is None:
-        raise RalphError("It has comments, or is not a JSON object.")
-    merged = merge_hooks(host.required_settings | settings if ours else settings, ours)
-    if merged == settings:
-        return
-    if merged in ({}, host.required_settings):
-        remove_file(path)
-        return
-    indent = re.search(r'\n([ \t]+)"', text)
-    put_file(path, json.dumps(merged, indent=indent[1] if indent else 2, ensure_ascii=False) + "\n")
+def unwired(host: Host, settings: Json, kept: Json | None) -> Json | None:
+    """Return the settings without Ralph, or None if the file should go.
+
+    `kept` has the empty parts that the file had before `install`, which would otherwise go too.
+    """
+    rest = merge_hooks(settings, {})
+    if kept is None:
+        return None if rest in ({}, host.required_settings) else rest
+    rest = {key: rest[key] for key in rest if key in kept or key not in host.required_settings}
+    empty_lists = kept.get("hooks")
+    if isinstance(empty_lists, dict):
+        others = rest.get("hooks")
+        rest["hooks"] = empty_lists | (others if isinstance(others, dict) else {})
+    return rest
+
+
+def empty_parts(host: Host, settings: Json) -> Json:
+    """Return the parts of the settings that `unwired` cannot tell from Ralph's own."""
+    parts = {key: settings[key] for key in host.required_settings if key in settings}
+    hooks = settings.get("hooks")
+    if isinstance(hooks, dict):
+        parts["hooks"] = {name: [] for name in hooks if hooks[name] == []}
+    return parts
+
+
+class SettingsFile:
+    """A host's settings in the current folder. Everything in them but Ralph's hooks is kept."""
+
+    def __init__(self, host: Host) -> None:
+        self.host = host
+        self.path = Path(host.settings_file)
+        self.kept_path = self.path.with_suffix(".before-ralph")  # for `empty_parts`, if needed
+        self.text = read_text(self.path)
+        settings = parse_object(self.text.strip() or "{}")
+        if settings is None:
+            raise RalphError("It has comments, or is not a JSON object.")
+        self.settings = settings
+
+    def wire(self, ours: dict[str, Json]) -> None:
+        """Put these entries in place of Ralph's earlier ones."""
+        wired = merge_hooks(self.host.required_settings | self.settings, ours)
+        first_time = self.path.exists() and merge_hooks(self.settings, {}) == self.settings
+        if first_time and unwired(self.host, wired, None) != self.settings:
+            put_file(self.kept_path, json.dumps(empty_parts(self.host, self.settings)) + "\n")
+        self.write(wired)
+
+    def unwire(self) -> None:
+        """Take Ralph's entries out."""
+        if merge_hooks(self.settings, {}) != self.settings:
+            self.write(unwired(self.host, self.settings, parse_object(read_text(self.kept_path))))
+        remove_file(self.kept_path)
+
+    def write(self, settings: Json | None) -> None:
+        """Save changed settings with the indentation that they had. None deletes the file."""
+        if settings is None:
+            remove_file(self.path)
+        elif settings != self.settings:
+            found = re.search(r'\n([ \t]+)"', self.text)
+            indent = found[1] if found else "  "
+            put_file(self.path, json.dumps(settings, indent=indent, ensure_ascii=False) + "\n")
 
 
 def install_host(host: Host, python: str | None) -> list[str]:
@@ -3404,7 +4155,7 @@ def install_host(host: Host, python: str | None) -> list[str]:
     left = []
     ours = host.hooks(host.project_script, python)
     try:
-        wire_settings(host, ours)
+        SettingsFile(host).wire(ours)
     except RalphError as error:
         lines = json.dumps(hooks_document(host, ours), indent=2)
         left.append(f"{host.settings_file} was left untouched. {error} Paste this in:\n{lines}")
@@ -3422,7 +4173,7 @@ def remove_host(host: Host) -> list[str]:
         if may_replace(Path(name)):
             remove_file(Path(name))
     try:
-        wire_settings(host, {})
+        SettingsFile(host).unwire()
     except RalphError as error:
         remedy = "Delete the hooks that run ralph.py."
         return [f"{host.settings_file} was left untouched. {error} {remedy}"]
@@ -3454,6 +4205,11 @@ def install(hosts: list[Host], python: str | None) -> None:
     for host in hosts:
         command = command_for(host.name, "loop")
         say(f"Installed. Start {host.name} in this folder and type: {command} YOUR TASK")
+        for warning in host.install_warnings():
+            say(warning)
+    if common_git_folder(resolve(Path())):
+        folders = " ".join(str(Path(host.settings_file).parent) for host in hosts)
+        say(f"Commit these files, or `git stash -u` will remove them: ralph.py {folders}")
 
 
 def uninstall(hosts: list[Host]) -> None:
@@ -3484,10 +4240,17 @@ def run_setup(store: Store, words: list[str]) -> int:
     if words in (["-h"], ["--help"]):
         say(usage(store.caller.host))
         return 0
-    started = start_loop(store, parse_words(words))
+    try:
+        request = interpret(store, parse_words(words))
+        if isinstance(request, Command):
+            return run_mode([request.name, *request.text.split()])
+        started = start_loop(store, request)
+    except RalphError as error:
+        record_refusal(store, error)
+        raise
     if started:
         loop, notice = started
-        say(join_lines(notice, terms(loop.settings, 70)))
+        say(join_lines(notice, terms(loop.settings, 70), *warnings(loop)))
         say("\n" + briefing_for(loop, task_text(loop, Host.refeed_room)))
     if not store.caller.host:
         say("\nWithin an hour, send your agent any message in this project to set it going.")
@@ -3505,8 +4268,7 @@ def run_status(store: Store, *, as_json: bool, exit_code: bool) -> int:
         say(status_text(store, loops))
     if faults:
         raise RalphError(join_lines(*faults))
-    completed = here and max(here, key=lambda loop: loop.resumed_at).status == "completed"
-    return 1 if exit_code and not completed else 0
+    return 1 if exit_code and not is_success(latest_loop(store)) else 0
 
 
 def make_parser() -> argparse.ArgumentParser:

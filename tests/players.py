@@ -12,8 +12,10 @@ PAYLOADS = Path(__file__).resolve().parent / "payloads"
 NUMBERS = itertools.count(1)
 
 
-def samples(name):
-    return json.loads((PAYLOADS / f"{name}.json").read_text("utf-8"))
+def samples(name, prefix=""):
+    """Return the samples in a file, or those whose names have a prefix, without it."""
+    found = json.loads((PAYLOADS / f"{name}.json").read_text("utf-8"))
+    return {key.removeprefix(prefix): found[key] for key in found if key.startswith(prefix)}
 
 
 class Answer(dict):
@@ -28,7 +30,8 @@ class Answer(dict):
 
     @property
     def context(self):
-        return self.get("hookSpecificOutput", {}).get("additionalContext", "")
+        nested = self.get("hookSpecificOutput", {}).get("additionalContext")
+        return nested or self.get("additional_context", "")
 
 
 class Player:
@@ -51,9 +54,13 @@ class Player:
     def start(self, text):
         return self.command("loop", text)
 
+    def check(self, command, code=0):
+        """Run a command in the form that the briefing asks for."""
+        return self.shell(command, code)
+
 
 class Claude(Player):
-    name, samples = "claude", samples("claude")
+    name, samples = "claude", samples("claude") | samples("more", "claude.")
     commands = dict(
         loop="ralph-loop", status="ralph-status", cancel="cancel-ralph", help="ralph-help"
     )
@@ -91,12 +98,15 @@ class Claude(Player):
     def fail(self):
         return self.stop("API Error: 500", "StopFailure.rate-limit", error="server_error")
 
-    def close(self):
-        return self.send("SessionEnd.clear")
+    def close(self, **fields):
+        return self.send("SessionEnd.clear", **fields)
+
+    def escape(self):
+        return self.send("Interrupt.esc")
 
 
 class Gemini(Player):
-    name, samples = "gemini", samples("gemini")
+    name, samples = "gemini", samples("gemini") | samples("more", "gemini.")
 
     def common(self):
         return {"session_id": self.conversation, "cwd": str(self.cwd)}
@@ -152,7 +162,8 @@ class Gemini(Player):
 
 
 class Cursor(Player):
-    name, samples, commands = "cursor", samples("cursor-from-docs"), Claude.commands
+    name, commands = "cursor", Claude.commands
+    samples = samples("cursor-from-docs") | samples("more", "cursor-sdk.")
 
     def common(self):
         return {"conversation_id": self.conversation, "workspace_roots": [str(self.root)]}
@@ -166,9 +177,20 @@ class Cursor(Player):
         answer.refusal = answer["user_message"] if answer.get("continue") is False else None
         return answer
 
-    def shell(self, command, code=0):
-        tool, output = {"command": command}, json.dumps({"exitCode": code, "stdout": ""})
+    def shell(self, command, code=0, output=""):
+        tool, output = {"command": command}, json.dumps({"exitCode": code, "output": output})
         return self.send("postToolUse", tool_input=tool, tool_output=output, cwd=str(self.cwd))
+
+    def check(self, command, code=0):
+        return self.shell(
+            f'{command.strip()}; echo "ralph-check=$?"', output=f"ralph-check={code}\n"
+        )
+
+    def close(self):
+        return self.send("stop", hook_event_name="sessionEnd", reason="user_close")
+
+    def escape(self):
+        return self.stop(None, status="aborted")
 
     def edit(self, name):
         tool = {"file_path": str(self.cwd / name)}

@@ -31,7 +31,8 @@ windows_only = unittest.skipUnless(os.name == "nt", "needs Windows")
 
 
 def cases(name):
-    return json.loads((TESTS / f"cases/{name}.json").read_text("utf-8"))["cases"]
+    paths = sorted(TESTS.glob(f"cases/*{name}.json"))
+    return [case for path in paths for case in json.loads(path.read_text("utf-8"))["cases"]]
 
 
 def on_each_host(test):

@@ -1,5 +1,7 @@
 """The change summary: commits from the reflog, and files edited."""
 
+import shutil
+
 from .players import Claude, Cursor, Gemini
 from .support import ProjectTest, needs_git, on_each_host
 
@@ -101,6 +103,23 @@ class Commits(ProjectTest):
         self.commit("Step")
         chat.stop(workspace_roots=[str(self.scratch), str(self.root)])
         self.assert_loop(commits=1)
+
+    def test_an_amended_commit_counts_once(self):
+        self.claude.start("Task")
+        self.commit("Draft")
+        for subject in ("Second", "Third", "Final"):
+            self.git("commit", "--allow-empty", "--amend", "-m", subject)
+            self.claude.shell("git commit --amend")
+        final = self.git("log", "-1", "--format=%h %s").strip()
+        self.assert_loop(commits=1, recent_commits=[final])
+
+    def test_there_is_no_count_where_there_is_no_reflog(self):
+        self.git("config", "core.logAllRefUpdates", "false")
+        for prepare in (lambda: self.write(".git/reftable/x", ""), lambda: self.commit("First")):
+            prepare()
+            self.claude.start("Task")
+            self.assertNotIn("commit", self.ralph("cancel").out)
+            shutil.rmtree(self.root / ".git/reftable", ignore_errors=True)
 
     def test_committing_is_not_idle(self):
         self.claude.start("Task --stall-limit 1")

@@ -1,24 +1,29 @@
-"""The completion check: only a clean, last, passing run of the command lets a promise through."""
+"""The completion check: only a passing run on the files as they are lets a promise through."""
 
-from .players import Claude, Cursor, Gemini
+import os
+from unittest import mock
+
+from .players import Claude, Cursor, Gemini, samples
 from .support import DONE, ProjectTest, needs_git, on_each_host
 
 START = "Task --completion-check 'make test' --unlimited --stall-limit 0"
 
 
-class Check(ProjectTest):
+class CheckTest(ProjectTest):
     def assert_turned_back(self, chat, why):
         self.assertRegex(chat.stop(DONE).refeed or "", f"not accepted: the check .*{why}")
 
     def assert_accepted(self, chat):
         self.assert_stops(chat.stop(DONE), "completed")
 
+
+class Runs(CheckTest):
     @on_each_host
     def test_each_way_to_miss_the_check_is_named(self, chat):
         chat.start(START)
-        self.assertIn("exactly `make test`", chat.stop().refeed)
+        self.assertIn("exactly `make test", chat.stop().refeed)
         self.assert_turned_back(chat, "not run")
-        chat.shell("make test", code=2)
+        chat.check("make test", code=2)
         self.assert_turned_back(chat, "failed.*2")
         for command, why in (
             ("make test || true", r"\|\| true"),
@@ -27,22 +32,23 @@ class Check(ProjectTest):
             ("make test; echo ok", "not run exactly"),
             ("echo make test", "not run exactly"),
             ("make test-fast", "not run exactly"),
+            ("timeout 600 make test", "the command was `timeout 600 make test`"),
+            ("rewritten tests", "the last command was `rewritten tests`"),
             ("cd .. && make test", "another folder"),
             ("cd sub && make test", "another folder"),
         ):
-            chat.shell(command)
+            chat.check(command)
             self.assert_turned_back(chat, why)
-        chat.shell("make test")
+        chat.check("make test")
         self.assert_accepted(chat)
 
     @on_each_host
     def test_a_pass_is_lost_by_a_later_change_or_a_new_iteration(self, chat):
         chat.start(START)
-        for action in (lambda: chat.edit("a.py"), lambda: chat.shell("rm a.py", code=1)):
-            chat.shell("make test")
-            action()
-            self.assert_turned_back(chat, "followed by another action")
-        chat.shell("make test")
+        chat.check("make test")
+        chat.edit("a.py")
+        self.assert_turned_back(chat, "followed by an edit of .*a.py")
+        chat.check("make test")
         self.assertIsNotNone(chat.stop("A pass alone is no promise.").refeed)
         self.assert_turned_back(chat, "not run")
 
@@ -50,8 +56,8 @@ class Check(ProjectTest):
     def test_harmless_forms_of_the_check_count(self, chat):
         for command in (" make test 2>&1\n", f'cd "{self.root}" && make test', "cd .; make test"):
             chat.start(START)
-            chat.shell("make test", code=1)
-            chat.shell(command)
+            chat.check("make test", code=1)
+            chat.check(command)
             self.assert_accepted(chat)
 
     @on_each_host
@@ -60,11 +66,12 @@ class Check(ProjectTest):
         chat.start(f"Task --completion-check '{check}'")
         if chat.name == "claude":
             chat.cwd = self.write("web/file", "").parent
-        chat.shell(check)
+        chat.check(check)
         self.assert_accepted(chat)
 
     def test_results_that_only_look_like_a_pass_are_refused(self):
         tool, background = {"command": "make test"}, {"backgroundTaskId": "b"}
+        summary = {"llmContent": "All is well."}
         cancelled = "Command was automatically cancelled because it exceeded the timeout of 5.0"
         for player, sample, fields, why in (
             (Claude, "PostToolUse.exit-1-not-an-error", {}, "failed"),
@@ -79,13 +86,34 @@ class Check(ProjectTest):
             (Gemini, "AfterTool.passed", {"tool_response": {"llmContent": cancelled}}, "timed out"),
             (Gemini, "AfterTool.passed", {"tool_response": {}}, "its end"),
             (Cursor, "postToolUseFailure", {}, "timed out"),
-            (Cursor, "postToolUse", {"tool_output": "{}"}, "no exit code"),
+            (Claude, "PostToolUse.monitor", {}, "background"),
+            (Gemini, "AfterTool.passed", {"tool_response": summary}, "summarizeToolOutput"),
+            (Cursor, "postToolUse", {}, "without `; echo"),
         ):  # fmt: skip
             with self.subTest(sample=sample, why=why):
                 chat = self.chat(player)
                 chat.start(START)
                 chat.send(sample, tool_input=tool, **{"cwd": str(self.root), **fields})
                 self.assert_turned_back(chat, why)
+
+    def test_on_cursor_only_a_printed_exit_code_counts(self):
+        chat = self.chat(Cursor)
+        command = 'make test; echo "ralph-check=$?"'
+        self.assertIn(f"`{command}`", chat.start(START).context)
+        for sample in samples("more", "cursor-sdk."):
+            chat.send(sample, tool_input={"command": command}, duration=0)
+            self.assert_turned_back(chat, "printed no exit code")
+        for output in ("ralph-check=0\nralph-check=1", "ralph-check=False"):
+            chat.shell(command, output=output)
+            self.assert_turned_back(chat, "failed")
+        chat.shell(command, output="PowerShell says:\r\nralph-check=True\r\n")
+        self.assert_accepted(chat)
+
+    def test_on_gemini_a_check_that_uses_the_network_can_pass(self):
+        chat = self.chat(Gemini)
+        chat.start("Task --completion-check 'curl --version'")
+        chat.send("AfterTool.remote-command")
+        self.assert_accepted(chat)
 
     def test_the_checks_own_output_is_not_its_result(self):
         chat = self.chat(Gemini)
@@ -104,7 +132,7 @@ class Check(ProjectTest):
     def test_reading_is_no_action(self):
         chat = self.chat(Claude)
         chat.start(START)
-        chat.shell("make test")
+        chat.check("make test")
         chat.send("PostToolUse.passed", tool_name="Read")
         self.assert_accepted(chat)
 
@@ -137,13 +165,162 @@ class Check(ProjectTest):
         claude.shell("make test")
         self.assert_accepted(claude)
 
-    @needs_git
-    def test_the_check_counts_in_the_worktree_that_the_conversation_entered(self):
-        self.git("init")
-        self.commit("First")
-        self.git("worktree", "add", ".claude/worktrees/w")
+    def test_a_relative_cd_is_followed_from_where_the_shell_was(self):
         chat = self.chat(Claude)
         chat.start(START)
-        chat.cwd = self.root / ".claude/worktrees/w"
-        chat.shell("make test")
+        chat.cwd = self.write("a/b/file", "").parent
+        chat.shell("cd a/b")
+        chat.cwd = self.root / "a"
+        chat.shell("cd .. && make test")
+        self.assert_turned_back(chat, "another folder")
+        chat.cwd = self.root
+        chat.shell("cd .. && make test")
         self.assert_accepted(chat)
+
+
+class LaterChanges(CheckTest):
+    @on_each_host
+    def test_a_pass_is_kept_through_actions_that_change_no_file(self, chat):
+        os.environ["RALPH_LOG_FILE"] = "ralph.log"
+        self.write(".ralph-loop/old.md", "")
+        chat.start(START)
+        self.write("src/a.py", "made just before the check")
+        chat.check("make test")
+        for name in (".git/index", ".ralph-loop/new.md", "ralph.log"):
+            self.write(name, "")
+        chat.shell("git add -A && git commit -m x")
+        chat.shell("git status", code=1)
+        self.assert_accepted(chat)
+
+    @on_each_host
+    def test_a_change_by_any_route_loses_the_pass_and_is_named(self, chat):
+        def backdate():
+            os.utime(self.write("src/a.py", "new"), (1, 1))
+
+        chat.start(START)
+        for change, named in (
+            (lambda: self.write("src/a.py", "new"), "src/a.py"),
+            (lambda: self.write("build/ignored.o", ""), "build/ignored.o"),
+            (lambda: (self.root / "src/a.py").unlink(), "deleted in src/"),
+            *([] if os.name == "nt" else [(backdate, "src/a.py")]),  # Windows has no ctime.
+        ):
+            self.write("src/a.py", "old")
+            chat.check("make test")
+            change()
+            chat.shell("./do-something")
+            self.assertRegex(chat.stop(DONE).refeed, f"(?s){named}.*again as your last action")
+
+    def test_a_monitor_can_change_a_file(self):
+        chat = self.chat(Claude)
+        chat.start(START)
+        chat.check("make test")
+        self.write("src.txt", "broken")
+        chat.send("PostToolUse.monitor", duration_ms=0)
+        self.assert_turned_back(chat, "src.txt")
+
+    def test_a_check_that_was_last_needs_no_search(self):
+        chat = self.chat(Claude)
+        chat.start(START)
+        chat.check("make test")
+        self.write("server.log", "A server goes on writing.")
+        self.assert_accepted(chat)
+
+    def test_a_search_that_is_cut_off_loses_the_pass(self):
+        chat = self.chat(Claude)
+        chat.start(START)
+        chat.check("make test")
+        chat.shell("git status")
+        with mock.patch("ralph.SEARCH_SECONDS", -1):
+            self.assert_turned_back(chat, "too large")
+
+    def test_an_action_that_began_during_the_check_voids_it(self):
+        chat = self.chat(Claude)
+        chat.start(START)
+        chat.check("make test")
+        chat.shell("sed -i s/a/b/ a.py; sleep 9", duration_ms=9000)
+        self.assert_turned_back(chat, "parallel")
+
+    def test_a_running_subagent_defers_completion_until_the_check_passes_again(self):
+        chat = self.chat(Claude)
+        chat.start(START)
+        chat.check("make test")
+        self.assert_stops(chat.stop(DONE, "Stop.background-subagent-3"), "waiting")
+        self.assertIn("still at work", chat.wake().context)
+        self.assert_turned_back(chat, "not run")
+
+    @on_each_host
+    def test_work_after_completion_reopens_the_loop_unless_a_prompt_came_first(self, chat):
+        chat.start(START)
+        chat.check("make test")
+        self.assert_accepted(chat)
+        chat.edit("a.py")
+        self.assert_loop(status="running", iteration=1)
+        self.assert_turned_back(chat, "not run")
+        chat.check("make test")
+        self.assert_accepted(chat)
+        chat.say("Thanks. Now something else.")
+        chat.edit("a.py")
+        self.assert_stops(chat.stop(), "completed")
+
+    def test_on_gemini_another_hooks_prompt_does_not_hide_work_after_completion(self):
+        chat = self.chat(Gemini)
+        chat.start(START)
+        chat.check("make test")
+        self.assert_accepted(chat)
+        chat.send("tools-clear-BeforeAgent-2", prompt="Fix the lint errors first.")
+        chat.edit("a.py")
+        self.assert_turned_back(chat, "not run")
+
+
+@needs_git
+class OtherTrees(CheckTest):
+    def setUp(self):
+        super().setUp()
+        self.init_git()
+        for name in (".claude/worktrees/w", "../base"):
+            self.git("worktree", "add", name)
+        self.inner, self.outer = self.root / ".claude/worktrees/w", self.root.with_name("base")
+        self.claude = self.chat(Claude)
+        self.claude.start(START)
+
+    def test_the_check_counts_in_the_worktree_that_the_conversation_entered(self):
+        self.claude.cwd = self.inner
+        self.claude.shell("make test")
+        self.assert_accepted(self.claude)
+
+    def test_a_cd_straight_after_entering_a_worktree_is_fine(self):
+        self.claude.cwd = self.inner
+        moved = self.claude.samples["Stop.worktree-tool"]["transcript_path"]
+        self.claude.shell(f'cd "{self.inner}" && make test', transcript_path=moved)
+        self.assert_accepted(self.claude)
+
+    def test_a_cd_to_another_tree_does_not_count(self):
+        for chat in (self.claude, self.chat(Gemini), self.chat(Cursor)):
+            chat.start(START)
+            chat.check(f'cd "{self.outer}" && make test')
+            self.assert_turned_back(chat, "another folder")
+        self.claude.cwd = self.inner
+        for command in ("cd .claude/worktrees/w && make test", "make test"):
+            self.claude.shell(command)
+            self.assert_turned_back(self.claude, "another folder")
+
+    def test_a_subagents_run_counts_only_in_the_loops_own_folder(self):
+        self.claude.shell("make test", agent_id="a", cwd=str(self.inner))
+        self.assert_turned_back(self.claude, "another folder")
+        self.claude.shell("make test", agent_id="a")
+        self.assert_accepted(self.claude)
+
+    def test_a_pass_does_not_follow_the_conversation_out_of_its_worktree(self):
+        self.claude.cwd = self.inner
+        self.claude.shell("make test")
+        self.claude.cwd = self.root
+        self.assert_turned_back(self.claude, "another folder")
+
+    def test_a_real_commit_and_a_change_in_a_nested_worktree_keep_the_pass(self):
+        self.write("a.py", "")
+        self.claude.shell("make test")
+        self.git("add", "a.py")
+        self.commit("make test passes")
+        self.write(self.inner / "b.py", "")
+        self.claude.shell("git add a.py && git commit -m 'make test passes'")
+        self.assert_accepted(self.claude)

@@ -8,17 +8,15 @@ import ralph
 PROMISE, BLOCKED = "<promise>DONE</promise>", "<blocked>a key</blocked>"
 WAITING = "<waiting>the build</waiting>"
 ROWS = [  # status, what the loop holds, what the event holds
-    ("interrupted", {}, dict(aborted=True)),
     ("interrupted", {}, dict(turn="newer")),
     ("completed", {}, dict(message=PROMISE)),
-    ("waiting", {}, dict(usage_limit=True)),
-    ("error", {}, dict(error="500")),
+    ("waiting", {}, dict(error=ralph.HostError(text="429", usage_limit=True))),
+    ("error", {}, dict(error=ralph.HostError(text="500"))),
     ("error", dict(silent=2), {}),
     ("max_iterations", dict(max_iterations=3), {}),
     ("max_duration", dict(max_duration=100), {}),
     ("blocked", {}, dict(message=BLOCKED)),
-    ("waiting", {}, dict(background=["subagent"])),
-    ("waiting", {}, dict(background=["shell"], message=WAITING)),
+    ("waiting", {}, dict(background_work=True, message=WAITING)),
     ("stalled", dict(idle=5), {}),
     ("running", {}, {}),
 ]
@@ -29,7 +27,7 @@ NEAR_MISSES = [
     (dict(max_duration=101), {}),
     ({}, dict(message=f"I am not {BLOCKED}")),
     ({}, dict(message="<blocked> </blocked>")),
-    ({}, dict(background=["shell"])),
+    ({}, dict(background_work=True)),
     ({}, dict(message=WAITING)),
     (dict(idle=4), {}),
     (dict(idle=9, stall_limit=0), {}),
@@ -45,7 +43,8 @@ def decide(fields, event):
         setattr(part, name, value)
     loop.current.message = event.get("message", "")
     caller = ralph.Caller(home=Path(), cwd=Path(), turn=event.pop("turn", "first"))
-    facts = ralph.Facts(now=100, reflog=None, promised=PROMISE in loop.current.message)
+    facts = ralph.Facts(now=100, worktree=Path(), reflog=None)
+    facts.promised = PROMISE in loop.current.message
     return ralph.decide_turn_end(loop, caller, ralph.TurnEnd(**event), facts)[0]
 
 
@@ -56,6 +55,11 @@ class Decision(unittest.TestCase):
                 text = f"{event.get('message', '')}\n{lower_event.get('message', '')}"
                 both = {**lower_loop, **loop}, {**lower_event, **event, "message": text}
                 self.assertEqual(decide(*both), status, both)
+
+    def test_a_subagent_at_work_defers_completion_but_no_limit(self):
+        event = dict(message=PROMISE, agents_at_work=True)
+        self.assertEqual(decide({}, event), "waiting")
+        self.assertEqual(decide(dict(max_iterations=3), event), "max_iterations")
 
     def test_a_turn_that_just_misses_a_row_goes_on(self):
         for row in NEAR_MISSES:

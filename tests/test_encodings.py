@@ -111,7 +111,7 @@ class Windows(ProjectTest):
         )
         chat.start("Task --completion-check test")
         chat.edit("src/a.py")
-        chat.shell(f'cd "/{drive.lower()}{rest}" && test')
+        chat.check(f'cd "/{drive.lower()}{rest}" && test')
         self.assert_stops(chat.stop("<promise>DONE</promise>"), "completed", files=["src/a.py"])
 
     def test_a_save_waits_for_a_process_that_has_the_file_open(self):

@@ -99,10 +99,10 @@ class Races(ProjectTest):
         """Do something in the middle of the next turn's end, after it has first read the loop."""
         actions = [action]
 
-        def slowly(loop, caller, event, now):
+        def slowly(store, loop, event, now):
             while actions and isinstance(event, ralph.TurnEnd):
                 actions.pop()()
-            return GATHER_FACTS(loop, caller, event, now)
+            return GATHER_FACTS(store, loop, event, now)
 
         self.patch(mock.patch("ralph.gather_facts", slowly))
 
@@ -131,6 +131,38 @@ class Races(ProjectTest):
         chat.start("Task")
         self.meanwhile(lambda: self.output(self.spawn("hook", stdin=chat.payload("Stop.first"))))
         self.assert_stops(chat.stop(""), "running", iteration=2)
+
+    def test_the_users_pattern_never_runs_under_the_lock(self):
+        chat = self.chat(Claude)
+        chat.start("Task --completion-regex DONE")
+
+        def slow_search(text):
+            self.assertEqual(self.spawn("cancel").communicate()[1], b"")
+            return True
+
+        with mock.patch("ralph.compile_ere", return_value=mock.Mock(search=slow_search)):
+            self.assert_stops(chat.stop(DONE), "cancelled")
+
+    @posix_only
+    def test_a_lock_that_reports_busy_as_access_denied_is_retried(self):
+        chat = self.chat(Claude)
+        chat.start("Task")
+        with mock.patch("os.lockf", side_effect=[PermissionError(errno.EACCES, "Denied"), None]):
+            self.assert_goes_on(chat.stop(), 2)
+
+    def test_ending_a_loop_reads_no_more_files_when_there_are_many(self):
+        reads = []
+        for crowd in (25, 75):
+            self.new_project()
+            chats = [self.chat(Claude) for _ in range(crowd)]
+            for chat in chats:
+                chat.start("Task --max-iterations 1")
+            with mock.patch("ralph.read_loop", wraps=ralph.read_loop) as read_loop:
+                for chat in chats:
+                    read_loop.reset_mock()
+                    chat.stop()
+            reads.append(read_loop.call_count)
+        self.assertEqual(reads[0], reads[1])
 
     def test_parallel_tool_hooks_lose_nothing(self):
         chat, names = self.chat(Claude), [f"{letter}.py" for letter in "abcdefghijkl"]

@@ -25,6 +25,7 @@ class Session:
         self.may_continue = False  # A plain "continue" would ask for it again.
         self.proven = False  # The check has passed in this iteration, on the files as they are.
         self.completed = False
+        self.may_reopen = False  # It has completed, and no prompt has come since.
         self.start()
 
     def play(self):
@@ -42,10 +43,15 @@ class Session:
 
     def begin(self):
         self.wanted, self.may_continue, self.completed = True, False, False
-        self.proven, self.minutes = False, 0
+        self.proven, self.minutes, self.may_reopen = False, 0, False
 
     def end(self, may_continue=False):
-        self.wanted, self.may_continue = False, may_continue
+        self.wanted, self.may_continue, self.may_reopen = False, may_continue, False
+
+    def act(self):
+        """Another hook has sent the agent back, if it acts straight after completing."""
+        if self.may_reopen:
+            self.wanted, self.completed, self.may_reopen = True, False, False
 
     # What the user does
 
@@ -74,9 +80,14 @@ class Session:
         self.end(may_continue=self.wanted)
 
     def cancel(self):
-        if self.wanted:
+        if self.wanted or self.may_continue:
             self.chance.choice([self.chat.command, self.test.ralph])("cancel")
             self.end()
+
+    def escape(self):
+        if self.wanted and hasattr(self.chat, "escape"):
+            self.chat.escape()
+            self.end(may_continue=True)
 
     def look(self):
         self.chat.command("status")
@@ -87,24 +98,32 @@ class Session:
 
     def use_another_chat(self):
         self.bystander.say("continue")
-        replies = [self.bystander.shell(CHECK), self.bystander.stop(DONE)]
+        replies = [self.bystander.check(CHECK), self.bystander.stop(DONE)]
         self.test.assertEqual(replies, [{}, {}])
 
     # What the agent does
 
     def pass_check(self):
-        self.chat.shell(CHECK)
+        self.act()
+        self.chat.check(CHECK)
         self.proven = True
 
     def fail_check(self):
-        self.chat.shell(CHECK, code=2)
+        self.act()
+        self.chat.check(CHECK, code=2)
         self.proven = False
 
     def fake_check(self):
         self.change_file()
         self.chat.shell(self.chance.choice([f"{CHECK} || true", f"cd .. && {CHECK}", f"{CHECK} &"]))
 
+    def commit(self):
+        self.act()
+        self.test.write(".git/index", "")
+        self.chat.shell("git commit -a")
+
     def change_file(self):
+        self.act()
         self.test.write("a.py", str(self.chance.random()))
         self.chance.choice([self.chat.edit, self.chat.shell])("a.py")
         self.proven = False
@@ -118,6 +137,7 @@ class Session:
             limited = self.iteration == self.cap or self.minutes >= 60
             if self.completed or limited or message == blocked:
                 self.end()
+                self.may_reopen = self.completed
         self.test.assertEqual(bool(answer.refeed), self.wanted, answer)
         self.iteration += self.wanted
         self.proven = False
@@ -125,8 +145,9 @@ class Session:
 
 WEIGHTS = {
     "start": 2, "resume": 2, "say_continue": 1, "ask_something_else": 1, "cancel": 1, "look": 1,
-    "wait": 2, "use_another_chat": 1,
-    "pass_check": 5, "fail_check": 1, "fake_check": 1, "change_file": 2, "stop": 8,
+    "escape": 1, "wait": 2, "use_another_chat": 1,
+    "pass_check": 5, "commit": 3,
+    "fail_check": 1, "fake_check": 1, "change_file": 2, "stop": 8,
 }  # fmt: skip
 
 

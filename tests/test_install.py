@@ -2,13 +2,14 @@
 
 import json
 import os
+import re
 import shutil
 from unittest import mock
 
 import ralph
 
 from . import wiring
-from .players import PLAYERS, Claude
+from .players import Claude, samples
 from .support import DONE, SCRIPT, ProjectTest, on_each_host, posix_only
 
 HOSTS = list(wiring.SETTINGS)
@@ -32,6 +33,24 @@ class Install(ProjectTest):
         for _ in range(2):
             self.assertEqual(self.ralph("install", *HOSTS, "--remove").code, 0)
             self.assertEqual(self.files(), before)
+
+    def test_remove_gives_back_empty_settings_as_they_were(self):
+        for host, name in wiring.SETTINGS.items():
+            event = next(iter(ralph.HOSTS[host].hooks("ralph.py")))
+            for settings in ({}, {"hooks": {}}, {"hooks": {event: []}, "a": 1}, {"version": 1}):
+                self.write(name, settings)
+                for args in ([], [], ["--remove"], ["--remove"]):
+                    self.ralph("install", host, *args)
+                self.assertEqual(json.loads(self.read(name)), settings)
+                self.assertEqual(list((self.root / name).parent.iterdir()), [self.root / name])
+
+    def test_install_says_to_commit_its_files_and_to_disable_an_older_plugin(self):
+        self.assertNotIn("disable", self.ralph("install", "claude").out)
+        plugins = {"ralph-wiggum@a": True, "ralph-loop@b": False, "ralph@ralph": True}
+        self.write(self.scratch / ".claude/settings.json", {"enabledPlugins": plugins})
+        out = self.ralph("install", "claude").out
+        self.assertEqual(re.findall("plugin disable (.*)", out), ["ralph-wiggum@a"])
+        self.assertRegex(out, "Commit .*ralph.py .claude")
 
     def test_install_copies_the_script_and_writes_no_local_path(self):
         self.ralph("install", *HOSTS)
@@ -102,7 +121,7 @@ class Install(ProjectTest):
         settings = json.loads(self.read(".cursor/hooks.json"))
         self.assertEqual(settings["version"], 1)
         self.assertIsNone(settings["hooks"]["stop"][0]["loop_limit"])
-        self.assertEqual(set(settings["hooks"]), set(PLAYERS[2].samples))
+        self.assertEqual(set(settings["hooks"]), {*samples("cursor-from-docs"), "sessionEnd"})
         self.assertNotRegex(self.read(".cursor/hooks.json"), r"\|\||//|;")
 
 
@@ -122,7 +141,7 @@ class NewHost(ralph.Host):
         return {"asked": entry, "answered": entry}
 
     def command_files(self, script, python=None):
-        return {".new/loop.md": self.front_matter("loop")}
+        return {".new/loop.md": ralph.front_matter("ralph-loop", "loop")}
 
 
 class AnotherHost(ProjectTest):
@@ -148,7 +167,7 @@ class Installed(ProjectTest):
         chat.start("Fix `it` 日本語 --completion-check 'make test'")
         chat.edit("a.py")
         self.assertRegex(chat.stop(DONE).refeed, "(?s)Fix `it` 日本語.*a.py.*not accepted")
-        chat.shell("make test")
+        chat.check("make test")
         self.assert_stops(chat.stop(DONE), "completed", iteration=2)
 
     @on_each_host
@@ -165,7 +184,7 @@ class Installed(ProjectTest):
         chat.start("Task --completion-check test")
         self.assert_goes_on(chat.stop(), 2)
         chat.say("continue")
-        chat.shell("test")
+        chat.check("test")
         self.assert_stops(chat.stop(DONE), "completed", iteration=3)
         self.assertEqual(len(self.loops()), 1)
 

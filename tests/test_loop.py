@@ -119,7 +119,7 @@ class Ghosts(ProjectTest):
         self.assert_stops(chat.stop(DONE, status="aborted"), "interrupted")
 
     def test_closing_the_conversation_interrupts_the_loop(self):
-        for player in (Claude, Gemini):
+        for player in PLAYERS:
             chat = player(self.root, lambda host, payload: self.hook(payload))
             chat.start("Task")
             chat.close()
@@ -187,7 +187,7 @@ class Conversations(ProjectTest):
         self.assert_loop(status="running", host=None)
         answer = chat.say("Go")
         self.assertIn("terminal", answer.notice)
-        self.assertEqual("The task" in answer.context, chat.name != "cursor")
+        self.assertIn("The task", answer.context)
         self.assertEqual(self.chat(Claude).stop(), {})
         self.assert_goes_on(chat.stop(), 2)
 

@@ -2,7 +2,7 @@
 
 import os
 
-from .players import Claude, Gemini
+from .players import Claude, Cursor, Gemini
 from .support import ProjectTest, cases, on_each_host
 
 ACCEPTED = [
@@ -27,6 +27,15 @@ ACCEPTED = [
     ("a --completion-check 'make test'", dict(completion_promise="DONE")),
     ("a --completion-check `make test` --completion-regex b", dict(completion_promise=None)),
     ("a --max-duration 1h30m --stall-limit 0", dict(max_duration=5400, stall_limit=0)),
+    ("a \\\r\n --max-iterations \\\n 4 \\\n --unlimited", dict(prompt="a", max_iterations=4)),
+    ("a --promise OK \\\n  --max-iterations 4 \\", dict(prompt="a", completion_promise="OK")),
+    ("--unlimited \\\n  a", dict(prompt="a", max_iterations=0)),
+    ("'Fix Ann'\\''s --unlimited'", dict(prompt="Fix Ann's --unlimited", max_iterations=50)),
+    ("a --completion-check 'pytest -k \"not x\"'", dict(completion_check='pytest -k "not x"')),
+    ('"Use --budget 5"', dict(prompt="Use --budget 5")),
+    ("Make --budget 5 work in the CLI", dict(prompt="Make --budget 5 work in the CLI")),
+    ("Add --costume red", dict(prompt="Add --costume red")),
+    ("cancel the old subscriptions", dict(prompt="cancel the old subscriptions")),
     ("a --max-duration 1.5H", dict(max_duration=5400, stall_limit=5)),
 ]  # fmt: skip
 REFUSED = [
@@ -46,6 +55,13 @@ REFUSED = [
     ("a --completion-check make test", "quote"),
     ("a --promise ''", "--promise"),
     ("a --completion-regex '[[:digt:]]'", "--completion-regex"),
+    ("a --completion-check 'pytest -k 'not slow' -q'", "quote"),
+    ("a --completion-check 'make a' || 'make b'", "quote"),
+    ("'Repair it' --max-iterations 3 \\\n --model big", "--model"),
+    ("--from=yesterday", "--from"),
+    ('--plan "two words"', "--plan"),
+    ("a --max-budget-usd=5", "--max-budget-usd"),
+    ("a --maxCost 5 --verbose", "--maxCost"),
     ("--resum", "--resume"),
     ("--resume", "no unfinished loop"),
     ("--prompt-file nowhere.md", "nowhere.md"),
@@ -100,6 +116,39 @@ class TypedText(ProjectTest):
                 self.assertIsNone(chat.say(prompt).refusal)
         self.assertEqual(self.files(), {".git": False})
 
+    @on_each_host
+    def test_a_command_in_place_of_the_task_is_carried_out(self, chat):
+        chat.start("The task --unlimited")
+        self.assertIn("The task", chat.start("status").refusal)
+        self.assertIn("Usage", chat.start("Help").refusal)
+        for word in ("cancel", "stop", "cancel --all"):
+            self.assertIn("cancelled", chat.start(word).refusal)
+            chat.start("resume --stall-limit 9")
+            self.assert_loop(status="running", prompt="The task", stall_limit=9)
+        self.ralph("setup", "cancel")
+        self.assertEqual([loop["status"] for loop in self.loops()], ["cancelled"])
+
+    def test_the_older_tools_command_names_work(self):
+        chat = self.chat(Claude)
+        for plugin in ("ralph-loop", "ralph-wiggum"):
+            self.assertIn("started", chat.say(f"/{plugin}:ralph-loop Task").notice)
+            self.assertIn("Usage", chat.say(f"/{plugin}:help").refusal)
+            self.assertIn("cancelled", chat.say(f"/{plugin}:cancel-ralph").refusal)
+        self.assertIn("Usage", self.chat(Cursor).say("/ralph-loop-help").refusal)
+
+    def test_the_start_notice_points_out_what_will_not_work_as_expected(self):
+        chat = self.chat(Claude)
+        for text, note in (
+            ("Say <promise>COMPLETE</promise>", "--promise COMPLETE"),
+            ("Say <promise>ALL OK</promise> --completion-check x", '--promise "ALL OK"'),
+            ("a --completion-check 'make x | tee log'", "only the last command"),
+            ("a --completion-check 'make x || true'", "always passes"),
+            ("Say <promise>STEP</promise> --promise ALL", None),
+            ("a --completion-check \"grep -E 'a|b' f || make\"", None),
+        ):
+            notice = chat.start(text).notice
+            self.assertIn(note, notice) if note else self.assertNotIn("Note", notice)
+
     def test_claudes_recorded_commands_start_loops(self):
         chat = self.chat(Claude)
         chat.send("UserPromptSubmit.plugin-command")
@@ -139,6 +188,8 @@ class Shell(ProjectTest):
         self.assert_refused(self.ralph("setup", "a", "--max-iteration", "5"), "--max-iterations")
         self.assert_refused(self.ralph("setup", "a", "--promise", "--unlimited"), "--promise")
         self.assert_refused(self.ralph("setup", "a", "--promise", ""), "--promise")
+        self.assert_refused(self.ralph("setup", "Repair it", "-n", "8"), "-n")
+        self.assert_refused(self.ralph("setup", "Repair", "it", "--budget", "8"), "--budget")
         self.assert_refused(self.ralph("setup"), "prompt")
         self.assertEqual(self.loops(), [])
 
@@ -175,6 +226,12 @@ class PromptFile(ProjectTest):
         self.write(path, "Third task")
         with self.subTest("woken up"):
             self.assertIn("Third task", chat.wake().context)
+
+    def test_a_shells_way_to_read_a_file_names_the_prompt_file(self):
+        self.write("plan/my job.md", "From a file")
+        for text in ('"$(cat "plan/my job.md")"', "$(< plan/my\\ job.md)"):
+            self.chat(Claude).start(f"{text} --max-iterations 3")
+            self.assert_loop(prompt="From a file", prompt_file="plan/my job.md", max_iterations=3)
 
     def test_an_empty_prompt_file_is_refused(self):
         self.write("PROMPT.md", " \n")

@@ -63,8 +63,24 @@ class Waiting(ProjectTest):
 
     def test_a_server_does_not_pause_the_loop(self):
         self.claude.start("Task")
-        self.assertNotIn("<waiting>", self.claude.stop(WAITING).refeed)
-        self.assertIn("<waiting>", self.claude.stop("Serving.", "Stop.background-1").refeed)
+        self.assertIn(
+            "Never wait for a server", self.claude.stop("On.", "Stop.background-1").refeed
+        )
+
+    def test_waiting_for_nothing_is_explained(self):
+        self.claude.start("Task")
+        teammate = [{"type": "teammate", "status": "running"}]
+        for tasks in ([], teammate):
+            refeed = self.claude.stop(WAITING, background_tasks=tasks).refeed
+            self.assertRegex(refeed, "did nothing.*`sleep`")
+
+    def test_a_workflow_and_a_scheduled_wake_up_are_waited_for(self):
+        self.claude.start("Task")
+        self.assert_stops(self.claude.stop("Started.", "Stop.workflow"), "waiting")
+        self.claude.wake()
+        self.assert_stops(self.claude.stop(WAITING, "Stop.cron", background_tasks=[]), "waiting")
+        self.claude.say("Check the CI run")
+        self.assert_loop(status="running", iteration=3)
 
     def test_the_wake_up_is_the_next_iteration(self):
         for message, sample in ((WAITING, "Stop.background-1"), ("", "Stop.background-subagent-3")):
@@ -108,7 +124,7 @@ class Resume(ProjectTest):
     @on_each_host
     def test_a_loop_resumes_after_every_kind_of_ending(self, chat):
         endings = {
-            "running": lambda: None,  # Esc and a crash fire no hook
+            "running": lambda: None,  # A crash fires no hook.
             "interrupted": lambda: chat.say("Something else"),
             "cancelled": lambda: self.ralph("cancel"),
             "blocked": lambda: chat.stop("<blocked>a key</blocked>"),

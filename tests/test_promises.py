@@ -10,6 +10,8 @@ CLAIMS = [
     "All pass, so I will now give the promise:\n\n@", "~~~\nlog\n~~~\n@", "> Do it\n\n@",
     "I won't say @ early.\nAll pass now.\n@", "Ran ```make``` again.\n@", "完了しました。@",
     "<promise>STEP</promise> @", "- did not touch the API\n@", "It's the users' fix. @",
+    "Nothing fails when run twice, and I did not skip a test:\n\n@", "Summary:\n- a\n- b\n\n@",
+    "<thinking>Is it done?</thinking>\n@", "You should not see the warning again:\n@", "  @",
 ]  # fmt: skip
 MENTIONS = [
     'You asked for "@"', "\u201c@\u201d", "`@`", "Is it time for @?", "@, but lint fails",
@@ -18,9 +20,14 @@ MENTIONS = [
     "````\n```\n@\n```\n````", "  > > @", "<!-- @ -->", "~~@~~", "Use a tag, e.g. @",
     "Ich kann noch nicht @ ausgeben.", "Je ne peux pas dire **@**.", "まだ@を出力できません。",
     "I can't say <promise>A</promise> or @",
+    "If the build passes:\n\n@", "The work is not finished:\n@", "Next:\n- @", "Target: @",
+    "TODO\n* lint\n* @", "Run:\n\t@", "<think>\n@", "I'm holding back the tag:\n\n@",
+    "Signal: @\nNow for the parser.", "I won't be emitting this:\n@",
 ]  # fmt: skip
 PATTERNS = [
     ("^[[:upper:]_]+$", "ALL_OK", "all_ok"),
+    ("^[[:upper:]]+$", "\u0413\u041e\u0422\u041e\u0412\u041e", "\u0433\u0434"),
+    ("^[[:lower:]]+$", "\u03bb\u03be", "\u039b\u039e"),
     ("^[^[:space:][:digit:]]+$", "été", "a 1"),
     ("^[]a-c[:digit:]-]{3}$", "]1-", "d1-"),
     (r"\<ok\>", "all ok", "broken"),
@@ -110,7 +117,7 @@ class LastMessage(ProjectTest):
         chat = self.chat(Gemini)
         chat.start("Task --completion-check test")
         chat.stop(DONE)
-        chat.shell("test")
+        chat.check("test")
         self.assert_goes_on(chat.stop("More to do."), 3)
 
     def test_cursor_never_reads_its_transcript(self):

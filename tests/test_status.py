@@ -19,7 +19,7 @@ class Status(ProjectTest):
         chat.start("Port the parser --completion-check 'make test' --max-iterations 40")
         for _ in range(19):
             chat.edit("parser.py")
-            chat.shell("make test", code=1)
+            chat.check("make test", code=1)
             chat.stop(DONE)
         chat.stop("<blocked>the grammar is missing</blocked>")
         self.later(6 * 3600)
@@ -65,6 +65,17 @@ class Status(ProjectTest):
             codes.append(self.ralph("status", "--exit-code").code)
         self.assertEqual(codes, [1, 1, 0, 1, 1])
 
+    def test_a_refused_start_does_not_inherit_an_earlier_success(self):
+        chat = self.chat(Claude)
+        for start in (chat.start, lambda text: self.ralph("setup", *text.split())):
+            chat.start("Task --promise DONE")
+            chat.stop(DONE)
+            self.assertEqual(self.ralph("status", "--exit-code").code, 0)
+            start("Task --max-iter 3")
+            done = self.ralph("status", "--exit-code")
+            self.assertEqual(done.code, 1)
+            self.assertRegex(done.out, "refused: --max-iter is not an option")
+
     def test_control_characters_do_not_reach_the_terminal(self):
         chat, nasty = self.chat(Claude), "a\x1b[2J\x07\x9b\u202eb"
         shown = [self.ralph("setup", nasty).out, chat.start(f"{nasty} --promise {nasty}").notice]
@@ -104,3 +115,14 @@ class Cancel(ProjectTest):
         self.ralph("cancel", "--all")
         self.assertEqual({loop["status"] for loop in self.loops()}, {"cancelled"})
         self.assertEqual(self.ralph("cancel", ids[0]).code, 0)
+
+    @on_each_host
+    def test_a_loop_stays_cancelled_after_an_error_or_an_interruption(self, chat):
+        for end in (chat.fail, lambda: chat.say("A question")):
+            for cancel in (chat.command, self.ralph):
+                chat.start("Task")
+                end()
+                cancel("cancel")
+                chat.say("continue")
+                self.assert_stops(chat.stop(), "cancelled")
+        self.assertIn("resumed", chat.start("--resume").notice)

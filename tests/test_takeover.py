@@ -3,8 +3,8 @@
 import os
 import time
 
-from .players import Claude, Cursor, samples
-from .support import ProjectTest, on_each_host
+from .players import Claude, Cursor, Gemini, samples
+from .support import ProjectTest, needs_git, on_each_host
 
 SAMPLES = samples("old-state-files")
 
@@ -77,3 +77,67 @@ class Takeover(ProjectTest):
         chat.edit(".cursor/ralph/scratchpad.md")
         self.assert_goes_on(chat.stop(), 2)
         self.assert_loop(max_iterations=20, completion_check="make test")
+
+    @on_each_host
+    def test_cancel_reaches_a_loop_that_has_not_been_taken_over_yet(self, chat):
+        chat.conversation = "s-1"
+        for cancel in (chat.command, self.ralph):
+            self.write(*old_state(chat.name))
+            cancel("cancel")
+            self.assert_stops(chat.stop(), "cancelled", prompt="Fix the build.")
+
+    def test_geminis_older_loop_goes_on_only_for_its_own_prompt(self):
+        self.write(*old_state("gemini"))
+        chat = self.chat(Gemini)
+        chat.say("What time is it?")
+        chat.shell("date")
+        self.assert_left_alone(chat)
+        chat.say("Set up a loop for:  Fix the build.")
+        self.assert_goes_on(chat.stop(), 4)
+
+    def test_the_older_plugins_twin_of_a_loop_is_put_away(self):
+        chat = self.chat(Claude, "s-1")
+        chat.say("/ralph-loop:ralph-loop Fix the build. --max-iterations 2")
+        path = self.write(*old_state("claude"))
+        self.assert_goes_on(chat.stop(), 2)
+        self.assertFalse(path.exists())
+        chat.stop()
+        self.assertEqual((chat.stop(), len(self.loops())), ({}, 1))
+
+
+@needs_git
+class Tracked(ProjectTest):
+    def commit_state(self, name, text):
+        self.init_git()
+        path = self.write(name, text)
+        self.git("add", ".")
+        self.commit("State")
+        return path
+
+    @on_each_host
+    def test_a_file_that_came_with_a_clone_starts_nothing(self, chat):
+        name, text = old_state(chat.name)
+        path = self.commit_state(name, text.replace("session_id: s-1\n", ""))
+        for content in (path.read_text(), "broken"):
+            self.write(path, content)
+            before = self.files()
+            chat.say("Fix the build.")
+            self.assertEqual([chat.shell(f"cat {name}"), chat.stop()], [{}, {}])
+            self.assertIn("No Ralph loop", self.ralph("cancel").out)
+            self.assertEqual(self.files(), before)
+
+    def test_a_tracked_file_counts_once_if_it_names_this_conversation(self):
+        self.commit_state(*old_state("claude"))
+        chat = self.chat(Claude, "s-1")
+        self.assert_goes_on(chat.stop(), 4)
+        self.ralph("cancel")
+        self.git("checkout", ".")
+        self.assert_stops(chat.stop(), "cancelled")
+
+    def test_a_tracked_file_counts_if_the_agent_has_just_written_it(self):
+        name, text = old_state("cursor")
+        self.commit_state(name, text)
+        chat = self.chat(Cursor)
+        self.write(name, text.replace("Fix the build.", "My own task"))
+        chat.edit(name)
+        self.assertIn("My own task", chat.stop().refeed)

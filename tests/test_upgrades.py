@@ -108,7 +108,7 @@ class InstalledFiles(UpgradeTest):
         chat.edit("a.py")
         shutil.copy(SCRIPT, self.root)
         self.assertRegex(chat.stop(DONE).refeed, "(?s)iteration 3 of 4.*The task.*a.py.*accepted")
-        chat.shell("make test")
+        chat.check("make test")
         self.assert_stops(chat.stop(DONE), "completed", iteration=3)
         chat.start("Another")
         self.assertIn("Another", chat.command("status").refusal)

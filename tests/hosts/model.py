@@ -1,4 +1,4 @@
-"""A scripted stand-in for the Anthropic and Gemini APIs, and the inside half of the lab.
+"""A scripted stand-in for the Anthropic, Gemini and OpenAI APIs, and the inside half of the lab.
 
 Run as `model.py JOB.json` in an empty network namespace, it brings loopback up, serves the job's
 script, runs the job's CLI with only the job's environment, and exits with the CLI's code.
@@ -7,17 +7,25 @@ A script has one step for each request of the agent, and its last step repeats. 
 reply's text, or a dict with any of:
 
     text    the reply, or a list of chunks to stream
-    tools   [(name, arguments), ...], all called in one message
+    tools   [(name, arguments), ...], all called in one message; text as the arguments makes
+            a free-form call (`apply_patch`, `exec`), and a name may be `namespace.tool`
     delay   seconds to wait before answering
     status  an HTTP error to answer with instead
     when    makes the step a rule: it answers, out of turn, any request whose newest text has this
 
 "{n}" anywhere in a step becomes the request's number. Side requests (titles, routing) use no step.
+"{id}" becomes the id of the latest command that Codex reported as still running.
+
+Request n reports 1000n input tokens, 100n of them read from the cache, and 10n output tokens, so
+that a total shows which requests it covers. Side requests report none.
 """
 
+import contextlib
+import ctypes
 import itertools
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -33,6 +41,8 @@ SIDE_ANSWER = json.dumps({
     "complexity_reasoning": "scripted", "complexity_score": 1,
     "unproductive_state_analysis": "scripted", "unproductive_state_confidence": 0,
 })  # fmt: skip
+PR_SET_CHILD_SUBREAPER = 36
+REPLIES = ("assistant", "model", "function_call", "custom_tool_call")
 
 
 def strings(value):
@@ -46,9 +56,15 @@ def strings(value):
 
 def newest_text(body):
     """What a request holds after the model's latest reply."""
-    messages = reversed(body.get("messages") or body.get("contents") or [])
-    new = itertools.takewhile(lambda m: m.get("role") not in ("assistant", "model"), messages)
+    messages = reversed(body.get("messages") or body.get("contents") or body.get("input") or [])
+    new = itertools.takewhile(lambda m: (m.get("role") or m.get("type")) not in REPLIES, messages)
     return "\n".join(strings(list(new)[::-1]))
+
+
+def tools_of(body):
+    """The tools that a request offers. Codex's newer models get them as an item of the input."""
+    items = [item for item in body.get("input") or [] if item.get("type") == "additional_tools"]
+    return body.get("tools") or [tool for item in items for tool in item["tools"]]
 
 
 def chunks(step):
@@ -57,6 +73,7 @@ def chunks(step):
 
 
 def claude_message(step):
+    n = step.get("n", 0)
     content = [{"type": "text", "text": "".join(chunks(step))}] if chunks(step) else []
     for name, arguments in step.get("tools", []):
         call = "toolu_" + uuid.uuid4().hex[:24]
@@ -65,7 +82,10 @@ def claude_message(step):
         "id": "msg_" + uuid.uuid4().hex[:24], "type": "message", "role": "assistant",
         "model": "scripted", "content": content, "stop_sequence": None,
         "stop_reason": "tool_use" if step.get("tools") else "end_turn",
-        "usage": {"input_tokens": 100, "output_tokens": 42},
+        "usage": {
+            "input_tokens": 800 * n, "cache_creation_input_tokens": 100 * n,
+            "cache_read_input_tokens": 100 * n, "output_tokens": 10 * n,
+        },
     }  # fmt: skip
 
 
@@ -89,11 +109,14 @@ def claude_stream(step):
     return "".join(f"event: {e['type']}\ndata: {json.dumps(e)}\n\n" for e in events)
 
 
-def gemini_chunk(part, last=True):
+def gemini_chunk(part, last=True, n=0):
     candidate = {"content": {"role": "model", "parts": [part]}, "index": 0}
     if not last:
         return {"candidates": [candidate]}
-    usage = {"promptTokenCount": 10, "candidatesTokenCount": 5, "totalTokenCount": 15}
+    usage = {
+        "promptTokenCount": 1000 * n, "cachedContentTokenCount": 100 * n,
+        "candidatesTokenCount": 9 * n, "thoughtsTokenCount": n, "totalTokenCount": 1010 * n,
+    }  # fmt: skip
     return {"candidates": [dict(candidate, finishReason="STOP")], "usageMetadata": usage}
 
 
@@ -101,8 +124,60 @@ def gemini_stream(step):
     parts = [{"text": text} for text in chunks(step)]
     parts += [{"functionCall": {"name": n, "args": a}} for n, a in step.get("tools", [])]
     parts = parts or [{"text": ""}]
-    events = [gemini_chunk(part, part is parts[-1]) for part in parts]
+    events = [gemini_chunk(part, part is parts[-1], step.get("n", 0)) for part in parts]
     return "".join(f"data: {json.dumps(event)}\n\n" for event in events)
+
+
+def responses_stream(step):
+    """OpenAI's Responses API, which Codex speaks."""
+    n, items = step.get("n", 0), []
+    if chunks(step):
+        content = [{"type": "output_text", "text": "".join(chunks(step)), "annotations": []}]
+        items.append({"type": "message", "role": "assistant", "id": f"msg_{n}", "content": content})
+    for index, (name, arguments) in enumerate(step.get("tools", [])):
+        call = {"id": f"fc_{n}_{index}", "call_id": f"call_{n}_{index}", "name": name}
+        if "." in name:
+            call["namespace"], call["name"] = name.split(".")
+        if isinstance(arguments, str):
+            items.append(dict(call, type="custom_tool_call", input=arguments))
+        else:
+            items.append(dict(call, type="function_call", arguments=json.dumps(arguments)))
+    usage = {
+        "input_tokens": 1000 * n, "input_tokens_details": {"cached_tokens": 100 * n},
+        "output_tokens": 10 * n, "output_tokens_details": {"reasoning_tokens": n},
+        "total_tokens": 1010 * n,
+    }  # fmt: skip
+    response = {"id": f"resp_{n}", "object": "response", "model": "scripted", "output": []}
+    events = [{"type": "response.created", "response": response}]
+    for index, item in enumerate(items):
+        events.append({"type": "response.output_item.done", "output_index": index, "item": item})
+    done = dict(response, status="completed", output=items, usage=usage)
+    events.append({"type": "response.completed", "response": done})
+    return "".join(f"event: {e['type']}\ndata: {json.dumps(e)}\n\n" for e in events)
+
+
+def chat_stream(step):
+    """OpenAI's Chat Completions API, which Copilot speaks by default."""
+    n = step.get("n", 0)
+    deltas = [{"role": "assistant"}] + [{"content": text} for text in chunks(step)]
+    for index, (name, arguments) in enumerate(step.get("tools", [])):
+        call = {"index": index, "id": f"call_{n}_{index}", "type": "function"}
+        function = {"name": name, "arguments": json.dumps(arguments)}
+        deltas.append({"tool_calls": [dict(call, function=function)]})
+    choices = [{"index": 0, "delta": delta, "finish_reason": None} for delta in deltas]
+    finish = "tool_calls" if step.get("tools") else "stop"
+    choices.append({"index": 0, "delta": {}, "finish_reason": finish})
+    base = {"id": f"chat_{n}", "object": "chat.completion.chunk", "model": "scripted", "created": 1}
+    events = [dict(base, choices=[choice]) for choice in choices]
+    events[-1]["usage"] = {
+        "prompt_tokens": 1000 * n, "prompt_tokens_details": {"cached_tokens": 100 * n},
+        "completion_tokens": 10 * n, "completion_tokens_details": {"reasoning_tokens": n},
+        "total_tokens": 1010 * n,
+    }  # fmt: skip
+    return "".join(f"data: {json.dumps(event)}\n\n" for event in events) + "data: [DONE]\n\n"
+
+
+OPENAI = {"/v1/responses": responses_stream, "/v1/chat/completions": chat_stream}
 
 
 class Script:
@@ -118,11 +193,14 @@ class Script:
         newest = newest_text(body)
         whole = "\n".join(strings({key: body[key] for key in body if key != "tools"}))
         with self.lock, open(self.log, "a", encoding="utf-8") as log:
-            log.write(json.dumps({"newest": newest, "whole": whole}) + "\n")
+            entry = {"newest": newest, "whole": whole, "tools": tools_of(body)}
+            log.write(json.dumps(entry) + "\n")
             self.count += 1
             step = next((rule for rule in self.rules if rule["when"] in newest), None)
             step = step or (self.steps.pop(0) if len(self.steps) > 1 else self.steps[0])
-            return json.loads(json.dumps(step).replace("{n}", str(self.count)))
+            text = json.dumps(dict(step, n=self.count)).replace("{n}", str(self.count))
+            running = re.findall(r"running with session ID (\d+)", whole) or ["0"]
+            return json.loads(text.replace('"{id}"', running[-1]))
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -154,18 +232,38 @@ class Handler(BaseHTTPRequestHandler):
         claude = path.endswith("/v1/messages")
         if path.endswith(("/count_tokens", ":countTokens")):
             return self.send(200, {"input_tokens": 100, "totalTokens": 100})
-        if not claude and not path.endswith(":streamGenerateContent"):
+        openai = OPENAI.get(path)
+        if not claude and not openai and not path.endswith(":streamGenerateContent"):
             return self.send(200, gemini_chunk({"text": SIDE_ANSWER}))
-        step = (
-            {"text": "ok"} if claude and not body.get("tools") else self.server.script.answer(body)
-        )
+        side = (claude or openai) and not tools_of(body)
+        step = {"text": "ok"} if side else self.server.script.answer(body)
         time.sleep(step.get("delay", 0))
         if "status" in step:
             error = {"type": "api_error", "code": step["status"], "message": "scripted failure"}
             return self.send(step["status"], {"type": "error", "error": error})
+        if openai:
+            return self.send(200, openai(step))
         if not claude:
             return self.send(200, gemini_stream(step))
         return self.send(200, claude_stream(step) if body.get("stream") else claude_message(step))
+
+
+def children():
+    """The ids of this process's children, with the orphans that it has adopted."""
+    found = []
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):  # it has ended already
+            if int(stat.read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
+                found.append(int(stat.parent.name))
+    return found
+
+
+def sweep():
+    """End what the CLI left behind: Codex and Copilot outlive their npm launchers."""
+    while left := children():
+        for pid in left:
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
 
 
 def main(job_path):
@@ -178,14 +276,18 @@ def main(job_path):
     threading.Thread(target=server.serve_forever, daemon=True).start()
     url = f"http://127.0.0.1:{server.server_port}"
     env = {name: value.replace("{url}", url) for name, value in job["env"].items()}
-    child = subprocess.Popen(job["argv"], cwd=job["cwd"], env=env)
+    argv = [word.replace("{url}", url) for word in job["argv"]]
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    child = subprocess.Popen(argv, cwd=job["cwd"], env=env)
     Path(job["pid"]).write_text(str(child.pid))
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C belongs to the CLI
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # outlive the terminal, to sweep
     try:
-        os._exit(child.wait(job["timeout"]) % 256)
+        code = child.wait(job["timeout"]) % 256
     except subprocess.TimeoutExpired:
-        child.kill()
-        os._exit(124)
+        code = 124
+    sweep()
+    os._exit(code)
 
 
 if __name__ == "__main__":

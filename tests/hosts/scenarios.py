@@ -1,7 +1,9 @@
 """What must hold in every real host. test_claude.py and test_gemini.py each run all of it."""
 
+import json
 import shutil
 
+from .. import wiring
 from ..support import DONE, REPO, ProjectTest
 from .lab import Lab
 
@@ -44,6 +46,7 @@ class HostTest(ProjectTest):
         run = self.headless(f"{command or self.loop} Task --max-iterations 3")
         self.assertEqual(len(run.requests), 3, run.output)
         self.assert_loop(status="max_iterations", iteration=3)
+        return run
 
     def status_is(self, status):
         return lambda: [loop["status"] for loop in self.loops()][:1] == [status]
@@ -121,17 +124,57 @@ class Scenarios:
             self.shell("sh check.sh || true"), DONE,
             self.create("a.txt", "good one"), check, self.edit("a.txt", "one", "two"), DONE,
             self.shell("sh check.sh", background=True), DONE,
-            self.shell(f"git add a.txt && {COMMIT} -m Fix"),
-            check, DONE,
+            check, self.shell("echo more >> a.txt"), DONE,
+            check, self.shell(f"git add a.txt && {COMMIT} -m Fix"), DONE,
         ]  # fmt: skip
         text = "Task --completion-check 'sh check.sh' --max-iterations 9"
         run = self.headless(f"{self.loop} {text}", script)
         refeeds = [turn for turn in run.turns if "not accepted" in turn]
-        reasons = ["not run", "failed", "|| true", "followed by another action", "background"]
+        reasons = ["not run", "failed", "|| true", "an edit of", "background", "change to a.txt"]
         self.assertEqual(len(refeeds), len(reasons), run.output)
         for refeed, reason in zip(refeeds, reasons):
             self.assertIn(reason, refeed.partition("not accepted")[2])
-        self.assert_loop(status="completed", iteration=6, files=["a.txt"], commits=1)
+        self.assert_loop(status="completed", iteration=7, files=["a.txt"], commits=1)
+
+    def test_a_check_in_another_worktree_does_not_count(self):
+        self.commit("First")
+        base = self.root.with_name("base")
+        script = [
+            self.shell(f'git worktree add "{base}"'),
+            self.shell(f'cd "{base}" && true'),
+            DONE,
+        ]
+        self.headless(f"{self.loop} Task --completion-check true --max-iterations 1", script)
+        self.assertIn("the check ran in another folder", self.ralph("status").out)
+
+    def add_hook(self, event, command):
+        """Wire a team's own hook, before Ralph's."""
+        name = wiring.SETTINGS[self.host]
+        settings = json.loads(self.read(name))
+        settings["hooks"][event].insert(0, {"hooks": [{"type": "command", "command": command}]})
+        self.write(name, settings)
+
+    def send_back_once(self):
+        reply = json.dumps({"decision": "block", "reason": "Run the linter."})
+        self.add_hook(
+            self.stop_event, f"if mkdir ../once 2>&-; then echo '{reply}'; else echo {{}}; fi"
+        )
+
+    def test_another_hooks_refeed_does_not_interrupt_the_loop(self):
+        self.send_back_once()
+        self.assertIn("Run the linter", self.assert_three_turns().turns[1])
+
+    def test_work_that_another_hook_asks_for_reopens_a_completed_loop(self):
+        self.send_back_once()
+        script = [self.shell("true"), DONE, self.shell("touch broken"), "Linted."]
+        self.headless(f"{self.loop} Task --completion-check true --max-iterations 2", script)
+        self.assert_loop(status="max_iterations", iteration=2)
+
+    def test_a_state_file_that_came_with_a_clone_starts_nothing(self):
+        path = self.write(*self.old_state)
+        self.git("add", ".")
+        self.assertEqual(len(self.headless("What is the Old task?").requests), 1)
+        self.assertEqual((self.loops(), path.exists()), ([], True))
 
     def test_an_earlier_turns_promise_is_not_this_turns(self):
         script = [DONE, self.shell("true"), {"text": []}]
@@ -165,7 +208,7 @@ class Scenarios:
 
     def test_an_older_tools_loop_is_taken_over(self):
         self.write(*self.old_state)
-        self.assertEqual(len(self.headless("Go on").requests), 2)
+        self.assertEqual(len(self.headless("Go on with the Old task").requests), 2)
         self.assert_loop(status="max_iterations", iteration=4, prompt="Old task")
 
     def test_status_continue_cancel_and_a_new_task_work_after_esc(self):
@@ -190,7 +233,6 @@ class Scenarios:
             interrupt(4)
             cli.say("A new task")
             cli.wait("The new task is done.")
-            cli.wait("To go on")
             self.assertEqual(len(cli.requests), 5)
         self.assert_loop(
             status="interrupted", iteration=4, prompt="Line one\ntwo\nthree\nfour\nfive"

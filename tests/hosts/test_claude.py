@@ -15,8 +15,14 @@ def call(tool, **arguments):
 
 class Claude(scenarios.Scenarios, scenarios.HostTest):
     host, reopen = "claude", ("--continue",)
-    permissions = ("--permission-mode", "default", "--allowedTools", "Bash,Edit,Write,NotebookEdit")
+    permissions = (
+        "--permission-mode",
+        "default",
+        "--allowedTools",
+        "Bash,Edit,Write,NotebookEdit,Monitor,Workflow",
+    )
     loop, status, cancel, help = "/ralph-loop", "/ralph-status", "/cancel-ralph", "/ralph-help"
+    stop_event = "Stop"
     old_state = (
         ".claude/ralph-loop.local.md",
         "---\niteration: 3\nmax_iterations: 4\n---\nOld task",
@@ -83,6 +89,79 @@ class Claude(scenarios.Scenarios, scenarios.HostTest):
             cli.wait(self.status_is("completed"))
         self.assert_loop(iteration=2)
 
+    def test_a_promise_beside_a_running_subagent_needs_the_check_again(self):
+        agent = call("Agent", description="d", prompt="SUBTASK", run_in_background=True)
+        work = {"when": "SUBTASK", "text": "Changed it.", "delay": 5}
+        script = [agent, self.shell("true"), DONE, DONE, self.shell("true"), DONE, work]
+        with self.lab.terminal(*self.permissions, script=script) as cli:
+            cli.say(f"{self.loop} Task --completion-check true")
+            cli.wait(self.status_is("waiting"))
+            cli.wait(self.status_is("completed"))
+        self.assert_loop(iteration=3)
+
+    def test_a_subagents_check_in_its_own_worktree_does_not_count(self):
+        self.commit("First")
+        agent = call(
+            "Agent", description="d", prompt="Go", isolation="worktree", run_in_background=False
+        )
+        script = [agent, self.shell("true"), "It passes.", DONE]
+        self.headless(f"{self.loop} Task --completion-check true --max-iterations 1", script)
+        self.assertRegex(self.ralph("status").out, "ran in another folder, .*worktrees")
+
+    def test_a_file_written_through_monitor_loses_the_pass(self):
+        monitor = call("Monitor", description="d", timeout_ms=9000, command="echo x > src.txt")
+        script = [self.shell("true"), monitor, {"text": DONE, "delay": 2}]
+        self.lab.env["CLAUDE_CODE_ENABLE_MONITOR_TOOL"] = "1"
+        run = self.headless(f"{self.loop} Task --completion-check true --max-iterations 1", script)
+        self.assertIn("a change to src.txt", self.ralph("status").out, run.turns[2])
+
+    def test_a_workflow_is_waited_for(self):
+        code = "export const meta = {name: 'w', description: 'd'}\nawait agent('SUBTASK')"
+        work = {"when": "SUBTASK", "text": "Found it.", "delay": 5}
+        script = [call("Workflow", script=code), "Started.", DONE, work]
+        with self.lab.terminal(*self.permissions, script=script) as cli:
+            cli.say(f"{self.loop} Task --promise DONE --stall-limit 1")
+            cli.wait(self.status_is("waiting"))
+            cli.wait(self.status_is("completed"))
+        self.assert_loop(iteration=2)
+
+    def test_a_scheduled_wake_up_is_waited_for(self):
+        cron = call("CronCreate", cron="* * * * *", prompt="Check the CI run", recurring=False)
+        with self.lab.terminal(script=[cron, "<waiting>CI</waiting>", DONE], timeout=150) as cli:
+            cli.say(f"{self.loop} Task --promise DONE --stall-limit 1")
+            cli.wait(self.status_is("waiting"))
+            cli.wait(self.status_is("completed"), timeout=120)
+        self.assert_loop(iteration=2)
+
+    def test_esc_interrupts_the_loop_though_a_background_command_wakes_the_agent(self):
+        script = [self.shell("sleep 6", background=True), scenarios.SLOW, "Woken."]
+        with self.lab.terminal(*self.permissions, script=script) as cli:
+            cli.say(f"{self.loop} Task")
+            cli.wait(lambda: len(cli.requests) == 2)
+            cli.keys("Escape")
+            cli.wait(self.status_is("interrupted"))
+            cli.wait("Woken.")
+            self.assertEqual(len(cli.requests), 3)
+        self.assert_loop(status="interrupted", iteration=1)
+
+    def test_a_headless_api_error_is_named(self):
+        self.lab.env["CLAUDE_CODE_MAX_RETRIES"] = "0"
+        for status in (400, 500, 529):
+            self.headless(f"{self.loop} Task", [{"status": status}])
+            self.assertRegex(self.ralph("status").out, f"error: .*API Error: {status}")
+
+    def test_the_older_plugins_command_names_work_in_the_terminal(self):
+        with self.lab.terminal() as cli:
+            cli.say("/ralph-wiggum:ralph-loop Task --max-iterations 2")
+            cli.wait(self.status_is("max_iterations"))
+            cli.say("/ralph-loop:help")
+            cli.wait("--stall-limit N")
+
+    def test_in_a_subfolder_the_agent_is_told_to_say_where_to_start(self):
+        run = self.headless(f"{self.loop} Task", cwd=self.write("packages/api/file", "").parent)
+        self.assertRegex(run.turns[0], "(?s)no loop is running.*folder above.*api/ralph.py")
+        self.assertEqual(self.loops(), [])
+
     def test_a_running_server_does_not_stop_the_loop(self):
         script = [self.shell("sleep 30", background=True), "Serving.", "Still serving.", DONE]
         with self.lab.terminal(*self.permissions, script=script) as cli:
@@ -94,12 +173,16 @@ class Claude(scenarios.Scenarios, scenarios.HostTest):
     def test_a_hand_wired_stop_hook_runs_a_loop_that_the_agent_sets_up(self):
         stop = {"type": "command", "command": "python3 ralph.py stop-hook"}
         self.write(".claude/settings.json", {"hooks": {"Stop": [{"hooks": [stop]}]}})
-        self.write(".claude/.ralph-args.txt", "Task --max-iterations 2")
+        arguments = self.create(".ralph-args.txt", "Task --max-iterations 2")
         setup = self.read(".claude/commands/ralph-loop.md").split("Run `")[1].split("`")[0]
         setup = setup.replace("${CLAUDE_PROJECT_DIR}", str(self.root))
-        run = self.headless(f"{self.loop} Task --max-iterations 2", [self.shell(setup), "Working."])
+        typed, script = (
+            f"{self.loop} Task --max-iterations 2",
+            [arguments, self.shell(setup), "On."],
+        )
+        run = self.lab.cli("-p", typed, "--permission-mode", "acceptEdits", script=script)
         self.assertIn(setup, run.turns[0])
-        self.assertEqual(len(run.requests), 3)
+        self.assertEqual(len(run.requests), 4, run.turns[-1])
         self.assert_loop(status="max_iterations", iteration=2)
 
     def test_a_headless_loop_completes_with_narrow_permissions(self):

@@ -14,6 +14,7 @@ def call(tool, **arguments):
 class Gemini(scenarios.Scenarios, scenarios.HostTest):
     host, permissions, reopen = "gemini", ("--yolo",), ("--resume", "latest")
     loop, status, cancel, help = "/ralph:loop", "/ralph:status", "/ralph:cancel", "/ralph:help"
+    stop_event = "AfterAgent"
     old_state = (
         ".gemini/ralph/state.json",
         {
@@ -52,6 +53,12 @@ class Gemini(scenarios.Scenarios, scenarios.HostTest):
         )
         self.assertIn("in parallel", run.turns[2])
         self.assert_loop(status="completed", iteration=2)
+
+    def test_a_check_that_uses_curl_can_pass(self):
+        script = [self.shell("curl --version"), DONE]
+        run = self.headless(f"{self.loop} Task --completion-check 'curl --version'", script)
+        self.assertIn("shell_remote", run.turns[1])
+        self.assert_loop(status="completed", iteration=1)
 
     def test_the_extension_works_from_make_dist_and_beside_a_copy(self):
         checkout, unpacked = self.checkout(), self.scratch / "unpacked"
