@@ -19,7 +19,7 @@ class Claude(scenarios.Scenarios, scenarios.HostTest):
         "--permission-mode",
         "default",
         "--allowedTools",
-        "Bash,Edit,Write,NotebookEdit,Monitor,Workflow",
+        "Bash,Edit,Write,NotebookEdit,Monitor,Workflow,CronCreate",
     )
     loop, status, cancel, help = "/ralph-loop", "/ralph-status", "/cancel-ralph", "/ralph-help"
     stop_event = "Stop"
@@ -127,7 +127,8 @@ class Claude(scenarios.Scenarios, scenarios.HostTest):
 
     def test_a_scheduled_wake_up_is_waited_for(self):
         cron = call("CronCreate", cron="* * * * *", prompt="Check the CI run", recurring=False)
-        with self.lab.terminal(script=[cron, "<waiting>CI</waiting>", DONE], timeout=150) as cli:
+        script = [cron, "<waiting>CI</waiting>", DONE]
+        with self.lab.terminal(*self.permissions, script=script, timeout=150) as cli:
             cli.say(f"{self.loop} Task --promise DONE --stall-limit 1")
             cli.wait(self.status_is("waiting"))
             cli.wait(self.status_is("completed"), timeout=120)
