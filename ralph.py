@@ -22,7 +22,7 @@ import sys
 import time
 from pathlib import Path
 
-__version__ = "1.2.0"
+__version__ = "1.3.0"
 
 # ===== Constants ==================================================================================
 
@@ -40,7 +40,10 @@ DEFAULT_STALL_LIMIT = 5
 DEFAULT_PROMISE = "DONE"
 MAX_PROMPT_BYTES = 1024 * 1024
 MAX_VALUE_LENGTH = 2_000  # of an option's value
+MAX_QUESTIONS = 3  # in one iteration, the last of which ends the loop
 MAX_TAGS = 200  # judged in one message
+
+SCREEN_LINES = 24
 
 KEPT_LOOPS = 20  # that have ended, in each worktree
 KEPT_FILES = 200  # in a list of edited files
@@ -59,6 +62,7 @@ ENDED = (
     "completed",
     "max_iterations",
     "max_duration",
+    "max_tokens",
     "blocked",
     "stalled",
     "error",
@@ -136,6 +140,14 @@ def format_duration(seconds: float) -> str:
     return f"{minutes}m" if minutes else f"{seconds}s"
 
 
+def format_count(number: int) -> str:
+    """Return "950", "12.3k" or "2M"."""
+    for unit, size in (("M", 1_000_000), ("k", 1_000)):
+        if number >= size:
+            return f"{round(number / size, 1):g}{unit}"
+    return str(number)
+
+
 def format_time(seconds: float) -> str:
     """Return a time in ISO 8601, in UTC."""
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
@@ -182,6 +194,11 @@ def number_at(value: object, *keys: str) -> float | None:
     if isinstance(found, (int, float)) and 0 <= found < 1e11:
         return found
     return None
+
+
+def count_at(value: object, *keys: str) -> int:
+    """Return the whole number under these keys, or 0."""
+    return int(number_at(value, *keys) or 0)
 
 
 # ===== Files ======================================================================================
@@ -374,11 +391,22 @@ class Lock:
 
 
 class Option:
-    """One option of the loop command. The parser, the help and the near misses all use these."""
+    """One option of the loop command. The parser, the help and the near misses all use these.
 
-    def __init__(self, flag: str, value: str | None, *, help: str, alias: str | None = None):
+    Prompts often mention flags, so `place` says where a flag is an option and not prose:
+
+        anywhere    even in the middle of a sentence
+        edge        at the start of the text, at the end of a line, or beside another option
+        line        with a value, among the options at the start or the end of a line
+        first       as the first word
+    """
+
+    def __init__(self, form: str, *, place: str, help: str, alias: str | None = None) -> None:
+        flag, _, value = form.partition(" ")
+        self.form = form
         self.flag = flag
-        self.value = value  # its placeholder, which also selects its parser; None for a switch
+        self.value = value or None  # its placeholder, which also selects its parser
+        self.place = place
         self.help = help
         self.names = [flag, alias] if alias else [flag]
         self.field = flag[2:].replace("-", "_")  # its name in a loop's settings
@@ -386,36 +414,57 @@ class Option:
 
 OPTIONS = [
     Option(
-        "--max-iterations", "N", help="At most N turns (default 50, on Gemini 5; 0 is unlimited)"
-    ),
-    Option("--unlimited", None, help="Drop the default cap"),
-    Option(
-        "--completion-promise",
-        "TEXT",
-        alias="--promise",
-        help="Done when the agent outputs <promise>TEXT</promise> (or --promise)",
-    ),
-    Option("--completion-regex", "ERE", help="Done when the text in that tag matches"),
-    Option("--promise-case-insensitive", None, help="Ignore case in both"),
-    Option(
-        "--completion-check",
-        "CMD",
+        "--completion-check CMD",
+        place="anywhere",
         help="Done only if CMD has passed, and no file has changed since",
     ),
-    Option("--max-duration", "TIME", help="No new iteration after this long, such as 90m or 8h"),
-    Option("--stall-limit", "N", help="End after N idle iterations in a row (default 5; 0 is off)"),
     Option(
-        "--prompt-file",
-        "FILE",
-        help="Read prompt and options from a file; edit it to steer the loop",
+        "--completion-promise TEXT",
+        alias="--promise",
+        place="anywhere",
+        help="Done when the agent says <promise>TEXT</promise> (or --promise)",
     ),
-    Option("--resume", None, help="As the first word: continue an unfinished loop"),
+    Option("--completion-regex ERE", place="anywhere", help="Done when that tag's text matches"),
+    Option("--promise-case-insensitive", place="edge", help="Ignore case in both"),
+    Option(
+        "--max-iterations N",
+        place="anywhere",
+        help="At most N turns (default 50, on Gemini 5; 0 is unlimited)",
+    ),
+    Option("--unlimited", place="edge", help="Drop the default cap"),
+    Option(
+        "--max-tokens AMOUNT",
+        place="line",
+        help="Stop the agent after this many, such as 500k or 2M",
+    ),
+    Option(
+        "--max-duration TIME",
+        place="anywhere",
+        help="No new iteration after this long, such as 90m or 8h",
+    ),
+    Option(
+        "--stall-limit N",
+        place="anywhere",
+        help="End after N idle iterations in a row (default 5; 0 is off)",
+    ),
+    Option(
+        "--prompt-file FILE",
+        place="anywhere",
+        help="Read the prompt from a file; edit it to steer the loop",
+    ),
+    Option("--resume", place="first", help="As the first word: continue an unfinished loop"),
 ]
 OPTION_NAMED = {name: option for option in OPTIONS for name in option.names}
 
 IF_PROSE = "If it is part of the task, put it in `backticks`."
 UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600}
 DURATION_PART = r"([0-9]{1,6}(?:\.[0-9]+)?)([smh])"  # 1.5h
+
+# A number of tokens: 200000, 200,000 or 0.2m.
+AMOUNT = r"""(?x)
+    (?P<whole> [0-9]{1,12} | [0-9]{1,3} (?: [,_][0-9]{3} ){1,3} )
+  | (?P<number> [0-9]{1,6} (?: \.[0-9]{1,3} )? ) (?P<unit> [km] )
+"""
 
 POSIX_CLASSES = {
     "alnum": r"[^\W_]",
@@ -487,6 +536,18 @@ def parse_duration(text: str) -> int:
     return max(1, round(seconds)) if seconds else 0
 
 
+def parse_amount(text: str) -> int:
+    """Return a number of tokens such as 500k, 1.5M or 200,000."""
+    amount = re.fullmatch(AMOUNT, text.lower())
+    if not amount:
+        raise RalphError(
+            f"--max-tokens takes an amount such as 500k or 2M, not '{shorten(text)}'. {IF_PROSE}"
+        )
+    if amount["whole"]:
+        return int(re.sub("[,_]", "", amount["whole"]))
+    return round(float(amount["number"]) * (1_000 if amount["unit"] == "k" else 1_000_000))
+
+
 def parse_value(flag: str, text: str) -> str | int:
     """Return the value of an option as the settings hold it. Refuse a bad one."""
     kind = OPTION_NAMED[flag].value
@@ -498,6 +559,8 @@ def parse_value(flag: str, text: str) -> str | int:
         )
     if kind == "N":
         return parse_count(flag, text)
+    if kind == "AMOUNT":
+        return parse_amount(text)
     if kind == "TIME":
         return parse_duration(text)
     if kind == "ERE":
@@ -551,6 +614,20 @@ END_OF_PROSE = r"""(?x)
     (?: \n | $ | (?: -- | [\u2013\u2014] ) (?: max | unli | prom | comp | stal ) )
 """
 
+# What follows a flag that has a value: ' 500k' or '="my plan.md"'.
+VALUE = r"""(?x:
+    (?: = | [ \t]+ ) (?: "[^"\n]*" | '[^'\n]*' | \u201c[^\u201d\n]*\u201d | (?! --[a-z] ) \S+ )
+)"""
+
+OPTION_WORD = "|".join(flag[2:] for flag in OPTION_NAMED)
+
+# A value and then only Ralph's options, to the end of the line: " 500k --unlimited".
+VALUE_AT_LINE_END = rf"""(?x)
+    {VALUE}
+    (?: [ \t]+ (?: -- | [\u2013\u2014] ) (?: {OPTION_WORD} ) {VALUE}? ){{0,12}}
+    [ \t]* \\? [ \t]* (?: \n | $ )
+"""
+
 # An option that Ralph does not have, with its value if it has one: --model "big one".
 UNKNOWN_OPTION = r"""(?x)
     (?P<flag> --? [A-Za-z] [\w-]* )
@@ -580,25 +657,34 @@ def within_edits(word: str, other: str, edits: int) -> bool:
 
 def is_near_miss(word: str, flag: str) -> bool:
     """Tell whether a word is probably this flag, misspelt or cut short."""
-    # Two new letters make another word out of a short name: --profile is not a slip for --promise.
-    new_letters_allowed = 1 if len(flag) < 10 else 2
-    if len(set(word) - set(flag)) > new_letters_allowed:
+    # The shorter a name, the sooner a change makes another word of it: --profile, or --tests.
+    new_letters = 2 if len(flag) >= 10 else 1
+    edits = 2 if len(flag) >= 8 else 1
+    if len(set(word) - set(flag)) > new_letters:
         return False
-    return within_edits(word, flag, 2) or (len(word) > 4 and flag.startswith(word))
+    return within_edits(word, flag, edits) or (len(word) > 4 and flag.startswith(word))
 
 
-def flags_allowed(*, at_edge: bool, first: bool) -> list[str]:
-    """Return the flags that are options at one place. In mid-sentence, a switch is prose."""
-    flags = [flag for flag, option in OPTION_NAMED.items() if option.value]
+def places_of_flag(before: str, after: str, *, at_edge: bool, first: bool) -> list[str]:
+    """Return the places (see Option) that a flag is in.
+
+    `before` is the prose before it on its line, and `after` is the text that follows it.
+    """
+    places = ["anywhere"]
     if at_edge:
-        flags += ["--unlimited", "--promise-case-insensitive"]
+        places.append("edge")
     if at_edge and first:
-        flags.append("--resume")
-    return flags
+        places.append("first")
+    words = before.lower().split()
+    is_named = len(words) > 1 and words[-1] in ("a", "an", "the")  # as in "add a --tasks flag"
+    if not is_named and re.match(VALUE_AT_LINE_END if words else VALUE, after):
+        places.append("line")
+    return places
 
 
-def match_flag(word: str, flags: list[str]) -> str | None:
+def match_flag(word: str, places: list[str]) -> str | None:
     """Return the flag that a word is, or None if the word is prose. Refuse a near miss."""
+    flags = [flag for flag, option in OPTION_NAMED.items() if option.place in places]
     spelling = re.sub("^-?[\u2013\u2014]+-?", "--", word)
     if spelling in flags:
         return spelling
@@ -623,7 +709,7 @@ def refuse_unknown_options(prompt: str, after_quotes: str) -> None:
         if re.search(MONEY, option["flag"]):
             raise RalphError(
                 f"Ralph has no {option['flag']}, and would not keep to it. "
-                f"Limit the loop with --max-iterations or --max-duration. {IF_PROSE}"
+                f"Limit the loop with --max-tokens or --max-iterations. {IF_PROSE}"
             )
         ending = ending[: option.start()]
 
@@ -707,6 +793,7 @@ class TextParser:
 
     def read_options(self, start: int) -> int:
         """Read the run of options at `start`. Return its end, or `start` if the text is prose."""
+        before = self.text[max(0, start - 200) : start].rpartition("\n")[2]
         end = start
         while True:
             word = self.match(rf"{GAP}({FLAG})", end)
@@ -715,7 +802,9 @@ class TextParser:
             stands_alone = not self.match(r"\S", word.end())
             beside_options = end > start or bool(self.match(END_OF_PROSE, word.end()))
             at_edge = stands_alone and (start == 0 or beside_options)
-            flag = match_flag(word[1], flags_allowed(at_edge=at_edge, first=end == 0))
+            after = self.text[word.end() : word.end() + 3 * MAX_VALUE_LENGTH]
+            places = places_of_flag(before, after, at_edge=at_edge, first=end == 0)
+            flag = match_flag(word[1], places)
             if not flag:
                 return end
             value, end = self.read_value(flag, word.end())
@@ -761,23 +850,25 @@ def parse_text(text: str) -> Request:
 def parse_words(words: list[str]) -> Request:
     """Return the prompt and the options in words that a shell has already split."""
     request = Request()
-    prose = []
+    prose: list[str] = []
     rest = list(words)
     after_prose = False
     while rest:
         first = len(rest) == len(words)
         word = rest.pop(0)
         name, equals, value = word.partition("=")
-        following = rest[0] if rest else ""
-        at_edge = not equals and (not after_prose or bool(re.match(END_OF_PROSE, following)))
         flag = None
         if re.fullmatch(FLAG, name):
-            flag = match_flag(name, flags_allowed(at_edge=at_edge, first=first))
+            line = [word.removeprefix(name), *rest[:30]]
+            after = " ".join(re.sub(r"[\s\"']", "_", part) for part in line)
+            at_edge = not equals and (not after_prose or bool(re.match(END_OF_PROSE, after)))
+            before = " ".join(prose[-2:])
+            flag = match_flag(name, places_of_flag(before, after, at_edge=at_edge, first=first))
         after_prose = flag is None
         if flag is None:
             prose.append(word)
             continue
-        value_follows = rest and not equals and not re.fullmatch(r"--[a-z]\S*", following)
+        value_follows = rest and not equals and not re.fullmatch(r"--[a-z]\S*", rest[0])
         if OPTION_NAMED[flag].value and value_follows:
             value = rest.pop(0)
         request.add(flag, value)
@@ -953,6 +1044,13 @@ def index_has(index: bytes, name: bytes, hash_size: int) -> bool:
     return entry.lower() == name
 
 
+def current_branch(folder: Path) -> str | None:
+    """Return the branch of a folder's worktree, if it is on one that its HEAD file names."""
+    head = decode(read_bytes(git_folder(folder) / "HEAD"))
+    branch = re.match(r"ref: refs/heads/([^.\s]\S*)", head)
+    return branch[1] if branch else None
+
+
 def keeps_reflog(folder: Path) -> bool:
     """Tell whether a commit in this worktree shows in a reflog that Ralph can read."""
     common = common_git_folder(folder)
@@ -967,7 +1065,8 @@ class Commit:
 
     def __init__(self, entry: re.Match[str]) -> None:
         self.line = f"{entry['hash']} {shorten(entry['subject'])}"
-        self.amends = entry["old"] if "amend" in entry["kind"] else None  # the hash it replaces
+        self.before = entry["old"]  # the hash that HEAD had
+        self.amends = self.before if "amend" in entry["kind"] else None
 
 
 class Reflog:
@@ -979,6 +1078,7 @@ class Reflog:
         lines = [decode(line) for line in last_lines(Path(path), 128 * 1024)]
         lines.append("")  # marks an empty reflog
         self.exists = keeps_reflog(folder)
+        self.branch = current_branch(folder)
         self.mark = digest(path + lines[0])
         entries = []
         for line in lines:
@@ -995,7 +1095,7 @@ class Reflog:
 
 # ===== Events and replies =========================================================================
 # These describe what a host reported and what Ralph answers, in words that suit every host.
-# None of them is changed once it has been built.
+# An event is never changed once it has been built.
 
 
 class Caller:
@@ -1087,6 +1187,21 @@ class Message(Event):
         self.message_id = message_id
 
 
+class Question(Event):
+    """The agent wants to ask the user something, and wait for the answer."""
+
+    def __init__(self, *, text: str) -> None:
+        self.text = text
+
+
+class Dialog(Event):
+    """The host has opened a dialog, such as a request for permission, and waits for the user."""
+
+    def __init__(self, *, text: str, is_reminder: bool = False) -> None:
+        self.text = text
+        self.is_reminder = is_reminder  # It may only repeat a dialog that was reported in full.
+
+
 class HostError:
     """An error with which the host ended a turn."""
 
@@ -1136,16 +1251,31 @@ class ConversationEnd(Event):
 class Reply:
     """What Ralph has to say to an event. Each host passes on as much of it as it can."""
 
-    def __init__(self, *, notice: str = "", briefing: str = "", answer: str = "") -> None:
+    def __init__(
+        self,
+        *,
+        notice: str = "",
+        answer: str = "",
+        briefing: str = "",
+        context: str = "",
+        denial: str = "",
+        halt: str = "",
+        bell: bool = False,
+    ) -> None:
         self.notice = printable(notice)  # for the user
-        self.briefing = briefing  # for the agent: beside a prompt, or in place of stopping
         self.answer = printable(answer)  # for the user, in place of a command's model request
+        self.briefing = briefing  # for the agent, in place of stopping
+        self.context = context  # for the agent, beside a prompt or the result of a tool call
+        self.denial = denial  # for the agent, in place of the tool call that it wants to make
+        self.halt = printable(halt)  # for the user, as the turn is ended
+        self.bell = bell  # The terminal should ring.
 
 
 # ===== The loop ===================================================================================
 # A loop's fields are grouped by how long they last. Only the methods of `Loop` assign them, and
 # those methods use neither files nor the clock.
 
+CANCELLED = ("cancelled", "by the user")
 PASSED = "passed"  # the result of a check that counts
 SCHEDULED_LENGTH = 200  # how much of a scheduled prompt is compared, since a host may shorten it
 
@@ -1215,6 +1345,7 @@ class Settings(Saved):
     prompt_file: str | None = None  # from the loop's root
     max_iterations: int
     max_duration: int = 0
+    max_tokens: int = 0
     stall_limit: int = DEFAULT_STALL_LIMIT
     completion_promise: str | None = None
     completion_regex: str | None = None
@@ -1236,6 +1367,52 @@ class Settings(Saved):
         return self.completion_promise or self.completion_regex
 
 
+class Tokens(Saved):
+    """A count of tokens."""
+
+    input: int  # including cache writes
+    output: int
+    cache_read: int
+
+    def __init__(self, *, input: int = 0, output: int = 0, cache_read: int = 0) -> None:
+        self.input = input
+        self.output = output
+        self.cache_read = cache_read
+
+    def __add__(self, other: Tokens) -> Tokens:
+        return Tokens(
+            input=self.input + other.input,
+            output=self.output + other.output,
+            cache_read=self.cache_read + other.cache_read,
+        )
+
+    @property
+    def spent(self) -> int:
+        """What counts towards a budget. Cache reads are cheap and many, so they do not."""
+        return self.input + self.output
+
+
+class Bookmarks(Saved):
+    """How far a conversation's transcripts have been read."""
+
+    placed: bool = False  # Until they are, what a transcript holds is from before the loop.
+    offsets: dict[str, int]  # by path
+    counted: dict[str, list[int]]  # the tokens of the latest requests, by id
+
+    def __init__(self) -> None:
+        self.offsets = {}
+        self.counted = {}
+
+
+class Reading:
+    """What is new in a conversation's transcripts."""
+
+    def __init__(self, *, tokens: Tokens, bookmarks: Bookmarks, found: bool) -> None:
+        self.tokens = tokens
+        self.bookmarks = bookmarks
+        self.found = found  # whether there was a transcript to read
+
+
 class Session(Saved):
     """The conversation that has the loop. It lasts until the loop is resumed or handed on."""
 
@@ -1246,11 +1423,18 @@ class Session(Saved):
     cwd: Path  # of the main agent
     worktree: Path | None = None  # that the conversation is in, which a `cd` does not change
     transcript: Path | None = None
+    bookmarks: Bookmarks
     scheduled: list[str]  # the start of each prompt that the host is going to send
     followups: int = 0  # the fewest re-feeds that the host can report at the next turn's end
     watched: bool = False  # Prompt or tool events arrive, so that actions can be counted.
-    just_ended: bool = False  # The loop has ended, and the conversation has not moved on yet.
-    doubtful_prompt: bool = False  # Since then a prompt has come that may have been a hook's.
+    just_ended: bool = False  # The loop has ended, and the next prompt may still concern it.
+    prompted: bool = False  # But the turn under way began with a prompt that was not the loop's.
+    dialog: str | None = None  # that waits for the user
+    dialog_at: float = 0.0
+    dialog_for: str | None = None  # the subagent that it holds up, if it is not the main agent
+    cancel_after_turn: bool = False
+    steered: bool = False  # The user has changed the prompt, and the agent has not been told yet.
+    told_to_wrap_up: bool = False
     idle: int = 0  # iterations in a row with no action and no commit
     silent: int = 0  # idle iterations in a row with no text either
     heard_length: int = 0  # of the host's joined messages, at the last turn's end
@@ -1258,6 +1442,7 @@ class Session(Saved):
 
     def __init__(self, *, cwd: Path) -> None:
         self.cwd = cwd
+        self.bookmarks = Bookmarks()
         self.scheduled = []
 
 
@@ -1269,6 +1454,8 @@ class Iteration(Saved):
     acted_at: float | None = None  # when the latest action ended
     edited: list[str]
     commits: int = 0
+    tokens: Tokens
+    questions: int = 0
     check: str | None = None  # PASSED or the reason why not; None if the check was not run
     check_ended_at: float | None = None  # of a run that passed
     check_file_time: float | None = None  # the same moment, by the file system's clock
@@ -1283,6 +1470,7 @@ class Iteration(Saved):
     def __init__(self, *, started_at: float) -> None:
         self.started_at = started_at
         self.edited = []
+        self.tokens = Tokens()
         self.running = {}
 
     def describe(self, *, count_actions: bool) -> str:
@@ -1309,14 +1497,19 @@ class Totals(Saved):
     seconds: float = 0.0  # spent live
     commits: int = 0
     commits_known: bool = True  # False where there is no reflog to count them in
+    base_commit: str | None = None  # the one before the loop's first
+    branch: str | None = None
     recent_commits: list[str]
     reflog_marks: list[str]  # see Reflog
+    tokens: Tokens
+    tokens_known: bool = False
     files: list[str]  # edited
     history: list[str]  # a line for each recent iteration
 
     def __init__(self) -> None:
         self.recent_commits = []
         self.reflog_marks = []
+        self.tokens = Tokens()
         self.files = []
         self.history = []
 
@@ -1367,7 +1560,9 @@ class Loop(Saved):
         self.current = Iteration(started_at=now)
         self.previous = Iteration(started_at=now)
         self.totals = Totals()
-        self.unlogged: list[tuple[str, int]] = []  # each log event and its iteration; not saved
+        # What has happened since the loop was read. It is written out once the loop is saved.
+        self.unlogged: list[tuple[str, int]] = []  # each log event, with its iteration
+        self.unjournaled: list[Json] = []  # a record of each iteration that was closed
 
     @property
     def live(self) -> bool:
@@ -1378,6 +1573,26 @@ class Loop(Saved):
     def cap_used_up(self) -> bool:
         """Whether this iteration is the last one that the cap allows."""
         return 0 < self.settings.max_iterations <= self.iteration
+
+    @property
+    def budget_spent(self) -> bool:
+        """Whether the loop has used all the tokens that it may."""
+        return 0 < self.settings.max_tokens <= self.totals.tokens.spent
+
+    @property
+    def out_of_time(self) -> bool:
+        """Whether the time limit had passed when the loop was last active."""
+        return 0 < self.settings.max_duration <= self.updated_at - self.resumed_at
+
+    @property
+    def owns_turn(self) -> bool:
+        """Whether what the conversation's agent is doing was set going by this loop."""
+        return self.live or (self.session.just_ended and not self.session.prompted)
+
+    @property
+    def halting(self) -> bool:
+        """Whether the loop has ended in a way that must stop its agent in mid-turn."""
+        return self.owns_turn and self.status in ("cancelled", "max_tokens")
 
     @property
     def work_folder(self) -> Path:
@@ -1417,9 +1632,20 @@ class Loop(Saved):
             )
         check_prompt_size(len(settings.prompt.encode("utf-8", "replace")))
 
+    def steer(self, request: Request) -> None:
+        """Change the settings of a live loop."""
+        prompt = self.settings.prompt
+        check = self.settings.completion_check
+        self.configure(request)
+        self.session.steered = self.session.steered or self.settings.prompt != prompt
+        self.session.told_to_wrap_up = self.session.told_to_wrap_up and self.out_of_time
+        if self.settings.completion_check != check:
+            self.current.check = None
+
     def update_task(self, text: str | None) -> None:
-        """Take the prompt file's latest text, if there is any."""
+        """Take the prompt file's latest text, if there is any, as the agent is briefed."""
         self.settings.task = text or self.settings.task
+        self.session.steered = False
 
     # ----- Starting and ending
 
@@ -1455,11 +1681,13 @@ class Loop(Saved):
         self.status = "running"
         self.reason = None
         self.updated_at = now
-        self.session.just_ended = self.session.doubtful_prompt = False
+        self.session.just_ended = self.session.prompted = False
         self.unlogged.append(("loop_started", self.iteration))
 
     def end(self, status: str, reason: str, now: float) -> None:
         """End the loop. One that has ended already only gets the new status."""
+        if self.session.cancel_after_turn and status != "completed":
+            status, reason = CANCELLED
         if self.live:
             self.touch(now)
             self.cut_short()
@@ -1478,9 +1706,13 @@ class Loop(Saved):
         """Note that the conversation has moved on, so that nothing in it concerns the loop."""
         self.session.just_ended = False
 
-    def doubt_prompt(self) -> None:
-        """Put off letting go, until the turn's end shows whether a person sent the prompt."""
-        self.session.doubtful_prompt = True
+    def note_prompt(self) -> None:
+        """Note that the agent is answering another prompt, without letting go of the loop yet."""
+        self.session.prompted = True
+
+    def cancel_after_turn(self) -> None:
+        """Make the turn under way the last."""
+        self.session.cancel_after_turn = True
 
     def note_refusal(self, reason: str) -> None:
         """Note that this loop's result is out of date, since the next job never started."""
@@ -1504,9 +1736,26 @@ class Loop(Saved):
         line = f"{self.iteration:5} {length:>5}  {deeds}"
         self.totals.history = [*self.totals.history, line][-KEPT_LINES:]
         self.current.message = cut_middle(self.current.message.strip(), KEPT_MESSAGE_LENGTH)
+        self.unjournaled.append(self.journal_record())
         self.previous = self.current
         self.current = Iteration(started_at=self.updated_at)
         self.status = "waiting"
+
+    def journal_record(self) -> Json:
+        """Return the journal's line for the current iteration."""
+        current = self.current
+        return {
+            "iteration": self.iteration,
+            "started_at": format_time(current.started_at),
+            "seconds": round(max(0.0, self.updated_at - current.started_at), 1),
+            "actions": current.actions,
+            "commits": current.commits,
+            "files": current.edited,
+            "check": current.check,
+            "refusal": current.refusal,
+            "tokens": vars(current.tokens) if self.totals.tokens_known else None,
+            "message": current.message,
+        }
 
     def cut_short(self) -> None:
         """Close an iteration whose turn never reached its end."""
@@ -1540,6 +1789,9 @@ class Loop(Saved):
         session.owner = SCRIPT
         if isinstance(event, (Prompt, Action)):
             session.watched = True
+        goes_on = caller.subagent == session.dialog_for and isinstance(event, (Action, TurnEnd))
+        if goes_on or isinstance(event, Prompt):  # No host says that a dialog has been answered.
+            session.dialog = None
         if caller.subagent:
             return
         session.cwd = caller.cwd
@@ -1583,6 +1835,28 @@ class Loop(Saved):
             self.current.check_file_time = file_time
             self.current.check_worktree = self.session.worktree
 
+    def record_tokens(self, reading: Reading) -> None:
+        """Count the tokens that the transcripts have gained."""
+        self.session.bookmarks = reading.bookmarks
+        self.totals.tokens_known = self.totals.tokens_known or reading.found
+        self.totals.tokens += reading.tokens
+        self.current.tokens += reading.tokens
+
+    def record_question(self) -> None:
+        """Count a question that the agent tried to ask."""
+        self.current.questions += 1
+
+    def record_dialog(self, caller: Caller, event: Dialog, now: float) -> None:
+        """Note that the agent is held up until the user answers."""
+        if not (event.is_reminder and self.session.dialog):
+            self.session.dialog = shorten(event.text, 200)
+            self.session.dialog_at = now
+            self.session.dialog_for = caller.subagent
+
+    def record_wrap_up(self) -> None:
+        """Note that the agent has been told that its time is up."""
+        self.session.told_to_wrap_up = True
+
     def record_message(self, event: Message) -> None:
         """Keep a message until the turn's end."""
         self.current.message = event.text
@@ -1593,12 +1867,15 @@ class Loop(Saved):
         others = [mark for mark in self.totals.reflog_marks if mark != reflog.mark]
         self.totals.reflog_marks = [*others, reflog.mark][-KEPT_LINES:]
         self.totals.commits_known = reflog.exists
+        self.totals.branch = reflog.branch
 
     def record_commits(self, reflog: Reflog) -> None:
         """Count the commits that have been made since the last look. An amended one counts once."""
         totals = self.totals
         self.mark_reflog(reflog)
         for commit in reflog.commits:
+            if not totals.commits:
+                totals.base_commit = commit.before
             kept = [line for line in totals.recent_commits if line.split()[:1] != [commit.amends]]
             if len(kept) == len(totals.recent_commits):
                 totals.commits += 1
@@ -1787,20 +2064,23 @@ class Facts:
     file_time: float | None = None  # by the file system's clock, if the check has just passed
     promised: bool = False  # The turn's last message gives the loop's promise.
 
-    def __init__(self, *, now: float, worktree: Path, reflog: Reflog) -> None:
+    def __init__(self, *, now: float, worktree: Path, reflog: Reflog, reading: Reading) -> None:
         self.now = now
         self.worktree = worktree  # that the conversation is in
         self.reflog = reflog
+        self.reading = reading
         self.edited: list[str] = []  # by an action
 
 
 def limit_reached(loop: Loop) -> Verdict | None:
     """Return the limit that forbids another iteration, if there is one."""
     settings = loop.settings
+    if loop.budget_spent:
+        return "max_tokens", f"it spent its budget of {format_count(settings.max_tokens)} tokens"
     if loop.cap_used_up:
         cap = plural(settings.max_iterations, "iteration")
         return "max_iterations", f"it reached its cap of {cap}"
-    if 0 < settings.max_duration <= loop.updated_at - loop.resumed_at:
+    if loop.out_of_time:
         limit = format_duration(settings.max_duration)
         return "max_duration", f"it reached its time limit of {limit}"
     return None
@@ -1823,6 +2103,8 @@ def unmet_conditions(loop: Loop, event: TurnEnd, facts: Facts) -> list[str]:
         unmet.append(f"the check {current.check}")
     if event.agents_at_work:
         unmet.append("a subagent or a workflow was still at work")
+    if loop.session.steered:
+        unmet.append("the user has changed the task since you were given it")
     return unmet
 
 
@@ -1843,12 +2125,16 @@ def decide_turn_end(loop: Loop, caller: Caller, event: TurnEnd, facts: Facts) ->
         return NEWER_PROMPT
     if not unmet_conditions(loop, event, facts):
         return "completed", "the check passed" if loop.current.check else "the promise was given"
+    if session.cancel_after_turn:
+        return CANCELLED
     if event.error and event.error.usage_limit:
         return "waiting", "the host hit a usage limit"
     if event.error:
         return "error", event.error.reason
     if session.silent >= 2:
         return "error", "two turns in a row brought no text and no action, as after an API error"
+    if loop.settings.max_tokens and not facts.reading.found:
+        return "error", "the host keeps no transcript, so the token budget cannot be kept"
     if limit:
         return limit
     if needs:
@@ -1882,7 +2168,8 @@ def decide_prompt(loop: Loop, caller: Caller, event: Prompt) -> str:
         return "doubt" if event.may_be_a_hooks and not same_turn else "let go"
     if automatic:
         return "ignore"
-    if says_continue and (loop.live or loop.continuable) and not loop.cap_used_up:
+    may_go_on = not (loop.cap_used_up or loop.budget_spent or loop.session.cancel_after_turn)
+    if says_continue and may_go_on and (loop.live or loop.continuable):
         return "resume"
     return "interrupt" if loop.live else "let go"
 
@@ -1894,17 +2181,19 @@ def apply_prompt(loop: Loop, caller: Caller, event: Prompt, facts: Facts) -> str
         return wake(loop, caller, facts)
     if effect == "interrupt":
         loop.end(*NEWER_PROMPT, facts.now)
+        loop.note_prompt()
         return "ended"
     if effect == "resume":
         loop.resume(facts.now)
         loop.launch(caller, facts.reflog, facts.now)
         loop.observe(caller, event, facts.worktree)
+        loop.record_tokens(Reading(tokens=Tokens(), bookmarks=facts.reading.bookmarks, found=False))
         loop.update_task(facts.task)
         return "resumed"
     if effect == "follow":
         loop.follow_turn(caller.turn)
     elif effect == "doubt":
-        loop.doubt_prompt()
+        loop.note_prompt()
     elif effect == "let go":
         loop.let_go()
     return None
@@ -1922,10 +2211,27 @@ def wake(loop: Loop, caller: Caller, facts: Facts) -> str:
     return "woken"
 
 
-def apply_action(loop: Loop, event: Action, facts: Facts) -> None:
-    """Apply an action to a loop."""
+def apply_action(loop: Loop, caller: Caller, event: Action, facts: Facts) -> str | None:
+    """Apply an action to a loop, and return the change."""
     loop.record_action(event, facts.edited, facts.now)
     loop.record_check(facts.check, facts.file_time, facts.now)
+    limit = limit_reached(loop)
+    if loop.live and limit and loop.budget_spent:
+        loop.end(*limit, facts.now)
+        return "halted"
+    if loop.live and loop.out_of_time and not caller.subagent and not loop.session.told_to_wrap_up:
+        loop.record_wrap_up()
+        return "out of time"
+    return None
+
+
+def apply_question(loop: Loop, event: Question, facts: Facts) -> str:
+    """Turn a question back, unless the agent insists. Return the change."""
+    loop.record_question()
+    if loop.current.questions < MAX_QUESTIONS:
+        return "asked"
+    loop.end("blocked", f"the agent keeps asking you: {shorten(event.text, 500)}", facts.now)
+    return "ended"
 
 
 def apply_turn_end(loop: Loop, caller: Caller, event: TurnEnd, facts: Facts) -> str:
@@ -1933,9 +2239,10 @@ def apply_turn_end(loop: Loop, caller: Caller, event: TurnEnd, facts: Facts) -> 
     if loop.status == "waiting" and not limit_reached(loop):
         loop.next_iteration(facts.now)  # No prompt hook has reported the wake-up.
     loop.record_turn_end(event)
-    if loop.current.foreign and not event.error:
+    if loop.current.foreign and not event.error and not loop.session.cancel_after_turn:
         loop.expect_followup(event)
         loop.restart_iteration(facts.now)
+        loop.update_task(facts.task)
         return "continued"
     loop.record_check(facts.check, None, facts.now)
     status, reason = decide_turn_end(loop, caller, event, facts)
@@ -1947,6 +2254,8 @@ def apply_turn_end(loop: Loop, caller: Caller, event: TurnEnd, facts: Facts) -> 
         return "waiting"
     if status != "running":
         loop.end(status, reason, facts.now)
+        if (status, reason) == NEWER_PROMPT:
+            loop.note_prompt()
         return "ended"
     loop.expect_followup(event)
     loop.update_task(facts.task)
@@ -1954,24 +2263,30 @@ def apply_turn_end(loop: Loop, caller: Caller, event: TurnEnd, facts: Facts) -> 
     return "continued"
 
 
+def sent_back(loop: Loop, caller: Caller, event: Event) -> bool:
+    """Tell whether another hook has sent the agent back to work after the loop completed."""
+    if not loop.may_reopen or caller.subagent:
+        return False
+    if not loop.session.prompted:
+        return isinstance(event, Action)
+    # If that hook's text came as a prompt, only the turn's end tells it from a person's.
+    acted = loop.current.actions > 0
+    return isinstance(event, TurnEnd) and acted and caller.turn == loop.session.turn
+
+
 def apply_after_end(loop: Loop, caller: Caller, event: Event, facts: Facts) -> str | None:
     """Apply an event to a loop that has just ended, and return the change."""
+    loop.record_tokens(facts.reading)  # A transcript's last line can come late.
     if isinstance(event, Prompt):
         return apply_prompt(loop, caller, event, facts)
+    if isinstance(event, (ActionStart, Action)) and loop.halting:
+        return "halted"
     if isinstance(event, TurnEnd) and event.error and loop.reason == CONVERSATION_ENDED[1]:
         loop.end("error", event.error.reason, facts.now)  # The two hooks overtook each other.
-    if not loop.may_reopen or caller.subagent:
-        return None
-    # Another hook may send the agent back to work after the loop has completed.
-    if isinstance(event, Action) and loop.session.doubtful_prompt:
-        apply_action(loop, event, facts)
-    elif isinstance(event, Action) or (
-        isinstance(event, TurnEnd) and loop.current.actions and caller.turn == loop.session.turn
-    ):
-        loop.reopen(facts.now)
-        return advance(loop, caller, event, facts)
-    elif isinstance(event, ConversationEnd) or (
-        isinstance(event, TurnEnd) and loop.current.actions
+    elif loop.may_reopen and isinstance(event, Action) and not caller.subagent:
+        apply_action(loop, caller, event, facts)
+    elif (loop.may_reopen and isinstance(event, ConversationEnd)) or (
+        loop.may_reopen and isinstance(event, TurnEnd) and caller.turn != loop.session.turn
     ):
         loop.let_go()
     return None
@@ -1979,6 +2294,8 @@ def apply_after_end(loop: Loop, caller: Caller, event: Event, facts: Facts) -> s
 
 def advance(loop: Loop, caller: Caller, event: Event, facts: Facts) -> str | None:
     """Apply an event to a loop. Return the change that someone must be told of, if there is one."""
+    if sent_back(loop, caller, event):
+        loop.reopen(facts.now)
     if not loop.live:
         return apply_after_end(loop, caller, event, facts)
     unclaimed = not loop.session.owner
@@ -1990,17 +2307,23 @@ def advance(loop: Loop, caller: Caller, event: Event, facts: Facts) -> str | Non
     loop.touch(facts.now)
     loop.observe(caller, event, facts.worktree)
     loop.record_commits(facts.reflog)
+    loop.record_tokens(facts.reading)
     if isinstance(event, Prompt):
         return "claimed" if unclaimed else apply_prompt(loop, caller, event, facts)
+    if isinstance(event, Action):
+        return apply_action(loop, caller, event, facts)
     if isinstance(event, TurnEnd):
         return apply_turn_end(loop, caller, event, facts)
+    if isinstance(event, Question):
+        return apply_question(loop, event, facts)
+    if isinstance(event, Dialog):
+        loop.record_dialog(caller, event, facts.now)
+        return "held up"
     if isinstance(event, Interrupt):
         loop.end("interrupted", "the user stopped the turn", facts.now)
     elif isinstance(event, ConversationEnd):
         verdict = ("error", event.error.reason) if event.error else CONVERSATION_ENDED
         loop.end(*verdict, facts.now)
-    elif isinstance(event, Action):
-        apply_action(loop, event, facts)
     elif isinstance(event, ActionStart):
         loop.record_action_start(event, facts.now)
     elif isinstance(event, Message):
@@ -2050,7 +2373,7 @@ def read_loop(path: Path, base: Path) -> Loop | None:
     saved = parse_object(decode(read_bytes(path)))
     if saved is None and not os.path.exists(path):
         return None
-    version = number_at(saved, "version") or 0
+    version = count_at(saved, "version")
     settings = value_at(saved, "settings")
     # A setting that this release does not know may be a limit, and a loop never runs without one.
     in_use = [name for name in settings if settings[name]] if isinstance(settings, dict) else []
@@ -2086,8 +2409,8 @@ class Store:
     Outside git, or where a sandbox protects that folder, it goes in LOCAL_FOLDER. All these
     places are read, and a loop moves to the best one when it is saved.
 
-    A loop is in ID.json. Small files called notes hold ids, so that a hook reads only the loop
-    that concerns it:
+    A loop is in ID.json, and its journal in ID.journal. Small files called notes hold ids, so
+    that a hook reads only the loop that concerns it:
 
         chat-DIGEST        a conversation's latest loop
         terminal-DIGEST    the loops that wait for a conversation in a worktree
@@ -2256,6 +2579,12 @@ class Store:
         places = [place for place in self.places if os.path.isdir(place)]
         return self.read_all([path for place in places for path in sorted(place.glob("*.json"))])
 
+    def journal(self, loop: Loop) -> list[Json]:
+        """Return the record of each of a loop's iterations. A damaged line is left out."""
+        data = b"\n".join(read_bytes(place / f"{loop.id}.journal") for place in self.places)
+        records = [record for record in map(parse_object, decode(data).split("\n")) if record]
+        return sorted(records, key=lambda record: count_at(record, "iteration"))
+
     def is_here(self, loop: Loop) -> bool:
         """Tell whether a loop was started, or now works, in the caller's worktree."""
         if not self.common or self.is_own(loop):
@@ -2300,17 +2629,21 @@ class Store:
         for path in self.sources.pop(loop.id, set()):
             discard(path)
         for place in self.places:
-            for suffix in (".md", ".old"):
+            for suffix in (".journal", ".md", ".old"):
                 discard(place / f"{loop.id}{suffix}")
 
     def retire(self, loop: Loop) -> None:
         """Add a loop to its worktree's ended loops, and delete the oldest if there are too many."""
         note = self.worktree_note("ended", loop.root)
         ids = [id for id in self.read_note(note) if id != loop.id] + [loop.id]
-        for oldest in self.read_all(self.files_of(ids[:-KEPT_LOOPS]))[0]:
-            if not oldest.live:
-                self.delete(oldest)
-        self.write_note(note, ids[-KEPT_LOOPS:])
+        while len(ids) > KEPT_LOOPS:
+            oldest = latest_ended(self.read_all(self.files_of(ids[:1]))[0])
+            if oldest and oldest[0].halting and loop.updated_at - oldest[0].updated_at < 3600:
+                break  # Its agent may still be at work, and has to be stopped.
+            if oldest:
+                self.delete(oldest[0])
+            del ids[0]
+        self.write_note(note, ids)
 
 
 def project_roots(folder: Path) -> list[Path]:
@@ -2408,6 +2741,7 @@ class Host:
     default_cap = DEFAULT_CAP
     refeed_room = 40_000  # the longest prompt that a re-feed holds; a longer one goes in a file
     context_room = 3_000  # the same, for a briefing that goes beside a prompt
+    counts_tokens = False
     old_state_file: str | None = None  # of the older tool that Ralph replaces on this host
     shell_variable: str | None = None  # is set in the agent's shell
     conversation_variable: str | None = None  # names the conversation there
@@ -2493,6 +2827,27 @@ class Host:
         names = [text_at(payload, "tool_input", key) for key in ("file_path", "notebook_path")]
         return [name for name in names if name]
 
+    def read_question(self, payload: Json) -> Question:
+        """Return a call of the host's tool for asking the user."""
+        questions = list_at(payload, "tool_input", "questions")
+        return Question(text=" ".join(text_at(question, "question") for question in questions))
+
+    def read_permission_request(self, payload: Json) -> Dialog:
+        """Return a dialog that asks whether a tool may run."""
+        arguments = payload.get("tool_input")
+        details = [text_at(arguments, key) for key in ("command", "file_path", "url")]
+        return Dialog(text=" ".join([text_at(payload, "tool_name"), *details]))
+
+    # ----- Reading a transcript
+
+    def subagent_transcripts(self, transcript: Path, conversation: str) -> list[Path]:
+        """Return the transcripts of a conversation's subagents."""
+        return []
+
+    def read_usage(self, entry: Json) -> tuple[str, Tokens] | None:
+        """Return the id and the tokens of the model request in a transcript's entry, if any."""
+        return None
+
     # ----- Writing a reply
 
     def write(self, payload: Json, reply: Reply) -> Json:
@@ -2536,6 +2891,7 @@ class Claude(Host):
     """Claude Code."""
 
     name = "claude"
+    counts_tokens = True
     old_state_file = ".claude/ralph-loop.local.md"
     shell_variable = conversation_variable = "CLAUDE_CODE_SESSION_ID"
     shell_tools = ("Bash", "PowerShell", "Monitor")
@@ -2562,6 +2918,7 @@ class Claude(Host):
       | You[ ]can[ ]continue[ ]now\.[ ]Continue[ ]the[ ]task
     """
     PASTE_MARK = r'^<pasted_content id="\w+">\s*|\n?</pasted_content id="\w+">'
+    DIALOGS = ("permission_prompt", "elicitation_dialog", "agent_needs_input")
     SIGNALS = ("Exit code 130", "Exit code 137", "Exit code 143")
 
     def folders(self, payload: Json) -> list[str]:
@@ -2583,6 +2940,12 @@ class Claude(Host):
         if name == "StopFailure":
             message = text_at(payload, "last_assistant_message")
             return TurnEnd(error=self.read_error(text_at(payload, "error"), message))
+        if name == "PermissionRequest" and payload.get("tool_name") == "AskUserQuestion":
+            return self.read_question(payload)
+        if name == "PermissionRequest":
+            return self.read_permission_request(payload)
+        if name == "Notification" and payload.get("notification_type") in self.DIALOGS:
+            return Dialog(text=text_at(payload, "message"), is_reminder=True)
         if name == "Interrupt" and "agent_id" not in payload:
             return Interrupt()
         if name == "SessionEnd":
@@ -2676,21 +3039,47 @@ class Claude(Host):
                 break
         return None
 
+    def subagent_transcripts(self, transcript: Path, conversation: str) -> list[Path]:
+        return sorted((transcript.parent / transcript.stem).glob("subagents/**/*.jsonl"))
+
+    def read_usage(self, entry: Json) -> tuple[str, Tokens] | None:
+        if entry.get("type") == "attachment":  # a request of Claude's own, such as a compaction
+            request = value_at(entry, "attachment", "came")
+            request_id = text_at(request, "requestId")
+        elif entry.get("isSidechain") and entry.get("parentUuid", "") is None:
+            return None  # A fork begins with a copy of its parent's message.
+        elif entry.get("type") == "assistant":
+            request = entry.get("message")
+            request_id = text_at(request, "id")
+        else:
+            return None
+        used = value_at(request, "usage")
+        return request_id, Tokens(
+            input=count_at(used, "input_tokens") + count_at(used, "cache_creation_input_tokens"),
+            output=count_at(used, "output_tokens"),
+            cache_read=count_at(used, "cache_read_input_tokens"),
+        )
+
     def write(self, payload: Json, reply: Reply) -> Json:
         name = text_at(payload, "hook_event_name")
         output: Json = {}
+        specific: Json = {}
         if reply.notice:
             output["systemMessage"] = reply.notice
-        if reply.answer:
-            output.update(decision="block", reason=reply.answer)
-            if not self.other_host(payload):  # Codex ignores a reply that has an unknown key.
-                hidden = {"hookEventName": name, "suppressOriginalPrompt": True}
-                output["hookSpecificOutput"] = hidden
-        elif reply.briefing and name == "UserPromptSubmit":
-            context = {"hookEventName": name, "additionalContext": reply.briefing}
-            output["hookSpecificOutput"] = context
-        elif reply.briefing:
-            output.update(decision="block", reason=reply.briefing)
+        if reply.answer or reply.briefing:
+            output.update(decision="block", reason=reply.answer or reply.briefing)
+        if reply.answer and not self.other_host(payload):  # Codex fails on an unknown key.
+            specific["suppressOriginalPrompt"] = True
+        if reply.halt:  # Claude ignores this after a failed call, where the context must do.
+            output.update({"continue": False, "stopReason": reply.halt})
+        if reply.context:
+            specific["additionalContext"] = reply.context
+        if reply.denial and name == "PermissionRequest":
+            specific["decision"] = {"behavior": "deny", "message": reply.denial}
+        if reply.bell:
+            output["terminalSequence"] = "\a"
+        if specific:
+            output["hookSpecificOutput"] = {"hookEventName": name} | specific
         return output
 
     def hooks(self, script: str, python: str | None = None) -> dict[str, Json]:
@@ -2705,6 +3094,8 @@ class Claude(Host):
             "PostToolUseFailure": actions,
             "Stop": always,
             "StopFailure": always,
+            "PermissionRequest": always,
+            "Notification": {"matcher": "|".join(self.DIALOGS)} | always,
             "Interrupt": always,
             "SessionEnd": always,
         }
@@ -2777,6 +3168,7 @@ class Gemini(Host):
     """Gemini CLI."""
 
     name = "gemini"
+    counts_tokens = True
     default_cap = 5  # as in the extensions that Ralph replaces
     old_state_file = ".gemini/ralph/state.json"
     shell_variable = "GEMINI_CLI"
@@ -2812,6 +3204,11 @@ class Gemini(Host):
             text = text_at(payload, "prompt").strip()
             typed = re.sub(self.EXPANDED_COMMAND, r"/\1 ", text, count=1)
             return self.read_command(typed) or Prompt(text=text, may_be_a_hooks=True)
+        if name == "BeforeTool" and payload.get("tool_name") == "ask_user":
+            return self.read_question(payload)
+        if name == "Notification" and payload.get("notification_type") == "ToolPermission":
+            details = [text_at(payload, "details", key) for key in ("title", "command")]
+            return Dialog(text=" ".join(details).strip() or text_at(payload, "message"))
         if name == "BeforeTool" and self.is_action(payload):
             return ActionStart(command=self.shell_command(payload) or "")
         if name == "AfterTool" and self.is_action(payload):
@@ -2861,19 +3258,36 @@ class Gemini(Host):
             return None
         return "was killed by a signal" if line[1] == "Signal" else f"failed (Exit code {line[2]})"
 
+    def subagent_transcripts(self, transcript: Path, conversation: str) -> list[Path]:
+        if not re.fullmatch(r"[\w-]{1,100}", conversation):
+            return []
+        return sorted((transcript.parent / conversation).glob("*.jsonl"))
+
+    def read_usage(self, entry: Json) -> tuple[str, Tokens] | None:
+        if entry.get("type") != "gemini":
+            return None
+        tokens = entry.get("tokens")
+        return text_at(entry, "id"), Tokens(
+            input=count_at(tokens, "input") - count_at(tokens, "cached"),
+            output=count_at(tokens, "output") + count_at(tokens, "thoughts"),
+            cache_read=count_at(tokens, "cached"),
+        )
+
     def write(self, payload: Json, reply: Reply) -> Json:
         name = text_at(payload, "hook_event_name")
         output: Json = {}
         if reply.notice:
             output["systemMessage"] = reply.notice
-        if reply.answer:
-            output.update(decision="deny", reason=reply.answer)
-        elif reply.briefing and name == "BeforeAgent":
-            context = {"hookEventName": name, "additionalContext": reply.briefing}
-            output["hookSpecificOutput"] = context
-        elif reply.briefing:
-            output.update(decision="deny", reason=reply.briefing)
+        reason = reply.answer or reply.briefing or reply.denial
+        if reason:
+            output.update(decision="deny", reason=reason)
+        if reply.briefing:
             output["hookSpecificOutput"] = {"clearContext": True}
+        if reply.halt:  # This does not stop a subagent, where the context must do.
+            output.update({"continue": False, "stopReason": reply.halt})
+        if reply.context:
+            context = {"hookEventName": name, "additionalContext": reply.context}
+            output["hookSpecificOutput"] = context
         return output
 
     def hooks(self, script: str, python: str | None = None) -> dict[str, Json]:
@@ -2883,8 +3297,9 @@ class Gemini(Host):
         always: Json = {"hooks": [handler]}
         return {
             "BeforeAgent": always,
-            "BeforeTool": {"matcher": "run_shell_command"} | always,
+            "BeforeTool": {"matcher": "^(run_shell_command|ask_user)$"} | always,
             "AfterTool": {"matcher": self.action_matcher} | always,
+            "Notification": always,
             "AfterAgent": always,
             "SessionEnd": always,
         }
@@ -3012,13 +3427,15 @@ The task, in the user's own words.
         return check + self.PRINT_EXIT_CODE
 
     def write(self, payload: Json, reply: Reply) -> Json:
-        if text_at(payload, "hook_event_name") != "beforeSubmitPrompt":
-            return {"followup_message": reply.briefing} if reply.briefing else {}
-        output: Json = {"continue": not reply.answer}
-        if reply.answer or reply.notice:
-            output["user_message"] = reply.answer or reply.notice
+        output: Json = {}
+        if payload.get("hook_event_name") == "beforeSubmitPrompt":
+            output["continue"] = not reply.answer
+            if reply.answer or reply.notice:
+                output["user_message"] = reply.answer or reply.notice
         if reply.briefing:
-            output["additional_context"] = reply.briefing
+            output["followup_message"] = reply.briefing
+        if reply.context:
+            output["additional_context"] = reply.context
         return output
 
     def hooks(self, script: str, python: str | None = None) -> dict[str, Json]:
@@ -3066,11 +3483,95 @@ def guess_host(payload: Json) -> Host:
     return DEFAULT_HOST
 
 
+# ===== Counting tokens ============================================================================
+# No payload has a count, so Ralph reads the transcripts. It keeps a bookmark in each one, so that
+# a hook's time does not depend on their size.
+
+KEPT_REQUESTS = 50  # whose ids are remembered, since a transcript has several lines for a request
+KEPT_TRANSCRIPTS = 50  # that are still read although the conversation no longer names them
+
+
+def count_new_lines(host: Host, path: Path, offset: int, bookmarks: Bookmarks) -> Tokens:
+    """Return the tokens in a transcript after an offset, and move its bookmark to the end."""
+    total = Tokens()
+    with path.open("rb") as file:
+        file.seek(offset)
+        for line in file:
+            is_whole = line.endswith(b"\n")
+            entry = parse_object(decode(line)) if b"tokens" in line or not is_whole else None
+            if not is_whole and entry is None:
+                break  # The host is still writing it.
+            offset += len(line)
+            request = host.read_usage(entry) if entry else None
+            if request:
+                request_id, tokens = request
+                total += uncounted(request_id or f"{path.name} {offset}", tokens, bookmarks)
+    bookmarks.offsets[str(path)] = offset
+    return total
+
+
+def uncounted(request_id: str, tokens: Tokens, bookmarks: Bookmarks) -> Tokens:
+    """Return what a line adds to the earlier lines for its request, and remember the new count."""
+    before = bookmarks.counted.pop(request_id, [0, 0, 0])
+    after = list(map(max, before, (tokens.input, tokens.output, tokens.cache_read)))
+    bookmarks.counted[request_id] = after
+    if len(bookmarks.counted) > KEPT_REQUESTS:
+        del bookmarks.counted[next(iter(bookmarks.counted))]
+    input, output, cache_read = (new - old for new, old in zip(after, before))
+    return Tokens(input=input, output=output, cache_read=cache_read)
+
+
+def transcript_offsets(session: Session, transcript: Path, others: list[Path]) -> dict[Path, int]:
+    """Return each transcript that may have grown, and how far it has been read."""
+    offsets = {Path(name): offset for name, offset in session.bookmarks.offsets.items()}
+    former_folder = (session.transcript or transcript).parent
+    named = {}
+    for path in (transcript, *others):
+        # A host moves the files when the conversation enters a worktree.
+        former = former_folder / path.relative_to(transcript.parent)
+        named[path] = offsets.pop(path if path in offsets else former, 0)
+    # Those that are not named now are kept, the one that the main agent writes longest.
+    unnamed = sorted(offsets, key=lambda path: path == session.transcript)[-KEPT_TRANSCRIPTS:]
+    return {path: offsets[path] for path in unnamed} | named
+
+
+def read_tokens(loop: Loop, caller: Caller | None = None) -> Reading:
+    """Return the tokens that the loop has used since the last look."""
+    session = loop.session
+    source = caller or session
+    host = host_named(source.host)
+    transcript = source.transcript or session.transcript
+    if not host.counts_tokens or not transcript:
+        return Reading(tokens=Tokens(), bookmarks=session.bookmarks, found=False)
+    counting = session.bookmarks.placed and loop.owns_turn
+    bookmarks = Bookmarks()
+    bookmarks.placed = True
+    bookmarks.counted = dict(session.bookmarks.counted)
+    total = Tokens()
+    subagents = host.subagent_transcripts(transcript, source.conversation or "")
+    for path, offset in transcript_offsets(session, transcript, subagents).items():
+        bookmarks.offsets[str(path)] = offset
+        try:
+            size = path.stat().st_size
+            if counting and size > offset:
+                total += count_new_lines(host, path, offset, bookmarks)
+            else:
+                bookmarks.offsets[str(path)] = size
+        except (OSError, ValueError):  # It is not there yet, or cannot be read just now.
+            continue
+    found = os.path.isfile(transcript) and os.access(transcript, os.R_OK)
+    return Reading(tokens=total, bookmarks=bookmarks, found=found)
+
+
 # ===== What the agent is told =====================================================================
 
-BLOCKED_HINT = (
-    "If you need something that only the user can give, end your message with "
-    "<blocked>what you need</blocked> on a line of its own."
+NOBODY_IS_WATCHING = (
+    "Nobody is watching, so ask no questions: if you need something that only the user can give, "
+    "end your message with <blocked>what you need</blocked> on a line of its own."
+)
+TIME_IS_UP = (
+    "The Ralph loop has reached its time limit. Start nothing new. Commit the work that you have, "
+    "say what is left, and end your turn."
 )
 WAITING_HINT = (
     "To wait for a background task to finish, end your message with <waiting>what for</waiting> "
@@ -3132,8 +3633,6 @@ def advice(loop: Loop, event: Event) -> str:
         lines.append(f"Your promise was not accepted: {previous.refusal}.")
     if previous.refusal and loop.settings.completion_check:
         lines.append("Run the check again as your last action.")
-    if previous.refusal or (loop.session.idle and loop.session.watched):
-        lines.append(BLOCKED_HINT)
     if isinstance(event, TurnEnd) and (event.background_work or event.scheduled):
         lines.append(WAITING_HINT)
     elif isinstance(event, TurnEnd) and claims(previous.message, "waiting"):
@@ -3160,27 +3659,47 @@ def task_text(loop: Loop, room: int, *, name_file: bool = False) -> str:
 
 def briefing_for(loop: Loop, task: str, notes: str = "") -> str:
     """Return all that the agent needs for an iteration, even if it has no other context."""
-    parts = [f"[Ralph loop {format_position(loop)}]", task, join_lines(notes, rules(loop))]
+    parts = [
+        f"[Ralph loop {format_position(loop)}]",
+        task,
+        join_lines(notes, rules(loop), NOBODY_IS_WATCHING),
+    ]
     return "\n\n".join(part for part in parts if part)
 
 
+def order_to_stop(loop: Loop) -> str:
+    """Tell the agent to stop, for a host that does not let a hook stop it."""
+    return (
+        f"The Ralph loop has ended ({loop.status}: {loop.reason}). Make no more tool calls in this "
+        "turn, and end it now."
+    )
+
+
 # ===== What the user is told ======================================================================
+
+
+def terminal_command(arguments: str) -> str:
+    """Return a command line that runs this script from the current folder, wherever it is kept."""
+    python = "python" if os.name == "nt" else Path(sys.executable).stem
+    script = SCRIPT.name if SCRIPT.parent == resolve(Path()) else str(SCRIPT)
+    if re.search(r'["$`!]', script):
+        script = "'" + script.replace("'", "'\\''") + "'"
+    elif re.search(r"[^\w./-]", script):
+        script = f'"{script}"'
+    return f"{python} {script} {arguments}"
 
 
 def command_for(host: str | None, command: str) -> str:
     """Return what a user types for a command, in a host or else in a terminal."""
     if host in HOSTS:
         return f"/{HOSTS[host].commands[command]}"
-    return f"python ralph.py {'setup' if command == 'loop' else command}"
+    return terminal_command("setup" if command == "loop" else command)
 
 
 def usage(host: str | None) -> str:
     """Return the help for the loop command."""
     loop = command_for(host, "loop")
-    rows = []
-    for option in OPTIONS:
-        form = f"{option.flag} {option.value or ''}"
-        rows.append(f"  {form:28}{option.help}")
+    rows = [f"  {option.form:28}{option.help}" for option in OPTIONS]
     return f"""\
 Usage: {loop} PROMPT [options]
 
@@ -3201,6 +3720,8 @@ def terms(settings: Settings, width: int) -> str:
         done.append(f"after `{settings.completion_check}` passes")
     cap = settings.max_iterations
     limits = [plural(cap, "iteration") if cap else "unlimited iterations"]
+    if settings.max_tokens:
+        limits.append(f"{format_count(settings.max_tokens)} tokens")
     if settings.max_duration:
         limits.append(format_duration(settings.max_duration))
     if settings.stall_limit:
@@ -3223,12 +3744,20 @@ def warnings(loop: Loop) -> list[str]:
         lines.append(
             f"The tag in the prompt does not end the loop. For that, add --promise {promise}"
         )
+    if not settings.max_tokens and re.search(r"max-tokens[= ]+[0-9]", settings.prompt):
+        lines.append("No budget is set. --max-tokens counts only at the start or end of a line.")
     unquoted = re.sub(r"""'[^']*'|"[^"]*"|\|\|""", "", settings.completion_check or "")
     if "|" in unquoted and "pipefail" not in unquoted:
         lines.append("The check has a pipe, so only the last command in the pipe counts.")
     if re.search(r"(\|\||;)\s*(true|:|echo\b[^;&|]*)$", settings.completion_check or ""):
         lines.append("The check ends in a command that always passes, and only that one counts.")
     return [f"Note:    {line}" for line in lines]
+
+
+def start_notice(loop: Loop, news: str, width: int) -> str:
+    """Show a loop that is starting, and how to reach it while its chat is busy."""
+    control = f"Control: {terminal_command(f'status {loop.id}')} (or cancel, or setup --resume)"
+    return join_lines(news, terms(loop.settings, width), control, *warnings(loop))
 
 
 def launch_notice(loop: Loop) -> str:
@@ -3238,43 +3767,80 @@ def launch_notice(loop: Loop) -> str:
     return f"Ralph loop {loop.id} started."
 
 
+def tokens_spent(loop: Loop) -> str:
+    """Return "120k tokens", or "120k of 500k tokens"."""
+    budget = f" of {format_count(loop.settings.max_tokens)}" if loop.settings.max_tokens else ""
+    return f"{format_count(loop.totals.tokens.spent)}{budget} tokens"
+
+
 def progress(loop: Loop) -> str:
     """Say how far a loop has got."""
     totals = loop.totals
     parts = [format_position(loop), format_duration(totals.seconds)]
     if totals.commits_known or totals.commits:
         parts.append(plural(totals.commits, "commit"))
-    parts.append(f"{plural(len(totals.files), 'file')} edited")
+    if totals.files:  # Ralph cannot see the edits of shell commands, so it never says "0 files".
+        parts.append(f"{plural(len(totals.files), 'file')} edited")
+    if totals.tokens_known:
+        parts.append(tokens_spent(loop))
     return ", ".join(parts)
 
 
-def resume_command(loop: Loop, host: str | None) -> str:
+def resume_command(loop: Loop, host: str | None, *, by_id: bool = False) -> str:
     """Return what to type to resume a loop."""
     words = [command_for(host, "loop"), "--resume"]
+    if by_id:
+        words.append(loop.id)
     if loop.status == "blocked":
         words.append("YOUR ANSWER")
     if loop.cap_used_up:
         words.append(f"--max-iterations {loop.iteration * 2}")
+    if loop.budget_spent:
+        words.append(f"--max-tokens {format_count(loop.totals.tokens.spent * 2)}")
     return " ".join(words)
 
 
-def next_step(loop: Loop, host: str | None) -> str:
-    """Say what the user can type next."""
+def next_steps(loop: Loop, host: str | None, *, by_id: bool) -> list[str]:
+    """Say what the user can do next. A busy chat takes no commands, so those are a terminal's."""
+    session = loop.session
     if not loop.live:
-        return resume_command(loop, host)
-    cancel = f"to end it, {command_for(host, 'cancel')} {loop.id}"
-    if loop.session.conversation and not loop.session.owner:
-        return f"no hook has seen it yet, so check that Ralph's hooks are loaded; {cancel}"
-    if loop.session.conversation:
-        return f'if it has gone quiet, type "continue" in the chat; {cancel}'
-    return f"send any message in the chat; {cancel}"
+        return [] if loop.status == "completed" else [resume_command(loop, host, by_id=by_id)]
+    if session.dialog:
+        first = "answer the dialog in its chat, unless you have already"
+    elif not session.conversation:
+        first = "send your agent any message in this project"
+        if loop.settings.max_tokens:
+            first += ", on a host where Ralph can count tokens"
+    elif not session.owner:
+        first = "no hook has seen it yet, so check that Ralph's hooks are loaded"
+    else:
+        used_up = loop.cap_used_up or loop.budget_spent
+        words = resume_command(loop, session.host) if used_up else "continue"
+        first = f'if the agent has stopped, type "{words}" in its chat'
+    return [
+        first,
+        f"to steer it: {terminal_command(f'setup --resume {loop.id} TEXT')}",
+        f"to stop it:  {terminal_command(f'cancel {loop.id}')}",
+    ]
+
+
+def standing(loop: Loop) -> tuple[str, str | None]:
+    """Return a loop's status and the reason, as the user should see them."""
+    session = loop.session
+    if loop.live and session.dialog:
+        since = format_duration(time.time() - session.dialog_at)
+        return "waiting", f"a dialog has been open for {since}: {session.dialog}"
+    if loop.live and session.cancel_after_turn:
+        return loop.status, "it will be cancelled when this turn ends"
+    return loop.status, loop.reason
 
 
 def headline(loop: Loop) -> str:
     """Name a loop, and say how it stands."""
     host = f" ({loop.session.host})" if loop.session.host else ""
-    reason = f": {loop.reason}" if loop.reason else ""
-    return f"Ralph loop {loop.id}{host} {loop.status}{reason}"
+    status, reason = standing(loop)
+    line = f"Ralph loop {loop.id}{host} {status}"
+    return f"{line}: {reason}" if reason else line
 
 
 def summary(loop: Loop) -> str:
@@ -3292,26 +3858,85 @@ def progress_bar(loop: Loop) -> str:
     return f"[{'#' * filled:-<20}]"
 
 
-def describe(loop: Loop, host: str | None) -> str:
-    """Describe a loop to a person, on part of a screen."""
+def labelled(label: str, *lines: str) -> list[str]:
+    """Return lines of `status`, with a label before the first."""
+    return [f"{label + ':' if number == 0 else '':9}{line}" for number, line in enumerate(lines)]
+
+
+def overview(loop: Loop) -> list[str]:
+    """Return the lines of `status` that say how a loop stands and what it has done."""
     totals = loop.totals
-    lines = [
-        headline(loop),
-        f"{progress_bar(loop)} {progress(loop)}",
-        terms(loop.settings, 70),
-        f"Active:  {format_duration(time.time() - loop.updated_at)} ago",
-    ]
+    lines = [headline(loop), f"{progress_bar(loop)} {progress(loop)}", terms(loop.settings, 70)]
+    lines += labelled("Active", f"{format_duration(time.time() - loop.updated_at)} ago")
+    if totals.tokens_known:
+        input, output, cache_read = map(format_count, vars(totals.tokens).values())
+        lines += labelled("Tokens", f"{input} in, {output} out, and {cache_read} read from cache")
     if totals.commits:
-        lines.append(f"Commits: {format_list(totals.recent_commits[::-1][:3], 3)}")
+        lines += labelled("Commits", format_list(totals.recent_commits[::-1][:3], 3))
     if totals.files:
-        lines.append(f"Edited:  {format_list(totals.files, 5)}")
-    if totals.history:
-        lines += ["Recent iterations:", *totals.history]
+        lines += labelled("Edited", format_list(totals.files, 5))
     if loop.later_refusal:
-        lines.append(f"Since then, a new loop was refused: {loop.later_refusal}")
-    if loop.status != "completed":
-        lines.append(f"Next:    {next_step(loop, host or loop.session.host)}")
+        lines += labelled("Since", f"a new loop was refused: {loop.later_refusal}")
+    return lines
+
+
+def describe(loop: Loop, host: str | None, rows: int) -> str:
+    """Describe a loop on part of a screen, with this many of its latest iterations."""
+    lines = overview(loop)
+    if rows and loop.totals.history:
+        lines += [f"Recent iterations (for all: status {loop.id}):", *loop.totals.history[-rows:]]
+    steps = next_steps(loop, host or loop.session.host, by_id=False)
+    return join_lines(*lines, *labelled("Next", *steps))
+
+
+def describe_iteration(record: Json) -> str:
+    """Describe one line of a journal. The agent's text is set off, so it cannot pass for ours."""
+    parts = [
+        format_duration(count_at(record, "seconds")),
+        plural(count_at(record, "actions"), "action"),
+    ]
+    if record.get("commits"):
+        parts.append(plural(count_at(record, "commits"), "commit"))
+    if record.get("tokens"):
+        spent = count_at(record, "tokens", "input") + count_at(record, "tokens", "output")
+        parts.append(f"{format_count(spent)} tokens")
+    lines = [f"Iteration {record.get('iteration')}, {record.get('started_at')}: {', '.join(parts)}"]
+    details = {
+        "Edited": ", ".join(map(str, list_at(record, "files"))),
+        "Check": text_at(record, "check"),
+        "Promise refused": text_at(record, "refusal"),
+    }
+    lines += [f"  {label}: {squeeze(text)}" for label, text in details.items() if text]
+    lines += [f"  | {line}".rstrip() for line in text_at(record, "message").splitlines()]
     return join_lines(*lines)
+
+
+def diff_command(totals: Totals) -> str | None:
+    """Return the git command that shows what a loop has committed."""
+    if not totals.base_commit or not totals.recent_commits:
+        return None
+    latest = totals.recent_commits[-1][:7]
+    is_first_ever = not totals.base_commit.strip("0")
+    return f"git log -p {latest}" if is_first_ever else f"git diff {totals.base_commit}..{latest}"
+
+
+def describe_in_full(loop: Loop, journal: list[Json], host: str | None) -> str:
+    """Describe a loop and all of its iterations."""
+    lines = overview(loop)
+    details = {
+        "Folder": str(loop.work_folder),
+        "Branch": loop.totals.branch,
+        "Diff": diff_command(loop.totals),
+        "Chat": loop.session.conversation,
+    }
+    for label, text in details.items():
+        lines += labelled(label, text) if text else []
+    # The first release kept no journal, only a line for each recent iteration.
+    recorded = {str(record.get("iteration")) for record in journal}
+    lines += [line for line in loop.totals.history if line[:5].strip() not in recorded]
+    steps = labelled("Next", *next_steps(loop, host or loop.session.host, by_id=True))
+    parts = [join_lines(*lines), *map(describe_iteration, journal), join_lines(*steps)]
+    return "\n\n".join(part for part in parts if part)
 
 
 # ===== Starting and resuming ======================================================================
@@ -3347,6 +3972,11 @@ def reread_prompt_file(loop: Loop) -> tuple[str | None, str | None]:
         return None, f"{name} was not read again: {error}"
 
 
+def tokens_json(loop: Loop) -> Json | None:
+    """Return a loop's tokens for a program, or None if they are unknown."""
+    return vars(loop.totals.tokens) if loop.totals.tokens_known else None
+
+
 def log_record(loop: Loop, event: str, iteration: int) -> Json:
     """Return the log's line for an event."""
     record: Json = {"event": event, "iteration": iteration, "id": loop.id}
@@ -3354,12 +3984,16 @@ def log_record(loop: Loop, event: str, iteration: int) -> Json:
         record.update(host=loop.session.host or "", max_iterations=loop.settings.max_iterations)
     if event == "loop_ended":
         record.update(status=loop.status, summary=summary(loop))
+    if event != "loop_started":
+        record["tokens"] = tokens_json(loop)
     return record | {"time": format_time(time.time())}
 
 
 def publish(store: Store, loop: Loop) -> None:
     """Save a loop, and only then record what has happened to it."""
     store.save(loop)
+    for record in loop.unjournaled:
+        append_record(store.folder / f"{loop.id}.journal", record)
     log = log_file(loop)
     for event, iteration in loop.unlogged:
         if log:
@@ -3369,9 +4003,11 @@ def publish(store: Store, loop: Loop) -> None:
 
 
 def catch_up(loop: Loop) -> None:
-    """Count what a live loop's agent has done since the last hook."""
+    """Count what a loop's agent has done since the last hook."""
     if loop.live:
         loop.record_commits(read_reflog(loop, loop.session.cwd))
+    if loop.owns_turn:
+        loop.record_tokens(read_tokens(loop))
 
 
 def end_loop(store: Store, loop: Loop, status: str, reason: str) -> None:
@@ -3419,37 +4055,89 @@ def new_loop(store: Store, request: Request) -> Loop:
         now=time.time(),
     )
     loop.configure(request)
+    check_budget(loop, store.caller.host)
     return loop
 
 
-def loop_to_resume(store: Store) -> Loop:
-    """Return the caller's unfinished loop, or else the latest one that ended unfinished."""
-    caller = store.caller
-    loops = [loop for loop in store.all_loops()[0] if store.is_here(loop)]
-    unfinished = [loop for loop in loops if loop.status != "completed"]
-    for loop in unfinished:
-        if store.is_own(loop):
+class Started:
+    """The result of the loop command."""
+
+    def __init__(self, *, loop: Loop, notice: str, steered: bool = False) -> None:
+        self.loop = loop
+        self.notice = notice
+        self.steered = steered  # The loop was live already, and stays with its conversation.
+
+
+def loop_with_id(loops: list[Loop], id: str) -> Loop:
+    """Return the loop that has an id."""
+    for loop in loops:
+        if loop.id == id:
             return loop
-    for loop in latest_ended(unfinished):
-        return loop
-    message = "There is no unfinished loop to resume here."
-    if unfinished:
-        cancel = f"{command_for(caller.host, 'cancel')} {unfinished[0].id}"
-        message += f" One is running in another conversation. If that is gone, first use: {cancel}"
-    raise RalphError(message)
+    raise RalphError(f"There is no loop {shorten(id)}. `status` shows the ids.")
 
 
-def resume_loop(store: Store, request: Request) -> Loop:
-    """Return the loop that `--resume` means, at its next iteration. It is not saved yet."""
-    loop = loop_to_resume(store)
-    loop.configure(request)
-    if loop.cap_used_up:
-        command = resume_command(loop, store.caller.host)
-        raise RalphError(f"That loop has used up its cap. Raise it: {command}")
+def loop_to_resume(store: Store, id: str | None) -> Loop:
+    """Return the loop that `--resume` means. It is live only if it is the caller's, or to steer."""
+    loops, _ = store.all_loops()
+    candidates = [loop_with_id(loops, id)] if id else list(filter(store.is_here, loops))
+    unfinished = [loop for loop in candidates if loop.status != "completed"]
+    choices = list(filter(store.is_own, unfinished)) or latest_ended(unfinished)
+    if choices:
+        return choices[0]
+    if len(unfinished) == 1 and not store.caller.is_hook and (id or not store.caller.host):
+        return unfinished[0]
+    lines = ["There is no unfinished loop to resume here."]
+    for loop in unfinished:
+        cancel = f"{command_for(store.caller.host, 'cancel')} {loop.id}"
+        lines.append(f"{loop.id} is running. If its conversation is gone, first use: {cancel}")
+    if len(unfinished) > 1:
+        lines.append("To steer one from a terminal, put its id after --resume.")
+    raise RalphError(join_lines(*lines))
+
+
+def split_id(request: Request) -> tuple[str | None, Request]:
+    """Return the loop's id that the text of a `--resume` starts with, if any, and the rest."""
+    id = re.match(r"[0-9a-f]{8}(?!\S)", request.text)
+    if not id:
+        return None, request
+    return id[0], Request(text=request.text[id.end() :].strip(), options=request.options)
+
+
+def check_budget(loop: Loop, host: str | None) -> None:
+    """Refuse a budget that a host could not keep."""
+    if loop.settings.max_tokens and host and not host_named(host).counts_tokens:
+        raise RalphError(
+            f"Ralph cannot count tokens on {host}, so it could not keep to --max-tokens. "
+            "Limit the loop with --max-iterations or --max-duration, and give --max-tokens 0."
+        )
+
+
+def steer_loop(store: Store, loop: Loop, request: Request) -> Started:
+    """Change a live loop from a terminal."""
+    if not request.text and request.options.keys() == {"resume"}:
+        raise RalphError(
+            f"Loop {loop.id} is running. Give an instruction or an option to change it. If its "
+            f"conversation is gone, first use: {terminal_command(f'cancel {loop.id}')}"
+        )
+    loop.steer(request)
+    check_budget(loop, loop.session.host)
+    store.save(loop)
+    notice = f"Ralph loop {loop.id} was changed. Its agent is told at its next iteration."
+    return Started(loop=loop, notice=notice, steered=True)
+
+
+def resume_loop(store: Store, loop: Loop, request: Request) -> None:
+    """Take a loop to its next iteration, with the changes that the user asks for."""
     catch_up(loop)
+    loop.configure(request)
+    check_budget(loop, store.caller.host)
+    if loop.cap_used_up or loop.budget_spent:
+        limit = "cap" if loop.cap_used_up else "budget"
+        command = resume_command(loop, store.caller.host)
+        raise RalphError(f"That loop has used up its {limit}. Raise it: {command}")
     loop.resume(time.time())
-    loop.move_to(store.root)
-    return loop
+    if store.caller.conversation or not loop.root.is_dir():
+        loop.move_to(store.root)
 
 
 def has_other_owner(loop: Loop) -> bool:
@@ -3474,8 +4162,8 @@ def make_way(store: Store, earlier: Loop) -> str | None:
         store.delete(earlier)
         return None
     notice = None
+    catch_up(earlier)
     if earlier.live:
-        catch_up(earlier)
         earlier.end("interrupted", "a new loop took its place", time.time())
         notice = headline(earlier)
     earlier.let_go()
@@ -3483,8 +4171,24 @@ def make_way(store: Store, earlier: Loop) -> str | None:
     return notice
 
 
-def start_loop(store: Store, request: Request) -> tuple[Loop, str] | None:
-    """Start or resume a loop, and return it with a notice. None means another copy has done it."""
+def launch_loop(store: Store, loop: Loop, earlier: Loop | None) -> Started:
+    """Give a new or resumed loop to the caller, in place of its earlier one, and save it."""
+    caller = store.caller
+    replaced = make_way(store, earlier) if earlier and earlier.id != loop.id else None
+    task, problem = reread_prompt_file(loop)
+    loop.update_task(task)
+    loop.launch(caller, read_reflog(loop, caller.cwd), time.time())
+    if caller.is_hook:
+        prompt = Prompt(text=loop.settings.prompt)
+        loop.observe(caller, prompt, conversation_worktree(loop, caller, prompt))
+        loop.record_tokens(read_tokens(loop))
+    store.assign(loop)
+    publish(store, loop)
+    return Started(loop=loop, notice=join_lines(replaced, problem, launch_notice(loop)))
+
+
+def start_loop(store: Store, request: Request) -> Started | None:
+    """Start, resume or steer a loop. Return None if another copy of this script has done it."""
     caller = store.caller
     loop = None if "resume" in request.options else new_loop(store, request)
     if not loop and not store.exists():
@@ -3493,17 +4197,13 @@ def start_loop(store: Store, request: Request) -> tuple[Loop, str] | None:
         earlier = store.own_loop() if caller.conversation else store.terminal_loop()
         if earlier and is_twin(earlier, caller) and has_other_owner(earlier):
             return None
-        loop = loop or resume_loop(store, request)
-        replaced = make_way(store, earlier) if earlier and earlier.id != loop.id else None
-        task, problem = reread_prompt_file(loop)
-        loop.update_task(task)
-        loop.launch(caller, read_reflog(loop, caller.cwd), time.time())
-        if caller.is_hook:
-            prompt = Prompt(text=request.text)
-            loop.observe(caller, prompt, conversation_worktree(loop, caller, prompt))
-        store.assign(loop)
-        publish(store, loop)
-    return loop, join_lines(replaced, problem, launch_notice(loop))
+        if not loop:
+            id, request = split_id(request)
+            loop = loop_to_resume(store, id)
+            if loop.live and not store.is_own(loop):
+                return steer_loop(store, loop, request)
+            resume_loop(store, loop, request)
+        return launch_loop(store, loop, earlier)
 
 
 def latest_loop(store: Store) -> Loop | None:
@@ -3668,14 +4368,16 @@ def put_away(store: Store, path: Path, loop: Loop) -> None:
 def status_json(loop: Loop) -> Json:
     """Describe a loop to a program."""
     settings = loop.settings
+    status, reason = standing(loop)
     return {
         "id": loop.id,
         "host": loop.session.host,
-        "status": loop.status,
-        "reason": loop.reason,
+        "status": status,
+        "reason": reason,
         "iteration": loop.iteration,
         "max_iterations": settings.max_iterations,
         "max_duration": settings.max_duration,
+        "max_tokens": settings.max_tokens,
         "stall_limit": settings.stall_limit,
         "completion_promise": settings.completion_promise,
         "completion_regex": settings.completion_regex,
@@ -3684,6 +4386,7 @@ def status_json(loop: Loop) -> Json:
         "prompt": settings.prompt,
         "prompt_file": settings.prompt_file,
         "seconds": loop.totals.seconds,
+        "tokens": tokens_json(loop),
         "commits": loop.totals.commits,
         "recent_commits": loop.totals.recent_commits,
         "files": loop.totals.files,
@@ -3694,20 +4397,49 @@ def status_json(loop: Loop) -> Json:
 
 def list_line(loop: Loop) -> str:
     """Describe a loop on one line of a list."""
-    return f"{loop.id}  {loop.status}  {format_position(loop)}  {shorten(loop.settings.prompt, 40)}"
+    status, _ = standing(loop)
+    return f"{loop.id}  {status}  {format_position(loop)}  {shorten(loop.settings.prompt, 40)}"
 
 
-def status_text(store: Store, loops: list[Loop]) -> str:
-    """Describe this worktree's live loops and the one that ended last. List the live others."""
-    here = [loop for loop in loops if store.is_here(loop)]
+def full_status_json(loop: Loop, journal: list[Json]) -> Json:
+    """Describe a loop and all of its iterations to a program."""
+    return status_json(loop) | {
+        "conversation": loop.session.conversation,
+        "branch": loop.totals.branch,
+        "base_commit": loop.totals.base_commit,
+        "iterations": journal,
+    }
+
+
+def current_loops(store: Store) -> tuple[list[Loop], list[str]]:
+    """Return all loops as they stand this moment, and what could not be read. Save nothing."""
+    loops, faults = store.all_loops()
+    for loop in loops:
+        if loop.live:
+            catch_up(loop)
+    return loops, faults
+
+
+def status_text(store: Store, loops: list[Loop], id: str | None) -> str:
+    """Describe one loop in full, or else as much of the recent loops as fits on a screen."""
+    host = store.caller.host
+    if id:
+        loop = loop_with_id(loops, id)
+        return describe_in_full(loop, store.journal(loop), host)
+    here = list(filter(store.is_here, loops))
     shown = [loop for loop in here if loop.live] + latest_ended(here)[:1]
-    text = "\n\n".join(describe(loop, store.caller.host) for loop in shown)
-    elsewhere = [
+    footer = [
         f"In {loop.root}: {list_line(loop)}" for loop in loops if loop.live and loop not in here
     ]
-    return join_lines(
-        text or "No Ralph loop to show here.", *elsewhere, f"(ralph.py {__version__})"
-    )
+    footer.append(f"(ralph.py {__version__})")
+    if not shown:
+        return join_lines("No Ralph loop to show here.", *footer)
+    text = join_lines("\n\n".join(describe(loop, host, KEPT_LINES) for loop in shown), *footer)
+    others = [f"{headline(loop)} ({shorten(loop.settings.prompt, 40)})" for loop in shown[1:]]
+    for rows in range(KEPT_LINES, -1, -1):
+        if len(text.splitlines()) > SCREEN_LINES:
+            text = join_lines(describe(shown[0], host, rows), *others, *footer)
+    return text
 
 
 def loops_to_cancel(store: Store, loops: list[Loop], target: str) -> list[Loop]:
@@ -3732,10 +4464,21 @@ def cancel_old_loops(store: Store) -> list[Loop]:
         if path:
             loop = convert_old_state(store, path, time.time())
             with store.lock():
-                end_loop(store, loop, "cancelled", "by the user")
+                end_loop(store, loop, *CANCELLED)
                 put_away(store, path, loop)
             cancelled.append(loop)
     return cancelled
+
+
+def cancel_loop(store: Store, loop: Loop, *, after_turn: bool) -> None:
+    """Cancel a loop now, or when its turn ends if one is under way."""
+    if after_turn and loop.status == "running" and loop.session.owner:
+        loop.cancel_after_turn()
+        store.save(loop)
+    elif loop.live:
+        end_loop(store, loop, *CANCELLED)
+    else:
+        end_loop(store, loop, "cancelled", f"by the user, after {loop.reason}")
 
 
 def cancel_choices(loops: list[Loop]) -> str:
@@ -3745,7 +4488,7 @@ def cancel_choices(loops: list[Loop]) -> str:
     return join_lines(heading, *lines) if lines else ""
 
 
-def cancel_loops(store: Store, target: str) -> str:
+def cancel_loops(store: Store, target: str, *, after_turn: bool) -> str:
     """End the loops that a caller means, and say so. `target` is an id, "--all" or empty."""
     loops: list[Loop] = []
     chosen: list[Loop] = []
@@ -3757,12 +4500,11 @@ def cancel_loops(store: Store, target: str) -> str:
             if len(chosen) > 1 and not target:
                 raise RalphError(cancel_choices(loops))
             for loop in chosen:
-                reason = "by the user" if loop.live else f"by the user, after {loop.reason}"
-                end_loop(store, loop, "cancelled", reason)
+                cancel_loop(store, loop, after_turn=after_turn)
     if target in ("", "--all"):
         chosen += cancel_old_loops(store)
     if chosen:
-        return join_lines(*map(summary, chosen))
+        return join_lines(*(headline(loop) if loop.live else summary(loop) for loop in chosen))
     if target not in ("", "--all", *(loop.id for loop in loops)):
         raise RalphError(join_lines(f"There is no loop {shorten(target)}.", cancel_choices(loops)))
     if faults:
@@ -3776,8 +4518,8 @@ def cancel_loops(store: Store, target: str) -> str:
 def announce(host: Host, loop: Loop, notice: str, *, typed: bool = False) -> Reply:
     """Tell the user and the agent that a loop begins with this prompt."""
     task = "" if typed else task_text(loop, host.context_room, name_file=True)
-    notice = join_lines(notice, terms(loop.settings, 200), *warnings(loop))
-    return Reply(notice=notice, briefing=briefing_for(loop, task))
+    notice = start_notice(loop, notice, 200)
+    return Reply(notice=notice, context=briefing_for(loop, task))
 
 
 def forget_turn(store: Store) -> None:
@@ -3804,8 +4546,8 @@ def run_loop_command(store: Store, host: Host, command: Command) -> Reply:
         raise
     if not started:
         return Reply()
-    loop, notice = started
-    return announce(host, loop, notice, typed=request.text == loop.settings.prompt)
+    typed = request.text == started.loop.settings.prompt
+    return announce(host, started.loop, started.notice, typed=typed)
 
 
 def run_command(store: Store, host: Host, command: Command) -> Reply:
@@ -3813,17 +4555,21 @@ def run_command(store: Store, host: Host, command: Command) -> Reply:
     if command.name in ("loop", "refuse") and command.text not in ("-h", "--help"):
         return run_loop_command(store, host, command)
     if command.name == "cancel":
-        return Reply(answer=cancel_loops(store, command.text))
+        target = command.text.replace("--after-turn", "").strip()
+        return Reply(answer=cancel_loops(store, target, after_turn=target != command.text))
     forget_turn(store)
     if command.name == "status":
-        loops, faults = store.all_loops()
-        return Reply(answer=join_lines(status_text(store, loops), *faults))
+        loops, faults = current_loops(store)
+        id = command.text if re.fullmatch("[0-9a-f]{8}", command.text) else None
+        return Reply(answer=join_lines(status_text(store, loops, id), *faults))
     return Reply(answer=usage(host.name))
 
 
 def may_claim(loop: Loop, host: Host, event: Event) -> bool:
     """Tell whether an event gives its conversation a loop that waits for one."""
     if not loop.live or loop.session.host not in (None, host.name):
+        return False
+    if loop.settings.max_tokens and not host.counts_tokens:
         return False
     if isinstance(event, Action):
         # An agent that ran `setup` with no name for its conversation reports that action next.
@@ -3876,7 +4622,7 @@ def is_earlier_loops_turn(store: Store) -> bool:
     if not earlier or earlier.live or not earlier.session.just_ended:
         return False
     same_turn = store.caller.turn is not None and store.caller.turn == earlier.session.turn
-    return same_turn or earlier.status == "cancelled"
+    return same_turn or earlier.halting
 
 
 def gather_facts(store: Store, loop: Loop, event: Event, now: float) -> Facts:
@@ -3886,6 +4632,7 @@ def gather_facts(store: Store, loop: Loop, event: Event, now: float) -> Facts:
         now=now,
         worktree=conversation_worktree(loop, caller, event),
         reflog=read_reflog(loop, loop.session.cwd if caller.subagent else caller.cwd),
+        reading=read_tokens(loop, caller),
     )
     facts.check = loop.current.check
     if isinstance(event, (Prompt, TurnEnd)) or not loop.session.owner:
@@ -3908,26 +4655,39 @@ def gather_facts(store: Store, loop: Loop, event: Event, now: float) -> Facts:
     return facts
 
 
+def iteration_notice(loop: Loop, facts: Facts) -> str:
+    """Tell the user, on one line, that the next iteration begins."""
+    line = f"Ralph: {format_position(loop)}"
+    if loop.totals.tokens_known:
+        line += f", {tokens_spent(loop)}"
+    if loop.previous.refusal:
+        line += f"; promise refused: {loop.previous.refusal}"
+    return f"{line}; {facts.problem}" if facts.problem else line
+
+
 def reply_for(host: Host, loop: Loop, event: Event, change: str | None, facts: Facts) -> Reply:
     """Return what the user and the agent are told of a change."""
-    if change == "ended":
-        return Reply(notice=summary(loop))
-    if change == "waiting":
-        return Reply(notice=f"Ralph: waiting after {format_position(loop)}: {loop.reason}")
+    if change == "continued":
+        text = briefing_for(loop, task_text(loop, host.refeed_room), advice(loop, event))
+        return Reply(notice=iteration_notice(loop, facts), briefing=text)
+    if change == "woken":
+        text = briefing_for(loop, task_text(loop, host.context_room), advice(loop, event))
+        return Reply(notice=iteration_notice(loop, facts), context=text)
     if change == "resumed":
         return announce(host, loop, join_lines(facts.problem, launch_notice(loop)))
-    if change not in ("continued", "woken"):
-        return Reply()
-    parts = [f"Ralph: {format_position(loop)}"]
-    if isinstance(event, TurnEnd):
-        text = briefing_for(loop, task_text(loop, host.refeed_room), advice(loop, event))
-        if loop.previous.refusal:
-            parts.append(f"promise refused: {loop.previous.refusal}")
-    else:
-        text = briefing_for(loop, task_text(loop, host.context_room), advice(loop, event))
-    if facts.problem:
-        parts.append(facts.problem)
-    return Reply(notice="; ".join(parts), briefing=text)
+    if change == "waiting":
+        return Reply(notice=f"Ralph: waiting after {format_position(loop)}: {loop.reason}")
+    if change == "ended":  # The bell is for a user who is away, and did not end it.
+        return Reply(notice=summary(loop), bell=isinstance(event, (TurnEnd, Question)))
+    if change == "halted" and isinstance(event, ActionStart):
+        return Reply(denial=order_to_stop(loop))
+    if change == "halted":
+        return Reply(halt=summary(loop), context=order_to_stop(loop), bell=loop.budget_spent)
+    if change == "out of time":
+        return Reply(context=TIME_IS_UP)
+    if change == "asked":
+        return Reply(denial=f"{NOBODY_IS_WATCHING} Otherwise decide for yourself, and go on.")
+    return Reply(bell=change == "held up")
 
 
 def apply_event(store: Store, host: Host, loop: Loop, event: Event, facts: Facts) -> Reply:
@@ -3949,7 +4709,8 @@ def apply_event(store: Store, host: Host, loop: Loop, event: Event, facts: Facts
     if news and change == "claimed":
         return announce(host, loop, news)
     reply = reply_for(host, loop, event, change, facts)
-    return Reply(notice=join_lines(news, reply.notice), briefing=reply.briefing)
+    reply.notice = join_lines(printable(news or ""), reply.notice)
+    return reply
 
 
 def handle(store: Store, host: Host, event: Event) -> Reply:
@@ -4248,27 +5009,38 @@ def run_setup(store: Store, words: list[str]) -> int:
     except RalphError as error:
         record_refusal(store, error)
         raise
-    if started:
-        loop, notice = started
-        say(join_lines(notice, terms(loop.settings, 70), *warnings(loop)))
+    if started and started.steered:
+        say(join_lines(started.notice, terms(started.loop.settings, 70)))
+    elif started:
+        loop = started.loop
+        say(start_notice(loop, started.notice, 70))
         say("\n" + briefing_for(loop, task_text(loop, Host.refeed_room)))
-    if not store.caller.host:
-        say("\nWithin an hour, send your agent any message in this project to set it going.")
+        if not store.caller.host:
+            say("\nWithin an hour, send your agent any message in this project to set it going.")
     return 0
 
 
-def run_status(store: Store, *, as_json: bool, exit_code: bool) -> int:
-    """Report on the project's loops, and change nothing."""
-    loops, faults = store.all_loops()
-    here = [loop for loop in loops if store.is_here(loop)]
-    if as_json:
-        document = {"version": __version__, "loops": [status_json(loop) for loop in here]}
-        say(json.dumps(document, indent=2))
+def say_json(loops: list[Json]) -> None:
+    """Print the document of `status --json`."""
+    say(json.dumps({"version": __version__, "loops": loops}, indent=2))
+
+
+def run_status(store: Store, id: str | None, *, as_json: bool, exit_code: bool) -> int:
+    """Report on one loop or on this worktree's, and change nothing."""
+    loops, faults = current_loops(store)
+    named = loop_with_id(loops, id) if id else None
+    if not as_json:
+        say(status_text(store, loops, id))
+    elif named:
+        say_json([full_status_json(named, store.journal(named))])
     else:
-        say(status_text(store, loops))
-    if faults:
+        say_json([status_json(loop) for loop in loops if store.is_here(loop)])
+    if faults and not named:
         raise RalphError(join_lines(*faults))
-    return 1 if exit_code and not is_success(latest_loop(store)) else 0
+    if not exit_code:
+        return 0
+    succeeded = named.status == "completed" if named else is_success(latest_loop(store))
+    return 0 if succeeded else 1
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -4285,18 +5057,20 @@ def make_parser() -> argparse.ArgumentParser:
     wiring.add_argument("--python", help="the one interpreter for the hooks to use")
     wiring.add_argument("--remove", action="store_true", help="undo it")
 
-    modes.add_parser("setup", help="start or resume a loop")
+    modes.add_parser("setup", help="start, resume or steer a loop")
     modes.add_parser("help", help="show the options of a loop")
 
     status = modes.add_parser("status", help="show the live loops, and how the latest one ended")
+    status.add_argument("id", nargs="?", help="show this loop, with all of its iterations")
     status.add_argument("--json", action="store_true", help="describe every loop, as JSON")
     status.add_argument(
         "--exit-code", action="store_true", help="exit 0 only if the latest loop completed"
     )
 
-    cancel = modes.add_parser("cancel", help="end a loop")
+    cancel = modes.add_parser("cancel", help="end a loop, and stop its agent")
     cancel.add_argument("id", nargs="?", help="the loop, if there are several")
     cancel.add_argument("--all", action="store_true", help="every loop in this worktree")
+    cancel.add_argument("--after-turn", action="store_true", help="let the agent finish its turn")
 
     modes.add_parser("stop-hook", help="answer a host's payload on standard input (or: hook)")
     return parser
@@ -4311,9 +5085,10 @@ def run_mode(args: list[str]) -> int:
     except SystemExit as stop:
         return 1 if stop.code else 0  # A host would take argparse's 2 to mean "keep going".
     if parsed.mode == "status":
-        return run_status(shell_store(), as_json=parsed.json, exit_code=parsed.exit_code)
+        return run_status(shell_store(), parsed.id, as_json=parsed.json, exit_code=parsed.exit_code)
     if parsed.mode == "cancel":
-        say(cancel_loops(shell_store(), parsed.id or ("--all" if parsed.all else "")))
+        target = parsed.id or ("--all" if parsed.all else "")
+        say(cancel_loops(shell_store(), target, after_turn=parsed.after_turn))
     elif parsed.mode == "help":
         say(usage(shell_store().caller.host))
     elif parsed.remove:

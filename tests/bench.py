@@ -29,6 +29,12 @@ PEAK = (
 )
 
 
+def reply(text, id="earlier"):
+    """A transcript's line for a request of 1,000 tokens."""
+    message = {"id": id, "content": [{"text": text}], "usage": {"input_tokens": 1000}}
+    return {"type": "assistant", "message": message}
+
+
 class Case:
     """One command, with its input and the state that it must find."""
 
@@ -60,28 +66,29 @@ class Cases(ProjectTest):
             chat.stop()
         return Case(HOOK, chat.payload("PostToolUse.passed"), expect=b"{}")
 
-    def iteration(self, number, transcript_megabytes=0):
-        """A turn's end after this many real iterations, each with an edit and a reflog entry."""
+    def iteration(self, number, transcript_megabytes=1):
+        """A turn's end after this many real iterations, each with an edit and a reflog entry.
+
+        The transcript has this size when the loop starts, and gains a request in each iteration.
+        The hook must find the last message in it, and count the last request's tokens.
+        """
         self.new_project()
         chat, reflog = self.chat(Claude), self.write(".git/logs/HEAD", "")
-        chat.start("Task --unlimited --promise DONE")
+        line = json.dumps(reply("word " * 160)).ljust(999)
+        self.write(chat.transcript, (line + "\n") * 1000 * transcript_megabytes)
+        chat.start("Task --unlimited --promise DONE --max-tokens 100M")
         for step in range(1, number + 1):
+            hashes = f"{step - 1:07}{'0' * 33} {step:07}{'0' * 33}"
+            entry = f"{hashes} A <a@example.invalid> {int(time.time())} +0000\tcommit: Step {step}"
             with reflog.open("a") as file:
-                entry = (
-                    f"{step - 1:<040} {step:<040} A <a@example.invalid> {int(time.time())} +0000"
-                )
-                print(f"{entry}\tcommit: Step {step}", file=file)
+                print(entry, file=file)
             chat.edit(f"src/module_{step}.py")
+            chat.record(reply("Not <promise>DONE</promise> yet.", id=f"m{step}"))
             if step < number:
                 chat.stop()
-        fields = {"last_assistant_message": "Not <promise>DONE</promise> yet."}
-        if transcript_megabytes:
-            content = [{"type": "text", "text": "word " * 180}]
-            line = json.dumps({"type": "assistant", "message": {"content": content}}).ljust(999)
-            path = self.write("transcript.jsonl", (line + "\n") * 1000 * transcript_megabytes)
-            fields = {"last_assistant_message": None, "transcript_path": str(path)}
-        expect = f"[Ralph loop iteration {number + 1} ".encode()
-        return Case(HOOK, chat.payload("Stop.first", **fields), self.state_file(), expect)
+        expect = f"{number + 1} of unlimited, {ralph.format_count(1000 * number)} of 100M".encode()
+        payload = chat.payload("Stop.first", last_assistant_message=None)
+        return Case(HOOK, payload, self.state_file(), expect)
 
 
 def compare(name, case, reference, target):
@@ -122,7 +129,7 @@ def main():
         rows = [
             ("no loop / floor", cases.no_loop(), floor, 4),
             ("iteration / floor", fifth, floor, 4),
-            ("200 MB transcript / 1 MB", cases.iteration(5, 200), cases.iteration(5, 1), 1.15),
+            ("200 MB transcript / 1 MB", cases.iteration(5, 200), fifth, 1.15),
             ("iteration 5,000 / iteration 5", cases.iteration(5000), fifth, 1.15),
         ]
         return int(False in [*(compare(*row) for row in rows), parser_growth()])

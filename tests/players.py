@@ -29,6 +29,16 @@ class Answer(dict):
         return self.get("systemMessage") or self.get("user_message") or ""
 
     @property
+    def halted(self):
+        return self.get("continue") is False and "stopReason" in self
+
+    @property
+    def denial(self):
+        """What the agent is told in place of a tool call."""
+        specific = self.get("hookSpecificOutput", {})
+        return specific.get("decision", {}).get("message") or self.get("reason")
+
+    @property
     def context(self):
         nested = self.get("hookSpecificOutput", {}).get("additionalContext")
         return nested or self.get("additional_context", "")
@@ -40,10 +50,19 @@ class Player:
     def __init__(self, root, deliver, conversation=None):
         self.root, self.cwd, self.deliver = root, root, deliver
         self.conversation = conversation or f"chat-{next(NUMBERS)}"
+        self.transcript = root.parent / "transcripts" / f"{next(NUMBERS)}.jsonl"
         self.new_turn("")
 
+    def record(self, *entries, path=None):
+        """Add lines to the transcript."""
+        path = path or self.transcript
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("a", encoding="utf-8") as file:
+            file.writelines(json.dumps(entry) + "\n" for entry in entries)
+
     def payload(self, sample, **fields):
-        return {**self.samples[sample], **self.common(), **fields}
+        transcript = {"transcript_path": str(self.transcript)}
+        return {**self.samples[sample], **transcript, **self.common(), **fields}
 
     def send(self, sample, **fields):
         return Answer(self.deliver(self.name, self.payload(sample, **fields)))
@@ -77,6 +96,17 @@ class Claude(Player):
         answer = self.send("UserPromptSubmit.queued", prompt=prompt)
         answer.refusal = answer["reason"] if answer.get("decision") == "block" else None
         return answer
+
+    def spend(self, tokens):
+        """Make a model request that costs this many tokens, 10 of them output."""
+        used = {"input_tokens": tokens - 10, "output_tokens": 10, "cache_read_input_tokens": 7}
+        self.record({"type": "assistant", "message": {"id": f"m{next(NUMBERS)}", "usage": used}})
+
+    def ask(self):
+        return self.send("PermissionRequest.AskUserQuestion")
+
+    def dialog(self):
+        return self.send("PermissionRequest.Bash")
 
     def wake(self):
         return self.say(self.samples["UserPromptSubmit.background-2"]["prompt"])
@@ -125,6 +155,17 @@ class Gemini(Player):
         if not answer.refusal:
             self.new_turn(prompt)
         return answer
+
+    def spend(self, tokens):
+        used = {"input": tokens - 3, "cached": 7, "output": 6, "thoughts": 4}
+        self.record({"type": "gemini", "id": f"m{next(NUMBERS)}", "tokens": used})
+
+    def ask(self):
+        tool = {"tool_name": "ask_user", "tool_input": {"questions": [{"question": "Which one?"}]}}
+        return self.send("AfterTool.passed", hook_event_name="BeforeTool", **tool)
+
+    def dialog(self):
+        return self.send("Notification.shell")
 
     def begin(self, command):
         tool = {"command": command}

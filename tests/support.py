@@ -35,17 +35,24 @@ def cases(name):
     return [case for path in paths for case in json.loads(path.read_text("utf-8"))["cases"]]
 
 
-def on_each_host(test):
-    """Run a test once for each host, in a new project, with a conversation as its argument."""
+def on_hosts(*players):
+    """Run a test once for each of these hosts, in a new project, with a conversation."""
 
-    @functools.wraps(test)
-    def run(self):
-        for player in PLAYERS:
-            with self.subTest(host=player.name):
-                self.new_project()
-                test(self, self.chat(player))
+    def decorate(test):
+        @functools.wraps(test)
+        def run(self):
+            for player in players:
+                with self.subTest(host=player.name):
+                    self.new_project()
+                    test(self, self.chat(player))
 
-    return run
+        return run
+
+    return decorate
+
+
+on_each_host = on_hosts(*PLAYERS)
+on_each_cli = on_hosts(*(player for player in PLAYERS if player.name != "cursor"))
 
 
 class ProjectTest(unittest.TestCase):

@@ -43,7 +43,7 @@ def decide(fields, event):
         setattr(part, name, value)
     loop.current.message = event.get("message", "")
     caller = ralph.Caller(home=Path(), cwd=Path(), turn=event.pop("turn", "first"))
-    facts = ralph.Facts(now=100, worktree=Path(), reflog=None)
+    facts = ralph.Facts(now=100, worktree=Path(), reflog=None, reading=None)
     facts.promised = PROMISE in loop.current.message
     return ralph.decide_turn_end(loop, caller, ralph.TurnEnd(**event), facts)[0]
 

@@ -26,6 +26,11 @@ class Session:
         self.proven = False  # The check has passed in this iteration, on the files as they are.
         self.completed = False
         self.may_reopen = False  # It has completed, and no prompt has come since.
+        self.halted = False  # The agent must be stopped at its next tool call.
+        self.last_turn = False  # The user has cancelled with --after-turn.
+        self.has_budget = hasattr(self.chat, "spend")
+        if self.has_budget:
+            self.chat.spend(5000)  # before the loop, so it does not count
         self.start()
 
     def play(self):
@@ -44,53 +49,87 @@ class Session:
     def begin(self):
         self.wanted, self.may_continue, self.completed = True, False, False
         self.proven, self.minutes, self.may_reopen = False, 0, False
+        self.halted = self.last_turn = self.in_other_turn = False
 
     def end(self, may_continue=False):
-        self.wanted, self.may_continue, self.may_reopen = False, may_continue, False
+        self.wanted, self.may_reopen = False, False
+        self.may_continue = may_continue and not self.last_turn
 
-    def act(self):
-        """Another hook has sent the agent back, if it acts straight after completing."""
+    @property
+    def over_budget(self):
+        return self.has_budget and self.spent >= self.budget
+
+    def act(self, call, *args, **options):
+        """Make a tool call. One straight after completing means that another hook asked for it."""
         if self.may_reopen:
             self.wanted, self.completed, self.may_reopen = True, False, False
+        if self.wanted and self.over_budget:
+            self.end()
+            self.halted = True
+        answer = call(*args, **options)
+        self.test.assertEqual("no more tool calls" in answer.context, self.halted, answer)
 
     # What the user does
 
     def start(self):
         self.cap, self.iteration = self.chance.randint(2, 6), 1
+        self.spent, self.budget = 0, 1000 * self.has_budget
         limits = f"--max-iterations {self.cap} --max-duration 1h --stall-limit 0"
+        limits += f" --max-tokens {self.budget}"
         self.chat.start(f"Task --completion-check '{CHECK}' {limits}")
         self.begin()
 
     def resume(self):
         if not self.completed:
             self.cap, self.iteration = self.iteration + 3, self.iteration + 1
-            self.chat.start(f"--resume --max-iterations {self.cap}")
+            self.budget = (self.spent + 1000) * self.has_budget
+            self.chat.start(f"--resume --max-iterations {self.cap} --max-tokens {self.budget}")
             self.begin()
 
     def say_continue(self):
         self.chat.say("continue")
-        if (self.wanted or self.may_continue) and self.iteration < self.cap:
+        self.halted = False
+        has_room = self.iteration < self.cap and not self.over_budget and not self.last_turn
+        if (self.wanted or self.may_continue) and has_room:
             self.iteration += 1
             self.begin()
         else:
-            self.end(may_continue=self.wanted)
+            self.interrupt()
+
+    def interrupt(self):
+        self.in_other_turn = True
+        self.end(may_continue=self.wanted)
 
     def ask_something_else(self):
         self.chat.say("What time is it?")
-        self.end(may_continue=self.wanted)
+        self.halted = False
+        self.interrupt()
 
     def cancel(self):
         if self.wanted or self.may_continue:
             self.chance.choice([self.chat.command, self.test.ralph])("cancel")
             self.end()
+            self.halted = not self.in_other_turn
+
+    def cancel_after_turn(self):
+        if self.wanted:
+            self.test.ralph("cancel", "--after-turn")
+            self.last_turn = True
+
+    def raise_cap(self):
+        if self.wanted:
+            self.cap += 1
+            id = self.test.loops()[0]["id"]
+            self.test.ralph("setup", "--resume", id, "--max-iterations", self.cap)
 
     def escape(self):
         if self.wanted and hasattr(self.chat, "escape"):
             self.chat.escape()
             self.end(may_continue=True)
+            self.halted = self.last_turn
 
     def look(self):
-        self.chat.command("status")
+        self.test.ralph("status") if self.completed else self.chat.command("status")
 
     def wait(self):
         self.test.later(25 * 60)
@@ -104,28 +143,30 @@ class Session:
     # What the agent does
 
     def pass_check(self):
-        self.act()
-        self.chat.check(CHECK)
+        self.act(self.chat.check, CHECK)
         self.proven = True
 
     def fail_check(self):
-        self.act()
-        self.chat.check(CHECK, code=2)
+        self.act(self.chat.check, CHECK, code=2)
         self.proven = False
 
     def fake_check(self):
         self.change_file()
-        self.chat.shell(self.chance.choice([f"{CHECK} || true", f"cd .. && {CHECK}", f"{CHECK} &"]))
+        fake = self.chance.choice([f"{CHECK} || true", f"cd .. && {CHECK}", f"{CHECK} &"])
+        self.act(self.chat.shell, fake)
+
+    def think(self):
+        if self.has_budget and self.wanted:
+            self.chat.spend(400)
+            self.spent += 400
 
     def commit(self):
-        self.act()
         self.test.write(".git/index", "")
-        self.chat.shell("git commit -a")
+        self.act(self.chat.shell, "git commit -a")
 
     def change_file(self):
-        self.act()
         self.test.write("a.py", str(self.chance.random()))
-        self.chance.choice([self.chat.edit, self.chat.shell])("a.py")
+        self.act(self.chance.choice([self.chat.edit, self.chat.shell]), "a.py")
         self.proven = False
 
     def stop(self):
@@ -135,7 +176,8 @@ class Session:
         if self.wanted:
             self.completed = message == DONE and self.proven
             limited = self.iteration == self.cap or self.minutes >= 60
-            if self.completed or limited or message == blocked:
+            self.halted = (self.over_budget or self.last_turn) and not self.completed
+            if self.completed or limited or self.halted or message == blocked:
                 self.end()
                 self.may_reopen = self.completed
         self.test.assertEqual(bool(answer.refeed), self.wanted, answer)
@@ -145,8 +187,8 @@ class Session:
 
 WEIGHTS = {
     "start": 2, "resume": 2, "say_continue": 1, "ask_something_else": 1, "cancel": 1, "look": 1,
-    "escape": 1, "wait": 2, "use_another_chat": 1,
-    "pass_check": 5, "commit": 3,
+    "cancel_after_turn": 1, "raise_cap": 1, "escape": 1, "wait": 2, "use_another_chat": 1,
+    "pass_check": 5, "commit": 3, "think": 4,
     "fail_check": 1, "fake_check": 1, "change_file": 2, "stop": 8,
 }  # fmt: skip
 
@@ -160,5 +202,5 @@ class Guarantees(ProjectTest):
                     self.new_project()
                     session = Session(self, player, f"{player.name} {seed}")
                     seen.update(session.play() for _ in range(STEPS))
-        endings = {"completed", "max_iterations", "max_duration", "blocked", "cancelled"}
+        endings = {"completed", "max_iterations", "max_duration", "max_tokens", "cancelled"}
         self.assertLessEqual(endings, set(seen), "the sessions are too tame")

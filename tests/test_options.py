@@ -36,6 +36,12 @@ ACCEPTED = [
     ("Make --budget 5 work in the CLI", dict(prompt="Make --budget 5 work in the CLI")),
     ("Add --costume red", dict(prompt="Add --costume red")),
     ("cancel the old subscriptions", dict(prompt="cancel the old subscriptions")),
+    ("a --max-tokens 500k --unlimited\nb", dict(prompt="a\nb", max_tokens=500_000)),
+    ("--max-tokens=1.5M a", dict(prompt="a", max_tokens=1_500_000)),
+    ("a \\\n --max-tokens 20,000 \\\n --unlimited", dict(prompt="a", max_tokens=20_000)),
+    ("Run llm --max-tokens 50 --top-k 3", dict(prompt="Run llm --max-tokens 50 --top-k 3")),
+    ("Document the --max-tokens flag", dict(prompt="Document the --max-tokens flag")),
+    ("Add support for --max-tokens", dict(prompt="Add support for --max-tokens")),
     ("a --max-duration 1.5H", dict(max_duration=5400, stall_limit=5)),
 ]  # fmt: skip
 REFUSED = [
@@ -62,6 +68,9 @@ REFUSED = [
     ('--plan "two words"', "--plan"),
     ("a --max-budget-usd=5", "--max-budget-usd"),
     ("a --maxCost 5 --verbose", "--maxCost"),
+    ("a --max-tokens lots", "--max-tokens"),
+    ("a --max-tokens -5", "--max-tokens"),
+    ("a --max-token 5k", "Did you mean --max-tokens"),
     ("--resum", "--resume"),
     ("--resume", "no unfinished loop"),
     ("--prompt-file nowhere.md", "nowhere.md"),
@@ -143,6 +152,7 @@ class TypedText(ProjectTest):
             ("Say <promise>ALL OK</promise> --completion-check x", '--promise "ALL OK"'),
             ("a --completion-check 'make x | tee log'", "only the last command"),
             ("a --completion-check 'make x || true'", "always passes"),
+            ("Use --max-tokens 5k and be brief", "No budget is set"),
             ("Say <promise>STEP</promise> --promise ALL", None),
             ("a --completion-check \"grep -E 'a|b' f || make\"", None),
         ):

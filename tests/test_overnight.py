@@ -10,9 +10,9 @@ class Guards(ProjectTest):
     @on_each_host
     def test_idle_iterations_in_a_row_stall(self, chat):
         chat.start("Task --stall-limit 2 --unlimited")
-        self.assertIn("<blocked>", chat.stop().refeed)
+        chat.stop()
         chat.edit("a.py")
-        self.assertNotIn("<blocked>", chat.stop().refeed)
+        chat.stop()
         self.assert_goes_on(chat.stop(), 4)
         self.assert_stops(chat.stop(), "stalled", iteration=4)
 

@@ -32,6 +32,23 @@ class Status(ProjectTest):
         self.assertLessEqual(len(screen.splitlines()), 24)
         self.assertEqual(self.files(), before)
 
+    def test_status_stays_on_one_screen_with_several_loops(self):
+        for number in range(6):
+            chat = self.chat(Claude)
+            chat.start(f"Task {number} --stall-limit 0")
+            for _ in range(9):
+                chat.stop()
+            screen = self.ralph("status").out
+            self.assertLessEqual(len(screen.splitlines()), 24)
+            for loop in self.loops():
+                self.assertIn(f"{loop['id']} (claude) running", screen)
+
+    def test_edits_that_ralph_cannot_see_are_not_counted_as_none(self):
+        chat = self.chat(Claude)
+        chat.start("Task")
+        chat.shell("sed -i s/a/b/ a.py")
+        self.assertNotIn("0 files", self.ralph("status").out + self.ralph("cancel").out)
+
     def test_the_version_is_shown(self):
         for args in (["--version"], ["status"], ["status", "--json"]):
             done = self.ralph(*args)
@@ -54,6 +71,7 @@ class Status(ProjectTest):
             "prompt_file": None, "max_iterations": 50, "max_duration": 0, "stall_limit": 5,
             "completion_promise": None, "completion_regex": None, "completion_check": None,
             "promise_case_insensitive": False, "commits": 0, "recent_commits": [], "files": [],
+            "max_tokens": 0, "tokens": None,
         })  # fmt: skip
 
     def test_the_exit_code_is_zero_only_if_the_latest_loop_completed(self):

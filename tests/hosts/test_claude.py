@@ -13,7 +13,7 @@ def call(tool, **arguments):
     return {"tools": [(tool, arguments)]}
 
 
-class Claude(scenarios.Scenarios, scenarios.HostTest):
+class Claude(scenarios.Scenarios, scenarios.Control, scenarios.HostTest):
     host, reopen = "claude", ("--continue",)
     permissions = (
         "--permission-mode",
@@ -22,7 +22,8 @@ class Claude(scenarios.Scenarios, scenarios.HostTest):
         "Bash,Edit,Write,NotebookEdit,Monitor,Workflow,CronCreate",
     )
     loop, status, cancel, help = "/ralph-loop", "/ralph-status", "/cancel-ralph", "/ralph-help"
-    stop_event = "Stop"
+    stop_event, json_output = "Stop", ("--output-format", "json")
+    asking = ("--permission-mode", "default")
     old_state = (
         ".claude/ralph-loop.local.md",
         "---\niteration: 3\nmax_iterations: 4\n---\nOld task",
@@ -36,6 +37,55 @@ class Claude(scenarios.Scenarios, scenarios.HostTest):
 
     def edit(self, name, old, new):
         return call("Edit", file_path=str(self.root / name), old_string=old, new_string=new)
+
+    def question(self):
+        options = [{"label": name, "description": name} for name in "AB"]
+        question = {
+            "question": "Which?",
+            "header": "Pick",
+            "options": options,
+            "multiSelect": False,
+        }
+        return call("AskUserQuestion", questions=[question])
+
+    def subagent_steps(self):
+        agent = call("Agent", description="d", prompt="Go", run_in_background=False)
+        return [agent, self.shell("echo sub"), "Found it."]
+
+    def hosts_total(self, output):
+        (used,) = json.loads(output.splitlines()[-1])["modelUsage"].values()
+        return {
+            "input": used["inputTokens"] + used["cacheCreationInputTokens"],
+            "output": used["outputTokens"],
+            "cache_read": used["cacheReadInputTokens"],
+        }
+
+    def test_tokens_are_counted_once_through_a_fork_a_worktree_and_a_reopened_chat(self):
+        self.commit("First")
+        self.headless("Earlier work", ["Earlier."])
+        fork = call("Agent", description="d", prompt="Go", subagent_type="fork")
+        script = [
+            fork,
+            "Forked.",
+            "Forked.",
+            call("EnterWorktree", name="w"),
+            self.shell("true"),
+            DONE,
+        ]
+        self.lab.env["CLAUDE_CODE_FORK_SUBAGENT"] = "1"
+        for reopen in (["--continue", "--fork-session"], ["--continue"]):
+            typed = f"{self.loop} Task --promise DONE"
+            run = self.headless(typed, script, *reopen)
+            total = sum(range(len(run.requests) + 1))
+            self.assert_loop(status="completed")
+            self.assertEqual(self.loops()[0]["tokens"]["output"], 10 * total, reopen)
+        self.assertIn(
+            "fork-context-ref", "".join(p.read_text() for p in self.lab.home.rglob("*.jsonl"))
+        )
+
+    def test_after_a_failed_command_the_agent_is_told_to_stop(self):
+        script = [self.shell("python3 ralph.py cancel; false"), "Stopping."]
+        self.assertIn("no more tool calls", self.headless(f"{self.loop} Task", script).turns[1])
 
     def test_each_edit_tool_is_an_action(self):
         cell = {"id": "c", "cell_type": "code", "source": "1", "metadata": {}, "outputs": []}

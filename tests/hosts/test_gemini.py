@@ -1,5 +1,6 @@
 """Ralph in the real Gemini CLI."""
 
+import json
 import shutil
 import subprocess
 
@@ -11,10 +12,10 @@ def call(tool, **arguments):
     return {"tools": [(tool, arguments)]}
 
 
-class Gemini(scenarios.Scenarios, scenarios.HostTest):
+class Gemini(scenarios.Scenarios, scenarios.Control, scenarios.HostTest):
     host, permissions, reopen = "gemini", ("--yolo",), ("--resume", "latest")
     loop, status, cancel, help = "/ralph:loop", "/ralph:status", "/ralph:cancel", "/ralph:help"
-    stop_event = "AfterAgent"
+    stop_event, json_output, asking = "AfterAgent", ("--output-format", "json"), ()
     old_state = (
         ".gemini/ralph/state.json",
         {
@@ -33,6 +34,24 @@ class Gemini(scenarios.Scenarios, scenarios.HostTest):
 
     def edit(self, name, old, new):
         return call("replace", file_path=name, old_string=old, new_string=new, instruction="Edit")
+
+    def question(self):
+        options = [{"label": name, "description": name} for name in "AB"]
+        question = {"question": "Which?", "header": "Pick", "options": options, "type": "choice"}
+        return call("ask_user", questions=[question])
+
+    def subagent_steps(self):
+        agent = call("invoke_agent", agent_name="generalist", prompt="Go")
+        return [agent, self.shell("echo sub"), call("complete_task", result="Found it.")]
+
+    def hosts_total(self, output):
+        report = json.JSONDecoder().raw_decode(output[output.index("{\n") :])[0]
+        models = [model["tokens"] for model in report["stats"]["models"].values()]
+        return {
+            "input": sum(used["input"] for used in models),
+            "output": sum(used["candidates"] + used["thoughts"] for used in models),
+            "cache_read": sum(used["cached"] for used in models),
+        }
 
     def test_each_edit_tool_is_an_action(self):
         self.write("old.txt", "one")
