@@ -3048,6 +3048,8 @@ class Claude(Host):
             request_id = text_at(request, "requestId")
         elif entry.get("isSidechain") and entry.get("parentUuid", "") is None:
             return None  # A fork begins with a copy of its parent's message.
+        elif entry.get("requestSessionId") not in (None, entry.get("sessionId")):
+            return None  # --fork-session copies the whole of the earlier conversation.
         elif entry.get("type") == "assistant":
             request = entry.get("message")
             request_id = text_at(request, "id")

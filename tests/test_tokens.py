@@ -35,6 +35,12 @@ class Counting(ProjectTest):
         chat.record(USAGE["claude.compaction"], path=subagents / "agent-model-calls.jsonl")
         self.assertEqual(self.spent() - before, 1005 + 3005 + 105)
 
+    def test_the_history_that_a_forked_conversation_copies_does_not_count(self):
+        chat = self.chat(Claude)
+        chat.start("Task")
+        chat.record(*({**entry, "requestSessionId": "earlier"} for entry in USAGE["claude.main"]))
+        self.assertEqual(self.spent(), 0)
+
     def test_geminis_recorded_run_sums_to_its_own_total(self):
         chat = self.chat(Gemini, "0e00c991-6281-4d68-a4bc-0d75094d06cb")
         chat.start("Task")

@@ -42,7 +42,11 @@ class Gemini(scenarios.Scenarios, scenarios.Control, scenarios.HostTest):
 
     def subagent_steps(self):
         agent = call("invoke_agent", agent_name="generalist", prompt="Go")
-        return [agent, self.shell("echo sub"), call("complete_task", result="Found it.")]
+        return [
+            agent,
+            self.shell("echo sub"),
+            call("complete_task", result={"response": "Found it."}),
+        ]
 
     def hosts_total(self, output):
         report = json.JSONDecoder().raw_decode(output[output.index("{\n") :])[0]
