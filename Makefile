@@ -16,7 +16,7 @@ lint: $(TOOLS)/lint/bin/mypy
 	$(TOOLS)/lint/bin/mypy --strict ralph.py
 	$(TOOLS)/lint/bin/mypy --strict --platform win32 ralph.py
 
-test-hosts: $(TOOLS)/hosts/node_modules/.bin/codex
+test-hosts: $(TOOLS)/hosts/node_modules/.bin/codex $(TOOLS)/powershell/bin/pwsh
 	$(PYTHON) tests/run.py tests/hosts
 
 test-windows: $(TOOLS)/windows/python.exe $(TOOLS)/powershell/bin/pwsh

@@ -22,7 +22,7 @@ import sys
 import time
 from pathlib import Path
 
-__version__ = "1.3.0"
+__version__ = "1.4.0"
 
 # ===== Constants ==================================================================================
 
@@ -40,6 +40,7 @@ DEFAULT_STALL_LIMIT = 5
 DEFAULT_PROMISE = "DONE"
 MAX_PROMPT_BYTES = 1024 * 1024
 MAX_VALUE_LENGTH = 2_000  # of an option's value
+COMMAND_LINE_ROOM = 20_000  # the longest prompt that `next` prints; Windows allows 32,000 in all
 MAX_QUESTIONS = 3  # in one iteration, the last of which ends the loop
 MAX_TAGS = 200  # judged in one message
 
@@ -54,6 +55,8 @@ CLAIM_SECONDS = 3600  # how long a loop waits for a conversation to take it
 BUSY_SECONDS = 10  # how long to wait for a file that another process holds
 MESSAGE_SECONDS = 2  # how long a turn's end waits for a last message that is reported separately
 SEARCH_SECONDS = 3  # how long to look for a file that changed after the check
+RETRY_SECONDS = 600  # how long `next` waits after a usage limit or a server error
+GIVE_UP_SECONDS = 6 * 3600  # and how long it goes on doing so
 TWIN_SECONDS = 30  # how far apart two copies of this script may answer one prompt
 JITTER_SECONDS = 0.1  # how much later one hook may start than another
 
@@ -399,6 +402,7 @@ class Option:
         edge        at the start of the text, at the end of a line, or beside another option
         line        with a value, among the options at the start or the end of a line
         first       as the first word
+        terminal    like edge, but only on a terminal's command line
     """
 
     def __init__(self, form: str, *, place: str, help: str, alias: str | None = None) -> None:
@@ -452,6 +456,12 @@ OPTIONS = [
         place="anywhere",
         help="Read the prompt from a file; edit it to steer the loop",
     ),
+    Option(
+        "--tasks FILE",
+        place="line",
+        help="Work through a Markdown checklist or a prd.json, one task a turn",
+    ),
+    Option("--fresh", place="terminal", help="In a terminal: a new conversation for each turn"),
     Option("--resume", place="first", help="As the first word: continue an unfinished loop"),
 ]
 OPTION_NAMED = {name: option for option in OPTIONS for name in option.names}
@@ -611,7 +621,7 @@ CODE_OR_FLAG = rf"""(?x)
 # The end of a line, or the start of an option even if it is misspelt: " --max-iter".
 END_OF_PROSE = r"""(?x)
     [ \t]* (?: \\ [ \t]* )?
-    (?: \n | $ | (?: -- | [\u2013\u2014] ) (?: max | unli | prom | comp | stal ) )
+    (?: \n | $ | (?: -- | [\u2013\u2014] ) (?: max | unli | prom | comp | stal | tasks | fresh ) )
 """
 
 # What follows a flag that has a value: ' 500k' or '="my plan.md"'.
@@ -863,7 +873,8 @@ def parse_words(words: list[str]) -> Request:
             after = " ".join(re.sub(r"[\s\"']", "_", part) for part in line)
             at_edge = not equals and (not after_prose or bool(re.match(END_OF_PROSE, after)))
             before = " ".join(prose[-2:])
-            flag = match_flag(name, places_of_flag(before, after, at_edge=at_edge, first=first))
+            places = places_of_flag(before, after, at_edge=at_edge, first=first)
+            flag = match_flag(name, [*places, "terminal"] if at_edge else places)
         after_prose = flag is None
         if flag is None:
             prose.append(word)
@@ -966,6 +977,131 @@ def claims(message: str, tag: str) -> list[str]:
         if match[1].strip() and not is_mention(before, after):
             texts.append(squeeze(match[1]))
     return texts
+
+
+# ===== Task lists =================================================================================
+# The agent ticks the tasks off. Ralph only reads the file.
+
+MAX_TITLE_LENGTH = 200
+
+# An item of a checklist: "  - [ ] Port the parser" or "3. [x] Done".
+CHECKBOX = r"""(?x)
+    [\s>]* (?: (?: [-*+] | \d+[.)] ) \s+ )+
+    \[ (?: (?P<done> [xX\u2713\u2714] ) | [ ~/>!?-]? ) \] (?! \( ) \s* (?P<title> .* )
+"""
+
+# A heading over tasks that need not be done: "Phase 4: Future work" or "Extras (optional)".
+OPTIONAL_HEADING = r"(?i)(?:^[\W\d]*|[:(\u2013\u2014-][\s*_]*)(?:optional|future)\b(?!-)"
+
+# What is not part of a Markdown file's text: a code fence or a comment.
+HIDDEN_MARKDOWN = r"""(?xms)
+    ^[ \t]* (?P<fence> `{3,9} | ~{3,9} ) [^`\n]* \n .*? (?: ^[ \t]* (?P=fence) | \Z )
+  | ^[ \t]* <!-- .*? (?: --> | \Z )
+"""
+UNDERLINED_HEADING = r"(?m)^(\w.*)\n(?:(=+)|--+)[ \t]*$"  # "Title\n=====" or "Title\n-----"
+
+Task = tuple[str, bool]  # its title, and whether it is done
+
+
+def parse_checklist(text: str) -> list[Task]:
+    """Return the tasks in a Markdown file."""
+    text = re.sub(HIDDEN_MARKDOWN, "", text)
+    text = re.sub(UNDERLINED_HEADING, lambda line: f"{'#' if line[2] else '##'} {line[1]}", text)
+    tasks = []
+    optional_level = None  # of the heading whose section is being skipped
+    for line in text.split("\n"):
+        heading = re.match(r" {0,3}(#{1,6})\s+(.*)", line)
+        item = re.match(CHECKBOX, line)
+        if heading and (optional_level is None or len(heading[1]) <= optional_level):
+            is_optional = re.search(OPTIONAL_HEADING, heading[2][:MAX_TITLE_LENGTH])
+            optional_level = len(heading[1]) if is_optional else None
+        elif item and optional_level is None:
+            tasks.append((item["title"], bool(item["done"])))
+    return tasks
+
+
+def story_priority(story: object) -> float:
+    """Return a story's priority, which may be written as text. One with none goes last."""
+    priority = str(value_at(story, "priority"))
+    return float(priority) if re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", priority) else float("inf")
+
+
+def parse_json_tasks(document: Json) -> list[Task]:
+    """Return the tasks in a prd.json, or in an object with a list of `tasks`."""
+    stories = sorted(list_at(document, "userStories"), key=story_priority)
+    tasks = []
+    for item in stories or list_at(document, "tasks"):
+        names = [text_at(item, key) for key in ("title", "name", "description")]
+        title = [str(value_at(item, "id") or ""), next(filter(None, names), text_at(item))]
+        done = value_at(item, "passes" if stories else "completed") is True
+        tasks.append((": ".join(filter(None, title)), done))
+    return tasks
+
+
+def read_tasks(path: Path) -> dict[str, bool]:
+    """Return whether each task in a file is done, by its title. Refuse a file that has none."""
+    if not path.is_file():
+        raise RalphError(f"The task list {path} is missing.")
+    text = read_text(path)
+    if path.suffix.lower() == ".json" or text.lstrip().startswith('{"'):
+        document = parse_object(text)
+        if document is None:
+            raise RalphError(f"The task list {path} is not a valid JSON object.")
+        tasks = parse_json_tasks(document)
+    else:
+        tasks = parse_checklist(text)
+    if not tasks:
+        raise RalphError(
+            f"{path} has no tasks. Ralph reads lines such as `- [ ] Port the parser`, and JSON "
+            "with userStories[].passes or tasks[].completed."
+        )
+    titles: dict[str, bool] = {}
+    repeats: dict[str, int] = {}
+    for title, done in tasks:
+        title = shorten(title, MAX_TITLE_LENGTH) or "(untitled)"
+        repeats[title] = repeats.get(title, 0) + 1
+        titles[title if repeats[title] == 1 else f"{title} (#{repeats[title]})"] = done
+    return titles
+
+
+def deleted_tasks(before: dict[str, bool], after: dict[str, bool]) -> list[str]:
+    """Return the open tasks that a list has lost.
+
+    Agents reword a task as they tick it. So a task is not lost if a new one has all of its words,
+    or stands where it stood.
+    """
+    new = {title: words_of(title) for title in after if title not in before}
+    gone = []
+    for title in before:
+        words = words_of(title)
+        longer = [] if title in after else [other for other in new if words <= new[other]]
+        if longer:
+            del new[longer[0]]
+        elif title not in after and not before[title]:
+            gone.append(title)
+    old_places = places_in_list(before, after)
+    new_places = [place for title, place in places_in_list(after, before).items() if title in new]
+    for title in list(gone):
+        if old_places[title] in new_places:
+            new_places.remove(old_places[title])
+            gone.remove(title)
+    return gone
+
+
+def words_of(title: str) -> set[str]:
+    """Return the words of a task's title."""
+    return set(re.findall(r"\w+", title.lower()))
+
+
+def places_in_list(tasks: dict[str, bool], other_list: dict[str, bool]) -> dict[str, str | None]:
+    """Return, for each task, the nearest one above it that is in both lists."""
+    places: dict[str, str | None] = {}
+    above = None
+    for title in tasks:
+        places[title] = above
+        if title in other_list:
+            above = title
+    return places
 
 
 # ===== Git ========================================================================================
@@ -1205,9 +1341,10 @@ class Dialog(Event):
 class HostError:
     """An error with which the host ended a turn."""
 
-    def __init__(self, *, text: str, usage_limit: bool = False) -> None:
+    def __init__(self, *, text: str, usage_limit: bool = False, server_fault: bool = False) -> None:
         self.reason = f"the host reported an error ({shorten(text, 200)})"
         self.usage_limit = usage_limit
+        self.is_temporary = usage_limit or server_fault
 
 
 class TurnEnd(Event):
@@ -1351,6 +1488,8 @@ class Settings(Saved):
     completion_regex: str | None = None
     promise_case_insensitive: bool = False
     completion_check: str | None = None
+    tasks: str | None = None  # the task list's file, from the top of the loop's worktree
+    fresh: bool = False
 
     def __init__(self, *, max_iterations: int) -> None:
         self.instructions = []
@@ -1514,13 +1653,46 @@ class Totals(Saved):
         self.history = []
 
 
+class Plan(Saved):
+    """The task list, as it was last read."""
+
+    tasks: dict[str, bool]  # whether each is done, by its title
+    deleted: list[str]  # tasks that were open when they left the list
+    problem: str | None = None  # why the file could not be read the last time
+
+    def __init__(self) -> None:
+        self.tasks = {}
+        self.deleted = []
+
+    @property
+    def open(self) -> list[str]:
+        """The tasks that are not done, the next one first."""
+        return [title for title, done in self.tasks.items() if not done]
+
+    @property
+    def done(self) -> int:
+        """How many tasks are done."""
+        return sum(self.tasks.values())
+
+
 def add_names(names: list[str], more: list[str]) -> list[str]:
     """Return a list of edited files with these added, each name once."""
     return list(dict.fromkeys([*names, *more]))[:KEPT_FILES]
 
 
 class Loop(Saved):
-    """One loop, from its start to its end."""
+    """One loop, from its start to its end.
+
+    A loop with --fresh gives each iteration to a new conversation, which is called a run. Its
+    `run` says how far that has got:
+
+        ready      `next` has yet to hand out the current iteration
+        sent       `next` has printed the briefing
+        joined     a conversation has received it
+        paused     its turn was judged, and the host may wake the agent again
+        judged     its turn was judged, so `next` goes on to another iteration
+        failed     the host had a temporary error, so `next` waits and repeats the iteration
+    """
 
     REQUIRED = ("id", "status", "iteration", "resumed_at", "settings")
 
@@ -1530,6 +1702,8 @@ class Loop(Saved):
     iteration: int
     root: Path  # the top of the project or worktree where it was started
     folder: str  # where it was started, from the root
+    run: str | None = None
+    failing_since: float | None = None  # when the first of the latest failed runs ended
     later_refusal: str | None = None  # why a later loop did not start, after this one completed
     started_at: float
     resumed_at: float  # or started; the time limit runs from here
@@ -1539,6 +1713,7 @@ class Loop(Saved):
     current: Iteration
     previous: Iteration
     totals: Totals
+    plan: Plan
 
     def __init__(
         self,
@@ -1560,6 +1735,7 @@ class Loop(Saved):
         self.current = Iteration(started_at=now)
         self.previous = Iteration(started_at=now)
         self.totals = Totals()
+        self.plan = Plan()
         # What has happened since the loop was read. It is written out once the loop is saved.
         self.unlogged: list[tuple[str, int]] = []  # each log event, with its iteration
         self.unjournaled: list[Json] = []  # a record of each iteration that was closed
@@ -1587,7 +1763,7 @@ class Loop(Saved):
     @property
     def owns_turn(self) -> bool:
         """Whether what the conversation's agent is doing was set going by this loop."""
-        return self.live or (self.session.just_ended and not self.session.prompted)
+        return (self.live or self.session.just_ended) and not self.session.prompted
 
     @property
     def halting(self) -> bool:
@@ -1602,7 +1778,7 @@ class Loop(Saved):
     @property
     def continuable(self) -> bool:
         """Whether the loop has ended in a way that a plain "continue" undoes."""
-        return self.session.just_ended and self.status in ("interrupted", "error")
+        return self.session.just_ended and self.status in ("interrupted", "error") and not self.run
 
     @property
     def may_reopen(self) -> bool:
@@ -1618,12 +1794,14 @@ class Loop(Saved):
         if "unlimited" in request.options:
             settings.max_iterations = 0
         settings.load(settings.as_json(self.root) | request.options, self.root)
-        if settings.completion_check and not settings.goal:
+        if (settings.completion_check or settings.tasks) and not settings.goal:
             settings.completion_promise = DEFAULT_PROMISE
         if settings.task and request.text:
             settings.instructions.append(request.text)
         elif request.text:
             settings.task = request.text
+        elif not settings.task and settings.tasks:
+            settings.task = f"Work through the tasks in {settings.tasks}."
         elif not settings.task and settings.goal:
             settings.task = f"Work until this promise is true: {settings.goal}"
         if not settings.task:
@@ -1637,6 +1815,8 @@ class Loop(Saved):
         prompt = self.settings.prompt
         check = self.settings.completion_check
         self.configure(request)
+        if "tasks" in request.options:
+            self.plan = Plan()
         self.session.steered = self.session.steered or self.settings.prompt != prompt
         self.session.told_to_wrap_up = self.session.told_to_wrap_up and self.out_of_time
         if self.settings.completion_check != check:
@@ -1654,6 +1834,9 @@ class Loop(Saved):
         self.resumed_at = self.updated_at = now
         self.mark_reflog(reflog)  # The commits so far are not this iteration's.
         self.bind(caller)
+        self.settings.fresh = self.settings.fresh and not caller.host  # In a chat, it stays there.
+        self.run = "ready" if self.settings.fresh else None
+        self.failing_since = None
         self.unlogged.append(("loop_started", self.iteration))
 
     def move_to(self, root: Path) -> None:
@@ -1670,7 +1853,8 @@ class Loop(Saved):
 
     def resume(self, now: float) -> None:
         """Move on to the next iteration, whatever became of this one."""
-        self.cut_short()
+        if self.live:
+            self.cut_short()
         self.status = "running"
         self.reason = None
         self.iteration += 1
@@ -1698,7 +1882,8 @@ class Loop(Saved):
 
     def expire(self, now: float) -> None:
         """End a loop that has waited too long for a conversation."""
-        if self.live and not self.session.conversation and now - self.resumed_at > CLAIM_SECONDS:
+        unclaimed = self.live and not self.session.conversation and not self.run
+        if unclaimed and now - self.resumed_at > CLAIM_SECONDS:
             self.status = "interrupted"
             self.reason = "no conversation took it up within an hour"
 
@@ -1727,6 +1912,8 @@ class Loop(Saved):
         self.iteration += 1
         self.current.started_at = now
         self.unlogged.append(("iteration_continue", self.iteration))
+        if self.run:
+            self.run = "joined"
 
     def close_iteration(self, refusal: str | None = None) -> None:
         """Add the current iteration to the history, and wait for whatever comes next."""
@@ -1759,7 +1946,7 @@ class Loop(Saved):
 
     def cut_short(self) -> None:
         """Close an iteration whose turn never reached its end."""
-        if self.status == "running":
+        if (self.status == "running" and self.run != "ready") or self.run == "failed":
             self.close_iteration()
 
     def mark_foreign(self) -> None:
@@ -1775,6 +1962,42 @@ class Loop(Saved):
         """Wait for the host to wake the agent, which will be a turn of its own."""
         self.reason = reason
         self.session.turn = None
+        if self.run:
+            self.set_run("paused", reason)
+
+    # ----- Runs
+
+    def send_run(self, now: float) -> None:
+        """Hand out an iteration, and leave the last run's conversation behind."""
+        if self.run in ("paused", "judged"):
+            self.next_iteration(now)
+        self.current.started_at = now
+        self.current.check = None
+        self.session.conversation = self.session.owner = self.session.dialog = None
+        self.session.transcript = None
+        self.set_run("sent")
+
+    def join(self, caller: Caller) -> None:
+        """Give the current run to the caller's conversation. The stall count goes on."""
+        last = self.session
+        self.bind(caller)
+        self.session.idle = last.idle
+        self.session.steered = last.steered
+        self.session.cancel_after_turn = last.cancel_after_turn
+        self.set_run("joined")
+
+    def set_run(self, run: str, reason: str | None = None) -> None:
+        """Note how far the run has got. With a reason, the loop is waiting."""
+        self.run = run
+        self.status = "waiting" if reason else "running"
+        self.reason = reason
+        if run in ("paused", "judged"):
+            self.failing_since = None
+
+    def fail_run(self, error: HostError, now: float) -> None:
+        """Note that the run must be repeated."""
+        self.failing_since = self.failing_since or now
+        self.set_run("failed", f"{error.reason}, so `next` waits and repeats the iteration")
 
     # ----- What the host reports
 
@@ -1841,6 +2064,20 @@ class Loop(Saved):
         self.totals.tokens_known = self.totals.tokens_known or reading.found
         self.totals.tokens += reading.tokens
         self.current.tokens += reading.tokens
+
+    def record_tasks(self, tasks: dict[str, bool] | None, problem: str | None) -> None:
+        """Note what the task list now holds, or else why it could not be read."""
+        plan = self.plan
+        plan.problem = problem or plan.problem
+        if tasks is not None:
+            plan.problem = None
+            still_gone = [title for title in plan.deleted if title not in tasks]
+            plan.deleted = still_gone + deleted_tasks(plan.tasks, tasks)
+            plan.tasks = tasks
+
+    def accept_tasks(self) -> None:
+        """Take the task list as it stands, whatever has been deleted from it."""
+        self.plan.deleted = []
 
     def record_question(self) -> None:
         """Count a question that the agent tried to ask."""
@@ -2045,6 +2282,7 @@ def check_at_promise(current: Iteration, worktree: Path, skipped: list[Path]) ->
 
 Verdict = tuple[str, str]  # a status, and the reason for it
 NEWER_PROMPT = ("interrupted", "a newer prompt took its place")
+BETWEEN_RUNS = "it is between two runs"
 CONVERSATION_ENDED = ("interrupted", "its conversation ended")
 
 # The head of a briefing, which a host may send back as a prompt, after another hook's text.
@@ -2059,6 +2297,8 @@ class Facts:
 
     task: str | None = None  # as the prompt file now has it
     problem: str | None = None  # why the prompt file could not be read
+    tasks: dict[str, bool] | None = None  # as the task list now has them
+    tasks_problem: str | None = None  # why that could not be read
     foreign: bool = False  # The event belongs to a turn of the conversation's earlier loop.
     check: str | None = None  # how the check stands
     file_time: float | None = None  # by the file system's clock, if the check has just passed
@@ -2072,12 +2312,12 @@ class Facts:
         self.edited: list[str] = []  # by an action
 
 
-def limit_reached(loop: Loop) -> Verdict | None:
+def limit_reached(loop: Loop, *, with_cap: bool = True) -> Verdict | None:
     """Return the limit that forbids another iteration, if there is one."""
     settings = loop.settings
     if loop.budget_spent:
         return "max_tokens", f"it spent its budget of {format_count(settings.max_tokens)} tokens"
-    if loop.cap_used_up:
+    if loop.cap_used_up and with_cap:
         cap = plural(settings.max_iterations, "iteration")
         return "max_iterations", f"it reached its cap of {cap}"
     if loop.out_of_time:
@@ -2101,6 +2341,12 @@ def unmet_conditions(loop: Loop, event: TurnEnd, facts: Facts) -> list[str]:
         unmet.append(f"the check was not run in that iteration{seen}")
     elif loop.settings.completion_check and current.check != PASSED:
         unmet.append(f"the check {current.check}")
+    if loop.plan.problem:
+        unmet.append(loop.plan.problem.removesuffix("."))
+    elif loop.plan.open:
+        unmet.append(f"the task list has {plural(len(loop.plan.open), 'open task')}")
+    if loop.plan.deleted:
+        unmet.append(f"open tasks were deleted: {format_list(loop.plan.deleted, 5)}")
     if event.agents_at_work:
         unmet.append("a subagent or a workflow was still at work")
     if loop.session.steered:
@@ -2127,6 +2373,9 @@ def decide_turn_end(loop: Loop, caller: Caller, event: TurnEnd, facts: Facts) ->
         return "completed", "the check passed" if loop.current.check else "the promise was given"
     if session.cancel_after_turn:
         return CANCELLED
+    if facts.promised and loop.plan.deleted:
+        deleted = format_list(loop.plan.deleted, 5)
+        return "blocked", f"open tasks were deleted, which --resume would accept: {deleted}"
     if event.error and event.error.usage_limit:
         return "waiting", "the host hit a usage limit"
     if event.error:
@@ -2257,10 +2506,48 @@ def apply_turn_end(loop: Loop, caller: Caller, event: TurnEnd, facts: Facts) -> 
         if (status, reason) == NEWER_PROMPT:
             loop.note_prompt()
         return "ended"
+    if loop.run:
+        loop.set_run("judged", BETWEEN_RUNS)
+        return "waiting"
     loop.expect_followup(event)
     loop.update_task(facts.task)
     loop.next_iteration(facts.now)
     return "continued"
+
+
+def decide_next(loop: Loop) -> Verdict | None:
+    """Return the ending that keeps `next` from starting a run, if there is one."""
+    if loop.run == "sent":
+        return "error", (
+            "no hook saw its last run. Check that the agent is given the prompt, and that Ralph's "
+            "hooks are installed and trusted"
+        )
+    if loop.run == "joined":
+        return "interrupted", "its last run never reached the end of its turn"
+    if loop.failing_since and loop.updated_at - loop.failing_since >= GIVE_UP_SECONDS:
+        hours = format_duration(GIVE_UP_SECONDS)
+        return "error", f"the host has reported a usage limit or a server error for {hours}"
+    return limit_reached(loop, with_cap=loop.run in ("paused", "judged"))
+
+
+def must_repeat_run(loop: Loop, event: Event) -> HostError | None:
+    """Return the temporary error with which a run has just ended, if it has."""
+    if not isinstance(event, (TurnEnd, ConversationEnd)) or loop.session.cancel_after_turn:
+        return None
+    is_temporary = event.error is not None and event.error.is_temporary
+    return event.error if is_temporary and loop.run == "joined" else None
+
+
+def apply_between_runs(loop: Loop, caller: Caller, event: Event, facts: Facts) -> str | None:
+    """Apply an event from the conversation of a run that is over, and return the change."""
+    loop.record_tokens(facts.reading)
+    if isinstance(event, Prompt) and not is_automatic(loop, event):
+        loop.note_prompt()  # The user has reopened the conversation for something else.
+    if not isinstance(event, Action) or not loop.owns_turn:
+        return None
+    if not caller.subagent:
+        loop.set_run("joined")  # Another hook has sent the agent back, so it is judged again.
+    return apply_action(loop, caller, event, facts)
 
 
 def sent_back(loop: Loop, caller: Caller, event: Event) -> bool:
@@ -2276,13 +2563,20 @@ def sent_back(loop: Loop, caller: Caller, event: Event) -> bool:
 
 def apply_after_end(loop: Loop, caller: Caller, event: Event, facts: Facts) -> str | None:
     """Apply an event to a loop that has just ended, and return the change."""
+    if loop.run == "sent":
+        return "too late"
     loop.record_tokens(facts.reading)  # A transcript's last line can come late.
     if isinstance(event, Prompt):
         return apply_prompt(loop, caller, event, facts)
     if isinstance(event, (ActionStart, Action)) and loop.halting:
         return "halted"
     if isinstance(event, TurnEnd) and event.error and loop.reason == CONVERSATION_ENDED[1]:
-        loop.end("error", event.error.reason, facts.now)  # The two hooks overtook each other.
+        # The hook for the conversation's end has overtaken this one, which has the real cause.
+        if must_repeat_run(loop, event):
+            loop.reopen(facts.now)
+            loop.fail_run(event.error, facts.now)
+        else:
+            loop.end("error", event.error.reason, facts.now)
     elif loop.may_reopen and isinstance(event, Action) and not caller.subagent:
         apply_action(loop, caller, event, facts)
     elif (loop.may_reopen and isinstance(event, ConversationEnd)) or (
@@ -2292,24 +2586,14 @@ def apply_after_end(loop: Loop, caller: Caller, event: Event, facts: Facts) -> s
     return None
 
 
-def advance(loop: Loop, caller: Caller, event: Event, facts: Facts) -> str | None:
-    """Apply an event to a loop. Return the change that someone must be told of, if there is one."""
-    if sent_back(loop, caller, event):
-        loop.reopen(facts.now)
-    if not loop.live:
-        return apply_after_end(loop, caller, event, facts)
-    unclaimed = not loop.session.owner
-    if unclaimed:
-        loop.bind(caller)
-        loop.update_task(facts.task)
-    if facts.foreign:
-        loop.mark_foreign()
-    loop.touch(facts.now)
-    loop.observe(caller, event, facts.worktree)
-    loop.record_commits(facts.reflog)
-    loop.record_tokens(facts.reading)
+def apply_to_live_loop(loop: Loop, caller: Caller, event: Event, facts: Facts) -> str | None:
+    """Apply an event to a loop whose conversation is at work, and return the change."""
+    error = must_repeat_run(loop, event)
+    if error:
+        loop.fail_run(error, facts.now)
+        return "waiting"
     if isinstance(event, Prompt):
-        return "claimed" if unclaimed else apply_prompt(loop, caller, event, facts)
+        return apply_prompt(loop, caller, event, facts)
     if isinstance(event, Action):
         return apply_action(loop, caller, event, facts)
     if isinstance(event, TurnEnd):
@@ -2321,6 +2605,8 @@ def advance(loop: Loop, caller: Caller, event: Event, facts: Facts) -> str | Non
         return "held up"
     if isinstance(event, Interrupt):
         loop.end("interrupted", "the user stopped the turn", facts.now)
+    elif isinstance(event, ConversationEnd) and loop.run == "paused":
+        loop.set_run("judged", BETWEEN_RUNS)
     elif isinstance(event, ConversationEnd):
         verdict = ("error", event.error.reason) if event.error else CONVERSATION_ENDED
         loop.end(*verdict, facts.now)
@@ -2329,6 +2615,32 @@ def advance(loop: Loop, caller: Caller, event: Event, facts: Facts) -> str | Non
     elif isinstance(event, Message):
         loop.record_message(event)
     return None if loop.live else "ended"
+
+
+def advance(loop: Loop, caller: Caller, event: Event, facts: Facts) -> str | None:
+    """Apply an event to a loop. Return the change that someone must be told of, if there is one."""
+    if sent_back(loop, caller, event):
+        loop.reopen(facts.now)
+    if not loop.live:
+        return apply_after_end(loop, caller, event, facts)
+    if loop.run in ("judged", "failed"):
+        return apply_between_runs(loop, caller, event, facts)
+    unclaimed = not loop.session.owner
+    if loop.run == "sent":
+        loop.join(caller)
+    elif unclaimed:
+        loop.bind(caller)
+        loop.update_task(facts.task)
+    if facts.foreign:
+        loop.mark_foreign()
+    loop.touch(facts.now)
+    loop.observe(caller, event, facts.worktree)
+    loop.record_commits(facts.reflog)
+    loop.record_tokens(facts.reading)
+    loop.record_tasks(facts.tasks, facts.tasks_problem)
+    if unclaimed and isinstance(event, Prompt):
+        return None if loop.run else "claimed"  # A run's prompt is its briefing.
+    return apply_to_live_loop(loop, caller, event, facts)
 
 
 # ===== The store ==================================================================================
@@ -2414,6 +2726,7 @@ class Store:
 
         chat-DIGEST        a conversation's latest loop
         terminal-DIGEST    the loops that wait for a conversation in a worktree
+        fresh-DIGEST       a worktree's latest loop with --fresh
         ended-DIGEST       a worktree's ended loops, the oldest first
     """
 
@@ -2473,7 +2786,7 @@ class Store:
         """Return the name of the note through which a hook finds a loop."""
         if loop.session.conversation:
             return self.chat_note(loop.session.host, loop.session.conversation)
-        return self.worktree_note("terminal", loop.root)
+        return self.worktree_note("fresh" if loop.run else "terminal", loop.root)
 
     def read_note(self, name: str) -> list[str]:
         """Return the ids in a note, from all the places."""
@@ -2564,7 +2877,7 @@ class Store:
         """Return the loops that wait, or waited, for a conversation in a worktree."""
         ids = self.read_note(self.worktree_note("terminal", root))
         loops, _ = self.read_all([*self.files_of(ids), root / LOCAL_FOLDER / "slot-free.json"])
-        return [loop for loop in loops if not loop.session.conversation]
+        return [loop for loop in loops if not loop.session.conversation and not loop.run]
 
     def terminal_loop(self) -> Loop | None:
         """Return the latest of those that was started in, above or below the caller's folder."""
@@ -2573,6 +2886,19 @@ class Store:
             if home.is_relative_to(loop.work_folder) or loop.work_folder.is_relative_to(home):
                 return loop
         return None
+
+    def loop_with_id(self, id: str) -> Loop | None:
+        """Return the loop that has an id, if it can be read."""
+        loops, _ = self.read_all(self.files_of([id]))
+        return loops[0] if loops else None
+
+    def fresh_loop(self, root: Path) -> Loop | None:
+        """Return a worktree's latest loop with --fresh. Refuse a damaged one."""
+        ids = self.read_note(self.worktree_note("fresh", root))
+        loops, faults = self.read_all(self.files_of(ids))
+        if faults:
+            raise RalphError(faults[0])
+        return next((loop for loop in loops if loop.run), None)
 
     def all_loops(self) -> tuple[list[Loop], list[str]]:
         """Return the loops of all worktrees, live and newest first, and what could not be read."""
@@ -2599,9 +2925,14 @@ class Store:
         for path in self.own_files():
             if self.read_all([path])[1]:  # It is damaged, and would hide the new loop.
                 move(path, path.with_suffix(".unread"))
-        waiting = [] if loop.session.conversation else self.terminal_loops(loop.root)
+        waiting = [] if loop.session.conversation or loop.run else self.terminal_loops(loop.root)
         others = [other.id for other in waiting if other.live and other.id != loop.id]
         self.write_note(self.note_for(loop), [*others, loop.id])
+
+    def unassign(self, loop: Loop) -> None:
+        """Delete the note that leads to a loop, unless it leads to another by now."""
+        if self.read_note(self.note_for(loop)) == [loop.id]:
+            self.write_note(self.note_for(loop), [])
 
     def file_time(self) -> float:
         """Return the time by the file system's clock, which can differ from the machine's."""
@@ -2624,8 +2955,7 @@ class Store:
 
     def delete(self, loop: Loop) -> None:
         """Delete a loop and the files that are named after it."""
-        if self.read_note(self.note_for(loop)) == [loop.id]:
-            self.write_note(self.note_for(loop), [])
+        self.unassign(loop)
         for path in self.sources.pop(loop.id, set()):
             discard(path)
         for place in self.places:
@@ -2637,11 +2967,11 @@ class Store:
         note = self.worktree_note("ended", loop.root)
         ids = [id for id in self.read_note(note) if id != loop.id] + [loop.id]
         while len(ids) > KEPT_LOOPS:
-            oldest = latest_ended(self.read_all(self.files_of(ids[:1]))[0])
-            if oldest and oldest[0].halting and loop.updated_at - oldest[0].updated_at < 3600:
+            oldest = self.loop_with_id(ids[0])
+            if oldest and oldest.halting and loop.updated_at - oldest.updated_at < CLAIM_SECONDS:
                 break  # Its agent may still be at work, and has to be stopped.
-            if oldest:
-                self.delete(oldest[0])
+            if oldest and not oldest.live:
+                self.delete(oldest)
             del ids[0]
         self.write_note(note, ids)
 
@@ -2742,6 +3072,8 @@ class Host:
     refeed_room = 40_000  # the longest prompt that a re-feed holds; a longer one goes in a file
     context_room = 3_000  # the same, for a briefing that goes beside a prompt
     counts_tokens = False
+    clears_context = False  # A re-feed starts with no history.
+    headless = 'claude -p "$prompt" --allowedTools Edit,Write,Bash'  # for the shell loop of --fresh
     old_state_file: str | None = None  # of the older tool that Ralph replaces on this host
     shell_variable: str | None = None  # is set in the agent's shell
     conversation_variable: str | None = None  # names the conversation there
@@ -3028,7 +3360,11 @@ class Claude(Host):
 
     def read_error(self, kind: str, message: str) -> HostError:
         """Return an API error, given Claude's name for its kind."""
-        return HostError(text=f"{kind} {message}", usage_limit=kind == "rate_limit")
+        return HostError(
+            text=f"{kind} {message}",
+            usage_limit=kind == "rate_limit",
+            server_fault=kind in ("server_error", "overloaded"),
+        )
 
     def last_error(self, transcript: str) -> HostError | None:
         """Return the error that ended the last turn. Headless, its own hook may come too late."""
@@ -3171,6 +3507,8 @@ class Gemini(Host):
 
     name = "gemini"
     counts_tokens = True
+    clears_context = True
+    headless = 'gemini -p "$prompt" --yolo'
     default_cap = 5  # as in the extensions that Ralph replaces
     old_state_file = ".gemini/ralph/state.json"
     shell_variable = "GEMINI_CLI"
@@ -3571,6 +3909,11 @@ NOBODY_IS_WATCHING = (
     "Nobody is watching, so ask no questions: if you need something that only the user can give, "
     "end your message with <blocked>what you need</blocked> on a line of its own."
 )
+FRESH_CONTEXT = (
+    "Your context is fresh: you have no history. Read the files and the git log to see how far "
+    "the work has got, and leave your progress there."
+)
+
 TIME_IS_UP = (
     "The Ralph loop has reached its time limit. Start nothing new. Commit the work that you have, "
     "say what is left, and end your turn."
@@ -3592,6 +3935,11 @@ def format_position(loop: Loop) -> str:
     return f"iteration {loop.iteration} of {loop.settings.max_iterations or 'unlimited'}"
 
 
+def tasks_done(plan: Plan) -> str:
+    """Return "7 of 12 tasks"."""
+    return f"{plan.done} of {plural(len(plan.tasks), 'task')}"
+
+
 def promise_tags(settings: Settings) -> str:
     """Return the tags that complete a loop, or nothing if it has no promise."""
     tags = []
@@ -3607,30 +3955,62 @@ def rules(loop: Loop) -> str:
     settings = loop.settings
     if not settings.goal:
         return "This loop has no promise: it goes on until a limit or the user ends it."
+    work = "every task" if settings.tasks else "the task"
     lines = [
-        f"When the task is completely done, end your last message with {promise_tags(settings)} "
-        "on a line of its own. Never give this promise falsely: not to leave the loop, and not "
-        "because you are stuck."
+        f"When {work} is completely done, end your last message with {promise_tags(settings)} on a "
+        "line of its own. Never say it falsely, even if you are stuck."
     ]
     if settings.completion_check:
         command = host_named(loop.session.host).check_command(settings.completion_check)
         in_place = loop.session.cwd == loop.work_folder and loop.folder == "."
         folder = "the project's folder" if in_place else loop.work_folder
         lines.append(
-            f"Before you promise, run exactly `{command}` with your shell tool: in {folder}, "
-            "in the foreground, by itself, and as your last action. It must pass."
+            f"Before you promise, run exactly `{command}` in {folder}: by itself, in the "
+            "foreground, and as your last action. It must pass."
         )
     return join_lines(*lines)
 
 
-def advice(loop: Loop, event: Event) -> str:
+def next_task(loop: Loop) -> str:
+    """Tell the agent where it stands in the task list, if there is one."""
+    plan = loop.plan
+    name = loop.settings.tasks
+    if not name:
+        return ""
+    lines = []
+    if plan.problem:
+        lines.append(f"{plan.problem} Restore it first.")
+    elif plan.open:
+        lines.append(f"{tasks_done(plan)} in {name} are done. Do only the next one: {plan.open[0]}")
+        when = ", before any run of the check" if loop.settings.completion_check else ""
+        lines.append(f"Mark it done in that file{when}. Then end your turn.")
+    else:
+        lines.append(f"{tasks_done(plan)} in {name} are done.")
+    if plan.deleted:
+        lines.append(f"Put back the open tasks that were deleted: {format_list(plan.deleted, 5)}")
+    return printable(join_lines(*lines))
+
+
+def recap(loop: Loop) -> str:
+    """Tell an agent that has no history where the last iteration left off."""
+    previous = loop.previous
+    lines = [FRESH_CONTEXT]
+    if loop.settings.completion_check and loop.iteration > 1:
+        lines.append(f"In the last iteration, the check {previous.check or 'was not run'}.")
+    if previous.message:
+        lines.append("The last iteration ended with this message:")
+        lines += [f"> {line}" for line in printable(previous.message).splitlines()]
+    return join_lines(*lines)
+
+
+def advice(loop: Loop, event: Event | None) -> str:
     """Tell the agent what it may have forgotten, and what applies after the turn that ended."""
     previous = loop.previous
     lines = []
-    if loop.totals.commits:
-        lines.append(f"Recent commits: {format_list(loop.totals.recent_commits[::-1][:5], 5)}")
-    if previous.edited:
-        lines.append(f"Edited in the last iteration: {format_list(previous.edited, 10)}")
+    if loop.totals.commits and not loop.run:
+        lines.append(f"Recent commits: {format_list(loop.totals.recent_commits[::-1][:3], 3)}")
+    if previous.edited and not loop.run:
+        lines.append(f"Edited in the last iteration: {format_list(previous.edited, 5)}")
     if previous.refusal:
         lines.append(f"Your promise was not accepted: {previous.refusal}.")
     if previous.refusal and loop.settings.completion_check:
@@ -3659,12 +4039,14 @@ def task_text(loop: Loop, room: int, *, name_file: bool = False) -> str:
     return f"{pointer}\n\n{prompt}" if fits else pointer
 
 
-def briefing_for(loop: Loop, task: str, notes: str = "") -> str:
+def briefing_for(loop: Loop, task: str, *, notes: str = "", fresh: bool = False) -> str:
     """Return all that the agent needs for an iteration, even if it has no other context."""
+    name = f", loop {loop.id}" if loop.run else ""  # by which a run's conversation is recognised
     parts = [
-        f"[Ralph loop {format_position(loop)}]",
+        f"[Ralph loop {format_position(loop)}{name}]",
         task,
-        join_lines(notes, rules(loop), NOBODY_IS_WATCHING),
+        recap(loop) if fresh else "",
+        join_lines(notes, next_task(loop), rules(loop), NOBODY_IS_WATCHING),
     ]
     return "\n\n".join(part for part in parts if part)
 
@@ -3698,6 +4080,11 @@ def command_for(host: str | None, command: str) -> str:
     return terminal_command("setup" if command == "loop" else command)
 
 
+def shell_loop(host: str | None) -> str:
+    """Return the shell loop that runs a loop with --fresh."""
+    return f"while prompt=$({terminal_command('next')}); do {host_named(host).headless}; done"
+
+
 def usage(host: str | None) -> str:
     """Return the help for the loop command."""
     loop = command_for(host, "loop")
@@ -3713,8 +4100,10 @@ Example: {loop} Fix the failing tests --completion-check "make test" --max-itera
 See also: {command_for(host, "status")}, {command_for(host, "cancel")}"""
 
 
-def terms(settings: Settings, width: int) -> str:
+def terms(loop: Loop, width: int) -> str:
     """Show a loop's prompt and what ends it, as Ralph understood them."""
+    settings = loop.settings
+    tasks = tasks_line(loop, width)
     done = [promise_tags(settings) or "never: with no promise, it runs until a limit"]
     if settings.promise_case_insensitive:
         done.append("in any case")
@@ -3730,8 +4119,23 @@ def terms(settings: Settings, width: int) -> str:
         limits.append(f"{settings.stall_limit} idle in a row")
     return join_lines(
         f"Prompt:  {shorten(settings.prompt, width)}",
+        f"Tasks:   {tasks}" if tasks else None,
         f"Done:    {', '.join(done)}",
         f"Limits:  {', '.join(limits)}",
+    )
+
+
+def tasks_line(loop: Loop, width: int) -> str | None:
+    """Say how far the task list has got, and what is next."""
+    plan = loop.plan
+    if not loop.settings.tasks:
+        return None
+    if plan.problem:
+        return plan.problem
+    return (
+        f"{tasks_done(plan)}; next: {shorten(plan.open[0], width)}"
+        if plan.open
+        else tasks_done(plan)
     )
 
 
@@ -3746,6 +4150,12 @@ def warnings(loop: Loop) -> list[str]:
         lines.append(
             f"The tag in the prompt does not end the loop. For that, add --promise {promise}"
         )
+    iterations_left = settings.max_iterations - loop.iteration + 1
+    if settings.max_iterations and len(loop.plan.open) > iterations_left:
+        lines.append(
+            f"There are {len(loop.plan.open)} open tasks, but the cap allows only "
+            f"{plural(iterations_left, 'iteration')}. Raise it with --max-iterations."
+        )
     if not settings.max_tokens and re.search(r"max-tokens[= ]+[0-9]", settings.prompt):
         lines.append("No budget is set. --max-tokens counts only at the start or end of a line.")
     unquoted = re.sub(r"""'[^']*'|"[^"]*"|\|\|""", "", settings.completion_check or "")
@@ -3759,7 +4169,7 @@ def warnings(loop: Loop) -> list[str]:
 def start_notice(loop: Loop, news: str, width: int) -> str:
     """Show a loop that is starting, and how to reach it while its chat is busy."""
     control = f"Control: {terminal_command(f'status {loop.id}')} (or cancel, or setup --resume)"
-    return join_lines(news, terms(loop.settings, width), control, *warnings(loop))
+    return join_lines(news, terms(loop, width), control, *warnings(loop))
 
 
 def launch_notice(loop: Loop) -> str:
@@ -3790,10 +4200,10 @@ def progress(loop: Loop) -> str:
 
 def resume_command(loop: Loop, host: str | None, *, by_id: bool = False) -> str:
     """Return what to type to resume a loop."""
-    words = [command_for(host, "loop"), "--resume"]
+    words = [command_for(None if loop.run else host, "loop"), "--resume"]
     if by_id:
         words.append(loop.id)
-    if loop.status == "blocked":
+    if loop.status == "blocked" and not loop.plan.deleted:
         words.append("YOUR ANSWER")
     if loop.cap_used_up:
         words.append(f"--max-iterations {loop.iteration * 2}")
@@ -3805,10 +4215,15 @@ def resume_command(loop: Loop, host: str | None, *, by_id: bool = False) -> str:
 def next_steps(loop: Loop, host: str | None, *, by_id: bool) -> list[str]:
     """Say what the user can do next. A busy chat takes no commands, so those are a terminal's."""
     session = loop.session
+    if loop.status == "completed":
+        return []
     if not loop.live:
-        return [] if loop.status == "completed" else [resume_command(loop, host, by_id=by_id)]
+        resume = resume_command(loop, host, by_id=by_id)
+        return [resume, "and then start your shell loop again"] if loop.run else [resume]
     if session.dialog:
         first = "answer the dialog in its chat, unless you have already"
+    elif loop.run:
+        first = f"if its shell loop is not running: {shell_loop(session.host)}"
     elif not session.conversation:
         first = "send your agent any message in this project"
         if loop.settings.max_tokens:
@@ -3847,7 +4262,8 @@ def headline(loop: Loop) -> str:
 
 def summary(loop: Loop) -> str:
     """Say why a loop ended, how far it got, and how to go on."""
-    lines = [headline(loop), f"Ended at {progress(loop)}."]
+    tasks = f", {tasks_done(loop.plan)}" if loop.settings.tasks else ""
+    lines = [headline(loop), f"Ended at {progress(loop)}{tasks}."]
     if loop.status != "completed":
         lines.append(f"To go on: {resume_command(loop, loop.session.host)}")
     return join_lines(*lines)
@@ -3855,8 +4271,10 @@ def summary(loop: Loop) -> str:
 
 def progress_bar(loop: Loop) -> str:
     """Return "[#####---------------]"."""
-    cap = loop.settings.max_iterations
-    filled = min(20, 20 * loop.iteration // cap) if cap else 0
+    done, total = loop.iteration, loop.settings.max_iterations
+    if loop.plan.tasks:
+        done, total = loop.plan.done, len(loop.plan.tasks)
+    filled = min(20, 20 * done // total) if total else 0
     return f"[{'#' * filled:-<20}]"
 
 
@@ -3868,7 +4286,7 @@ def labelled(label: str, *lines: str) -> list[str]:
 def overview(loop: Loop) -> list[str]:
     """Return the lines of `status` that say how a loop stands and what it has done."""
     totals = loop.totals
-    lines = [headline(loop), f"{progress_bar(loop)} {progress(loop)}", terms(loop.settings, 70)]
+    lines = [headline(loop), f"{progress_bar(loop)} {progress(loop)}", terms(loop, 70)]
     lines += labelled("Active", f"{format_duration(time.time() - loop.updated_at)} ago")
     if totals.tokens_known:
         input, output, cache_read = map(format_count, vars(totals.tokens).values())
@@ -3974,6 +4392,17 @@ def reread_prompt_file(loop: Loop) -> tuple[str | None, str | None]:
         return None, f"{name} was not read again: {error}"
 
 
+def reread_tasks(loop: Loop, worktree: Path | None) -> tuple[dict[str, bool] | None, str | None]:
+    """Return the task list as it now stands where the agent works, or else what is wrong."""
+    if not loop.settings.tasks:
+        return None, None
+    path = (worktree or loop.root) / loop.settings.tasks
+    try:  # A new worktree does not have a file that was never committed.
+        return read_tasks(path if os.path.exists(path) else loop.root / loop.settings.tasks), None
+    except (RalphError, OSError) as error:
+        return None, str(error)
+
+
 def tokens_json(loop: Loop) -> Json | None:
     """Return a loop's tokens for a program, or None if they are unknown."""
     return vars(loop.totals.tokens) if loop.totals.tokens_known else None
@@ -4008,6 +4437,7 @@ def catch_up(loop: Loop) -> None:
     """Count what a loop's agent has done since the last hook."""
     if loop.live:
         loop.record_commits(read_reflog(loop, loop.session.cwd))
+        loop.record_tasks(*reread_tasks(loop, loop.session.worktree))
     if loop.owns_turn:
         loop.record_tokens(read_tokens(loop))
 
@@ -4039,6 +4469,17 @@ def expand_prompt_file(store: Store, request: Request) -> Request:
     return Request(text=request.text, options=options)
 
 
+def locate_tasks(store: Store, request: Request) -> Request:
+    """Return a request with its task list named from the top of its worktree. Refuse a bad list."""
+    if "tasks" not in request.options:
+        return request
+    path = resolve(store.caller.cwd, str(request.options["tasks"]))
+    read_tasks(path)
+    here = worktree_of(store.caller.cwd)
+    name = relative_name(path, here if here in store.worktrees else store.root)
+    return Request(text=request.text, options=request.options | {"tasks": name})
+
+
 def cap_for(host: str | None, request: Request) -> int:
     """Return the cap of a loop for which the user gave none."""
     chosen = os.environ.get(CAP_VARIABLE, "").strip()
@@ -4064,10 +4505,13 @@ def new_loop(store: Store, request: Request) -> Loop:
 class Started:
     """The result of the loop command."""
 
-    def __init__(self, *, loop: Loop, notice: str, steered: bool = False) -> None:
+    def __init__(
+        self, *, loop: Loop, notice: str, steered: bool = False, moved: bool = False
+    ) -> None:
         self.loop = loop
         self.notice = notice
         self.steered = steered  # The loop was live already, and stays with its conversation.
+        self.moved = moved  # It was resumed in another conversation than its last.
 
 
 def loop_with_id(loops: list[Loop], id: str) -> Loop:
@@ -4116,13 +4560,16 @@ def check_budget(loop: Loop, host: str | None) -> None:
 
 def steer_loop(store: Store, loop: Loop, request: Request) -> Started:
     """Change a live loop from a terminal."""
-    if not request.text and request.options.keys() == {"resume"}:
+    if "fresh" in request.options and not loop.run:
+        raise RalphError(f"Loop {loop.id} is running in a chat. Cancel it before you add --fresh.")
+    if not request.text and request.options.keys() == {"resume"} and not loop.run:
         raise RalphError(
             f"Loop {loop.id} is running. Give an instruction or an option to change it. If its "
             f"conversation is gone, first use: {terminal_command(f'cancel {loop.id}')}"
         )
     loop.steer(request)
     check_budget(loop, loop.session.host)
+    catch_up(loop)
     store.save(loop)
     notice = f"Ralph loop {loop.id} was changed. Its agent is told at its next iteration."
     return Started(loop=loop, notice=notice, steered=True)
@@ -4173,9 +4620,23 @@ def make_way(store: Store, earlier: Loop) -> str | None:
     return notice
 
 
+def check_no_fresh_loop(store: Store, loop: Loop) -> None:
+    """Refuse a second live loop with --fresh in a worktree, since `next` names no loop."""
+    for other in store.all_loops()[0]:
+        if other.live and other.run and other.root == loop.root and other.id != loop.id:
+            raise RalphError(
+                f"Loop {other.id} is already running here with --fresh. To end it: "
+                f"{terminal_command(f'cancel {other.id}')}"
+            )
+
+
 def launch_loop(store: Store, loop: Loop, earlier: Loop | None) -> Started:
     """Give a new or resumed loop to the caller, in place of its earlier one, and save it."""
     caller = store.caller
+    moved = loop.iteration > 1 and not store.is_own(loop)
+    if loop.settings.fresh and not caller.host:
+        check_no_fresh_loop(store, loop)
+        earlier = None
     replaced = make_way(store, earlier) if earlier and earlier.id != loop.id else None
     task, problem = reread_prompt_file(loop)
     loop.update_task(task)
@@ -4184,9 +4645,12 @@ def launch_loop(store: Store, loop: Loop, earlier: Loop | None) -> Started:
         prompt = Prompt(text=loop.settings.prompt)
         loop.observe(caller, prompt, conversation_worktree(loop, caller, prompt))
         loop.record_tokens(read_tokens(loop))
+    loop.record_tasks(*reread_tasks(loop, loop.session.worktree))
+    loop.accept_tasks()
     store.assign(loop)
     publish(store, loop)
-    return Started(loop=loop, notice=join_lines(replaced, problem, launch_notice(loop)))
+    notice = join_lines(replaced, problem, launch_notice(loop))
+    return Started(loop=loop, notice=notice, moved=moved)
 
 
 def start_loop(store: Store, request: Request) -> Started | None:
@@ -4231,7 +4695,7 @@ def record_refusal(store: Store, error: Exception) -> None:
 
 def interpret(store: Store, request: Request) -> Request | Command:
     """Return a request with its prompt file read, or the command that stands in place of a task."""
-    request = expand_prompt_file(store, request)
+    request = locate_tasks(store, expand_prompt_file(store, request))
     word = re.fullmatch(COMMAND_AS_TASK, request.text)
     if not word or "task" in request.options or "resume" in request.options:
         return request
@@ -4389,6 +4853,10 @@ def status_json(loop: Loop) -> Json:
         "prompt_file": settings.prompt_file,
         "seconds": loop.totals.seconds,
         "tokens": tokens_json(loop),
+        "tasks": {"done": loop.plan.done, "total": len(loop.plan.tasks)}
+        if settings.tasks
+        else None,
+        "fresh": settings.fresh,
         "commits": loop.totals.commits,
         "recent_commits": loop.totals.recent_commits,
         "files": loop.totals.files,
@@ -4474,7 +4942,7 @@ def cancel_old_loops(store: Store) -> list[Loop]:
 
 def cancel_loop(store: Store, loop: Loop, *, after_turn: bool) -> None:
     """Cancel a loop now, or when its turn ends if one is under way."""
-    if after_turn and loop.status == "running" and loop.session.owner:
+    if after_turn and loop.status == "running" and (loop.session.owner or loop.run == "sent"):
         loop.cancel_after_turn()
         store.save(loop)
     elif loop.live:
@@ -4517,11 +4985,20 @@ def cancel_loops(store: Store, target: str, *, after_turn: bool) -> str:
 # ===== The hook ===================================================================================
 
 
-def announce(host: Host, loop: Loop, notice: str, *, typed: bool = False) -> Reply:
+# The head of a briefing from `next`: "[Ralph loop iteration 3 of 50, loop 1a2b3c4d]".
+RUN_BRIEFING = (
+    r"\[Ralph loop iteration (?P<iteration>[0-9]{1,9}) of \w+, loop (?P<id>[0-9a-f]{8})\]"
+)
+
+
+def announce(
+    host: Host, loop: Loop, news: str, *, typed: bool = False, fresh: bool = False
+) -> Reply:
     """Tell the user and the agent that a loop begins with this prompt."""
     task = "" if typed else task_text(loop, host.context_room, name_file=True)
-    notice = start_notice(loop, notice, 200)
-    return Reply(notice=notice, context=briefing_for(loop, task))
+    return Reply(
+        notice=start_notice(loop, news, 200), context=briefing_for(loop, task, fresh=fresh)
+    )
 
 
 def forget_turn(store: Store) -> None:
@@ -4539,6 +5016,12 @@ def run_loop_command(store: Store, host: Host, command: Command) -> Reply:
     try:
         if command.name == "refuse":
             raise RalphError(command.text)
+        if command.text.split(maxsplit=1)[:1] == ["--fresh"]:
+            raise RalphError(
+                "--fresh needs a terminal, where your shell starts each conversation:\n"
+                f"{terminal_command('setup --fresh PROMPT [options]')} || exit\n"
+                f"{shell_loop(host.name)}\n{terminal_command('status --exit-code')}"
+            )
         request = interpret(store, parse_text(command.text))
         if isinstance(request, Command):
             return run_command(store, host, request)
@@ -4549,7 +5032,7 @@ def run_loop_command(store: Store, host: Host, command: Command) -> Reply:
     if not started:
         return Reply()
     typed = request.text == started.loop.settings.prompt
-    return announce(host, started.loop, started.notice, typed=typed)
+    return announce(host, started.loop, started.notice, typed=typed, fresh=started.moved)
 
 
 def run_command(store: Store, host: Host, command: Command) -> Reply:
@@ -4579,10 +5062,22 @@ def may_claim(loop: Loop, host: Host, event: Event) -> bool:
     return isinstance(event, (Prompt, Message, TurnEnd))
 
 
+def find_run(store: Store, event: Event) -> Loop | None:
+    """Return the loop with --fresh whose latest briefing a prompt holds."""
+    head = re.search(RUN_BRIEFING, event.text) if isinstance(event, Prompt) else None
+    loop = store.loop_with_id(head["id"]) if head else None
+    if head and loop and loop.run == "sent" and loop.iteration == int(head["iteration"]):
+        return loop
+    return None
+
+
 def find_loop(store: Store, host: Host, event: Event, now: float) -> Loop | None:
     """Return the loop that an event concerns: the caller's own, or one that waits to be taken."""
+    run = find_run(store, event)
+    if run:
+        return run
     own = store.own_loop(strict=True)
-    if own and own.live:
+    if own and own.live and own.owns_turn:
         return None if has_other_owner(own) else own
     waiting = store.terminal_loop()
     if waiting and may_claim(waiting, host, event):
@@ -4638,6 +5133,7 @@ def gather_facts(store: Store, loop: Loop, event: Event, now: float) -> Facts:
     )
     facts.check = loop.current.check
     if isinstance(event, (Prompt, TurnEnd)) or not loop.session.owner:
+        facts.tasks, facts.tasks_problem = reread_tasks(loop, facts.worktree)
         facts.task, facts.problem = reread_prompt_file(loop)
     if isinstance(event, (Message, TurnEnd)) and not loop.session.owner and not loop.session.host:
         facts.foreign = is_earlier_loops_turn(store)
@@ -4657,24 +5153,27 @@ def gather_facts(store: Store, loop: Loop, event: Event, now: float) -> Facts:
     return facts
 
 
-def iteration_notice(loop: Loop, facts: Facts) -> str:
+def iteration_notice(loop: Loop, problem: str | None) -> str:
     """Tell the user, on one line, that the next iteration begins."""
     line = f"Ralph: {format_position(loop)}"
     if loop.totals.tokens_known:
         line += f", {tokens_spent(loop)}"
+    if loop.settings.tasks:
+        line += f", {tasks_line(loop, 50)}"
     if loop.previous.refusal:
         line += f"; promise refused: {loop.previous.refusal}"
-    return f"{line}; {facts.problem}" if facts.problem else line
+    return f"{line}; {problem}" if problem else line
 
 
 def reply_for(host: Host, loop: Loop, event: Event, change: str | None, facts: Facts) -> Reply:
     """Return what the user and the agent are told of a change."""
     if change == "continued":
-        text = briefing_for(loop, task_text(loop, host.refeed_room), advice(loop, event))
-        return Reply(notice=iteration_notice(loop, facts), briefing=text)
+        task = task_text(loop, host.refeed_room)
+        text = briefing_for(loop, task, notes=advice(loop, event), fresh=host.clears_context)
+        return Reply(notice=iteration_notice(loop, facts.problem), briefing=text)
     if change == "woken":
-        text = briefing_for(loop, task_text(loop, host.context_room), advice(loop, event))
-        return Reply(notice=iteration_notice(loop, facts), context=text)
+        text = briefing_for(loop, task_text(loop, host.context_room), notes=advice(loop, event))
+        return Reply(notice=iteration_notice(loop, facts.problem), context=text)
     if change == "resumed":
         return announce(host, loop, join_lines(facts.problem, launch_notice(loop)))
     if change == "waiting":
@@ -4685,6 +5184,8 @@ def reply_for(host: Host, loop: Loop, event: Event, change: str | None, facts: F
         return Reply(denial=order_to_stop(loop))
     if change == "halted":
         return Reply(halt=summary(loop), context=order_to_stop(loop), bell=loop.budget_spent)
+    if change == "too late":
+        return Reply(answer=summary(loop))
     if change == "out of time":
         return Reply(context=TIME_IS_UP)
     if change == "asked":
@@ -4696,20 +5197,21 @@ def apply_event(store: Store, host: Host, loop: Loop, event: Event, facts: Facts
     """Advance a loop and save it. If it cannot be saved, the agent is not sent on."""
     # If the loop did not come from this file, an older tool is running a twin of it from there.
     old_file = find_old_file(store, host, event) if loop.live else None
+    unclaimed = loop.live and not loop.session.owner
     news = None
-    if loop.live and not loop.session.owner:
+    if unclaimed and not loop.run:
         origin = "a terminal" if loop.id in store.sources else old_file
         news = join_lines(f"Ralph loop {loop.id}, from {origin}, runs here.", facts.problem)
     before = loop.as_json(store.root)
     change = advance(loop, store.caller, event, facts)
-    if news:
+    if unclaimed:
         store.assign(loop)
     if loop.as_json(store.root) != before:
         publish(store, loop)
     if old_file:
         put_away(store, old_file, loop)
     if news and change == "claimed":
-        return announce(host, loop, news)
+        return announce(host, loop, news, fresh=loop.iteration > 1)
     reply = reply_for(host, loop, event, change, facts)
     reply.notice = join_lines(printable(news or ""), reply.notice)
     return reply
@@ -4774,6 +5276,74 @@ def run_hook(args: list[str]) -> int:
         is_command = isinstance(event, Command)
         reply = Reply(answer=text) if is_command else Reply(notice=shorten(text, 500))
     print(json.dumps(host.write(payload, reply)), flush=True)
+    return 0
+
+
+# ===== Fresh contexts =============================================================================
+# Ralph starts no process, so the user's shell starts each run, with the prompt that `next` prints.
+
+
+def current_fresh_loop(store: Store) -> Loop:
+    """Return this worktree's loop with --fresh, as it stands this moment."""
+    loop = store.fresh_loop(store.root)
+    if not loop:
+        setup = terminal_command("setup --fresh PROMPT [options]")
+        raise RalphError(f"There is no loop with --fresh here. Start one: {setup}")
+    if loop.live:
+        loop.touch(time.time())
+    return loop
+
+
+def wait_to_retry(store: Store) -> None:
+    """Wait after a run that had a temporary error, unless the loop ends meanwhile."""
+    pause = 2
+    for number in range(RETRY_SECONDS // pause):
+        loop = current_fresh_loop(store)
+        if not loop.live or loop.run != "failed" or decide_next(loop):
+            return
+        if number == 0:
+            say(f"{headline(loop)}. Waiting {format_duration(RETRY_SECONDS)}.", error=True)
+        time.sleep(pause)
+
+
+def start_run(store: Store, ending: Verdict | None) -> tuple[Loop, str | None]:
+    """Count the next run, or end the loop. Return the loop, and what is wrong with its prompt."""
+    with store.lock():
+        loop = store.fresh_loop(store.root) or current_fresh_loop(store)
+        if not loop.live:
+            return loop, None
+        catch_up(loop)
+        loop.touch(time.time())
+        ending = ending or decide_next(loop)
+        if ending:
+            loop.end(*ending, time.time())
+            publish(store, loop)
+            return loop, None
+        task, problem = reread_prompt_file(loop)
+        loop.update_task(task)
+        if loop.session.conversation:
+            store.unassign(loop)
+        loop.send_run(time.time())
+        publish(store, loop)
+        return loop, problem
+
+
+def run_next(store: Store) -> int:
+    """Print the next run's briefing. Once the loop has ended, print nothing and return 1."""
+    ending = None
+    try:
+        wait_to_retry(store)
+    except KeyboardInterrupt:
+        ending = ("interrupted", "the user stopped the wait after an error")
+    loop, problem = start_run(store, ending)
+    if not loop.live:
+        say(summary(loop), error=True)
+        return 1
+    say(iteration_notice(loop, problem), error=True)
+    task = task_text(loop, COMMAND_LINE_ROOM)
+    text = briefing_for(loop, task, notes=advice(loop, None), fresh=True)
+    sys.stdout.buffer.write(f"{text}\n".encode("utf-8", "replace"))  # in any console's encoding
+    sys.stdout.flush()
     return 0
 
 
@@ -5007,12 +5577,17 @@ def run_setup(store: Store, words: list[str]) -> int:
         request = interpret(store, parse_words(words))
         if isinstance(request, Command):
             return run_mode([request.name, *request.text.split()])
+        if "fresh" in request.options:  # It belongs to no conversation, even in an agent's shell.
+            store = Store(Caller(home=store.caller.home, cwd=store.caller.cwd), store.root)
         started = start_loop(store, request)
     except RalphError as error:
         record_refusal(store, error)
         raise
     if started and started.steered:
-        say(join_lines(started.notice, terms(started.loop.settings, 70)))
+        say(join_lines(started.notice, terms(started.loop, 70)))
+    elif started and started.loop.run:
+        say(start_notice(started.loop, started.notice, 70))
+        say(f"Run it with a shell loop such as: {shell_loop(None)}")
     elif started:
         loop = started.loop
         say(start_notice(loop, started.notice, 70))
@@ -5060,6 +5635,7 @@ def make_parser() -> argparse.ArgumentParser:
     wiring.add_argument("--remove", action="store_true", help="undo it")
 
     modes.add_parser("setup", help="start, resume or steer a loop")
+    modes.add_parser("next", help="print the next prompt of a loop with --fresh, or exit 1")
     modes.add_parser("help", help="show the options of a loop")
 
     status = modes.add_parser("status", help="show the live loops, and how the latest one ended")
@@ -5088,6 +5664,8 @@ def run_mode(args: list[str]) -> int:
         return 1 if stop.code else 0  # A host would take argparse's 2 to mean "keep going".
     if parsed.mode == "status":
         return run_status(shell_store(), parsed.id, as_json=parsed.json, exit_code=parsed.exit_code)
+    if parsed.mode == "next":
+        return run_next(shell_store())
     if parsed.mode == "cancel":
         target = parsed.id or ("--all" if parsed.all else "")
         say(cancel_loops(shell_store(), target, after_turn=parsed.after_turn))

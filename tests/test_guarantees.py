@@ -75,7 +75,8 @@ class Session:
         self.cap, self.iteration = self.chance.randint(2, 6), 1
         self.spent, self.budget = 0, 1000 * self.has_budget
         limits = f"--max-iterations {self.cap} --max-duration 1h --stall-limit 0"
-        limits += f" --max-tokens {self.budget}"
+        limits += f" --max-tokens {self.budget} --tasks plan.md"
+        self.write_plan(self.chance.randint(0, 2))
         self.chat.start(f"Task --completion-check '{CHECK}' {limits}")
         self.begin()
 
@@ -132,8 +133,8 @@ class Session:
         self.test.ralph("status") if self.completed else self.chat.command("status")
 
     def wait(self):
-        self.test.later(25 * 60)
-        self.minutes += 25
+        self.test.later(45 * 60)
+        self.minutes += 45
 
     def use_another_chat(self):
         self.bystander.say("continue")
@@ -160,6 +161,18 @@ class Session:
             self.chat.spend(400)
             self.spent += 400
 
+    def write_plan(self, open_tasks):
+        self.open_tasks = open_tasks
+        marks = ["x" if number >= open_tasks else " " for number in range(3)]
+        self.test.write(
+            "plan.md", "".join(f"- [{mark}] Task {n}\n" for n, mark in enumerate(marks))
+        )
+
+    def tick_or_reopen_a_task(self):
+        self.write_plan(self.open_tasks - 1 if self.open_tasks else 1)
+        self.act(self.chat.edit, "plan.md")
+        self.proven = False
+
     def commit(self):
         self.test.write(".git/index", "")
         self.act(self.chat.shell, "git commit -a")
@@ -174,7 +187,7 @@ class Session:
         message = self.chance.choice([DONE, DONE, DONE, "Working.", f"Not {DONE} yet.", blocked])
         answer = self.chat.stop(message)
         if self.wanted:
-            self.completed = message == DONE and self.proven
+            self.completed = message == DONE and self.proven and not self.open_tasks
             limited = self.iteration == self.cap or self.minutes >= 60
             self.halted = (self.over_budget or self.last_turn) and not self.completed
             if self.completed or limited or self.halted or message == blocked:
@@ -188,7 +201,8 @@ class Session:
 WEIGHTS = {
     "start": 2, "resume": 2, "say_continue": 1, "ask_something_else": 1, "cancel": 1, "look": 1,
     "cancel_after_turn": 1, "raise_cap": 1, "escape": 1, "wait": 2, "use_another_chat": 1,
-    "pass_check": 5, "commit": 3, "think": 4,
+    "pass_check": 5, "commit": 3, "think": 4, "tick_or_reopen_a_task": 2,
+
     "fail_check": 1, "fake_check": 1, "change_file": 2, "stop": 8,
 }  # fmt: skip
 

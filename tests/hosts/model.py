@@ -271,14 +271,11 @@ def main(job_path):
     if [name for _, name in socket.if_nameindex()] != ["lo"]:
         sys.exit("refusing to start a host outside a loopback-only network namespace")
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server = ThreadingHTTPServer(("127.0.0.1", job["port"]), Handler)
     server.script = Script(job["script"], job["log"])
     threading.Thread(target=server.serve_forever, daemon=True).start()
-    url = f"http://127.0.0.1:{server.server_port}"
-    env = {name: value.replace("{url}", url) for name, value in job["env"].items()}
-    argv = [word.replace("{url}", url) for word in job["argv"]]
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    child = subprocess.Popen(argv, cwd=job["cwd"], env=env)
+    child = subprocess.Popen(job["argv"], cwd=job["cwd"], env=job["env"])
     Path(job["pid"]).write_text(str(child.pid))
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C belongs to the CLI
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # outlive the terminal, to sweep

@@ -5,15 +5,18 @@ import subprocess
 
 import ralph
 
-from ..support import DONE
+from ..support import DONE, REPO
 from . import scenarios
+from .fresh import Fresh, readme_block
+
+PWSH = REPO / ".tools/powershell/powershell/pwsh"
 
 
 def call(tool, **arguments):
     return {"tools": [(tool, arguments)]}
 
 
-class Claude(scenarios.Scenarios, scenarios.Control, scenarios.HostTest):
+class Claude(scenarios.Scenarios, scenarios.Control, Fresh, scenarios.HostTest):
     host, reopen = "claude", ("--continue",)
     permissions = (
         "--permission-mode",
@@ -82,6 +85,27 @@ class Claude(scenarios.Scenarios, scenarios.Control, scenarios.HostTest):
         self.assertIn(
             "fork-context-ref", "".join(p.read_text() for p in self.lab.home.rglob("*.jsonl"))
         )
+
+    def test_a_usage_limit_makes_next_wait(self):
+        self.lab.env["CLAUDE_CODE_MAX_RETRIES"] = "0"
+        with self.lab.terminal(
+            "-c", self.recipe(), program="sh", script=[{"status": 429}]
+        ) as shell:
+            shell.wait("Waiting 10m")
+            self.assertEqual(len(shell.requests), 1)
+            self.assert_loop(status="waiting", iteration=1)
+            self.ralph("cancel")
+            shell.wait(lambda: not shell.screen())
+
+    def test_the_readmes_powershell_lines_work_through_a_plan(self):
+        lines = readme_block("powershell").replace("python ", "python3 ")
+        script = self.write("../loop.ps1", lines)
+        self.lab.env.update(POWERSHELL_TELEMETRY_OPTOUT="1", POWERSHELL_UPDATECHECK="Off")
+        steps = self.plan(2)
+        run = self.lab.cli("-NoProfile", "-File", script, program=PWSH, script=steps)
+        self.assertEqual(run.code, 0, run.output)
+        self.assertIn("next one: S1: R\xe9parer 1\n", run.turns[0])
+        self.assert_loop(status="completed", iteration=2)
 
     def test_after_a_failed_command_the_agent_is_told_to_stop(self):
         script = [self.shell("python3 ralph.py cancel; false"), "Stopping."]

@@ -6,13 +6,14 @@ import subprocess
 
 from ..support import DONE
 from . import scenarios
+from .fresh import Fresh
 
 
 def call(tool, **arguments):
     return {"tools": [(tool, arguments)]}
 
 
-class Gemini(scenarios.Scenarios, scenarios.Control, scenarios.HostTest):
+class Gemini(scenarios.Scenarios, scenarios.Control, Fresh, scenarios.HostTest):
     host, permissions, reopen = "gemini", ("--yolo",), ("--resume", "latest")
     loop, status, cancel, help = "/ralph:loop", "/ralph:status", "/ralph:cancel", "/ralph:help"
     stop_event, json_output, asking = "AfterAgent", ("--output-format", "json"), ()

@@ -1,0 +1,229 @@
+"""`--fresh` and `next`: a new conversation for each iteration."""
+
+import time
+from unittest import mock
+
+from .players import Claude, Gemini
+from .support import DONE, STATE, ProjectTest, on_each_cli
+
+
+class FreshTest(ProjectTest):
+    def setup(self, *options):
+        self.assertEqual(self.ralph("setup", "--fresh", "The task", *options).err, "")
+
+    def run_next(self, player=Claude):
+        """Start the next run, and return its conversation."""
+        done = self.ralph("next")
+        self.assertEqual(done.code, 0, done.err)
+        self.briefing, chat = done.out, self.chat(player)
+        self.assertIsNone(chat.say(done.out).refusal)
+        return chat
+
+    def run_to_end(self, message="Working.", player=Claude):
+        chat = self.run_next(player)
+        self.assertIsNone(chat.stop(message).refeed)
+        chat.close()
+
+    def assert_shell_loop_ends(self, status, words=""):
+        for _ in range(2):
+            done = self.ralph("next")
+            self.assertEqual((done.code, done.out), (1, ""))
+            self.assertRegex(done.err, f"{status}: .*{words}")
+        self.assert_loop(status=status)
+
+
+class Runs(FreshTest):
+    @on_each_cli
+    def test_each_run_is_one_iteration_until_the_promise(self, chat):
+        self.setup("--promise", "DONE")
+        for iteration in (1, 2):
+            self.run_to_end(player=type(chat))
+            self.assertTrue(self.briefing.startswith(f"[Ralph loop iteration {iteration} of 50"))
+            self.later(7200)
+            self.assert_loop(status="waiting", iteration=iteration, fresh=True)
+        self.run_to_end(DONE, type(chat))
+        self.assert_shell_loop_ends("completed")
+        self.assertEqual(self.ralph("status", "--exit-code").code, 0)
+        self.assertEqual(len(list(self.root.glob(f"{STATE}/chat-*"))), 1)
+
+    def test_every_limit_spans_the_runs(self):
+        for options, status in (
+            (["--max-iterations", "2"], "max_iterations"),
+            (["--stall-limit", "2"], "stalled"),
+            (["--max-tokens", "200"], "max_tokens"),
+            (["--max-duration", "2m"], "max_duration"),
+        ):
+            self.setup(*options)
+            for _ in range(2):
+                chat = self.run_next()
+                chat.spend(50)
+                chat.stop()
+                chat.spend(50)  # The last line is late.
+                self.later(60)
+            self.assert_shell_loop_ends(status)
+            self.assert_loop(iteration=2)
+
+    def test_only_the_conversation_that_gets_the_briefing_joins(self):
+        self.setup()
+        for step in (lambda: None, self.run_to_end, lambda: self.ralph("next")):
+            step()
+            before, other = self.files(), self.chat(Claude)
+            stale = getattr(self, "briefing", "Hello")
+            self.assertEqual([other.say(stale), other.stop(), other.close()], [{}] * 3)
+            self.assertEqual(self.files(), before)
+
+    def test_a_finished_runs_conversation_can_be_reopened_for_something_else(self):
+        self.setup()
+        chat = self.run_next()
+        chat.stop()
+        chat.say("What did you do?")
+        self.assertEqual([chat.shell("git log"), chat.stop(), chat.close()], [{}] * 3)
+        self.run_next()
+        self.assert_loop(status="running", iteration=2)
+
+    def test_work_that_another_hook_asks_for_is_judged_in_the_same_iteration(self):
+        self.setup("--promise", "DONE")
+        chat = self.run_next()
+        chat.stop()
+        chat.edit("a.py")
+        self.assert_stops(chat.stop(DONE), "completed", iteration=1, files=["a.py"])
+
+    def test_a_run_that_ends_while_it_waits_for_a_subagent_does_not_end_the_loop(self):
+        self.setup()
+        chat = self.run_next()
+        chat.stop("", "Stop.background-subagent-3")
+        chat.close()
+        self.run_next()
+        self.assert_loop(status="running", iteration=2)
+
+    def test_the_shell_loop_cannot_spin(self):
+        for run, status, words in (
+            (lambda: self.ralph("next"), "error", "no hook saw"),
+            (self.run_next, "interrupted", "never reached"),
+            (lambda: self.run_next().close(), "interrupted", "conversation ended"),
+            (lambda: self.run_to_end("<blocked>a key</blocked>"), "blocked", "a key"),
+        ):
+            self.setup()
+            run()
+            self.assert_shell_loop_ends(status, words)
+
+    def test_cancel_halts_the_run_and_resume_goes_on_fresh(self):
+        self.setup()
+        chat = self.run_next()
+        self.ralph("cancel")
+        self.assertTrue(chat.shell("ls").halted)
+        self.assert_shell_loop_ends("cancelled")
+        self.assertIn("setup --resume", self.ralph("status").out)
+        self.ralph("setup", "--resume", "Try harder")
+        self.run_to_end()
+        self.assertRegex(self.briefing, "(?s)iteration 2 of 50.*Try harder")
+        self.ralph("setup", "--resume", "And again")
+        self.run_to_end()
+        self.assertRegex(self.briefing, "(?s)iteration 3 of 50.*And again")
+
+    def test_a_run_that_was_cancelled_before_it_began_makes_no_request(self):
+        self.setup()
+        briefing = self.ralph("next").out
+        self.ralph("cancel")
+        self.assertIn("cancelled", self.chat(Claude).say(briefing).refusal)
+
+    def test_a_worktree_has_one_fresh_loop_and_next_needs_one(self):
+        self.ralph("setup", "Not fresh")
+        self.assert_refused(self.ralph("next"), "setup --fresh")
+        self.setup()
+        self.assert_refused(self.ralph("setup", "Other", "--fresh"), "already running", "cancel")
+
+    @on_each_cli
+    def test_in_a_chat_fresh_is_refused_with_the_shell_lines(self, chat):
+        self.assertRegex(chat.start("--fresh Task").refusal, f"while prompt=.*next.*{chat.name}")
+        self.assertEqual(self.loops(), [])
+
+
+class Briefings(FreshTest):
+    def test_a_fresh_context_is_told_so_with_the_last_message_and_the_checks_result(self):
+        self.setup("--completion-check", "make test")
+        chat, gemini, other = self.run_next(), self.chat(Gemini), self.chat(Claude)
+        gemini.start("Task --completion-check 'make test'")
+        for each in (chat, gemini):
+            each.check("make test", code=2)
+        chat.stop("Next, the parser.")
+        self.run_next()
+        texts = [self.briefing, gemini.stop("Next, the parser.").refeed]
+        gemini.check("make test", code=2)
+        gemini.stop("Next, the parser.\n<blocked>a key</blocked>")
+        for text in [*texts, other.start("--resume").context]:
+            self.assertRegex(text, "(?s)context is fresh.*check failed.*> Next, the parser.")
+
+    def test_ralphs_own_text_stays_near_a_thousand_characters(self):
+        self.write("prd.md", "- [ ] A\n- [ ] B")
+        self.setup("--tasks", "prd.md", "--completion-check", "make test")
+        chat = self.run_next()
+        chat.check("make test", code=2)
+        chat.stop(DONE)
+        self.run_next()
+        self.assertIn("not accepted", self.briefing)
+        self.assertLess(len(self.briefing), 1100)
+
+    def test_the_prompt_is_printed_unchanged_as_utf_8(self):
+        prompt = "Répare 日本語 `it` $HOME\n\n  \\n"
+        self.ralph("setup", prompt, "--fresh")
+        out = self.spawn("next", PYTHONIOENCODING="ascii").communicate()[0]
+        self.assertIn(f"\n\n{prompt}\n\n".encode(), out)
+
+
+class TemporaryErrors(FreshTest):
+    def setUp(self):
+        super().setUp()
+        self.sleep = mock.Mock(side_effect=self.later)
+        self.patch(mock.patch("ralph.time", wraps=time, sleep=self.sleep))
+
+    def hit_limit(self):
+        chat = self.run_next()
+        chat.stop("429", "StopFailure.rate-limit")
+        chat.close()
+
+    def test_next_waits_ten_minutes_and_repeats_the_iteration(self):
+        self.setup("--max-iterations", "1", "--stall-limit", "1")
+        for fail in (
+            lambda chat: [chat.fail(), chat.close()],
+            lambda chat: [chat.close(), chat.fail()],
+        ):
+            fail(self.run_next())
+        self.hit_limit()
+        before, done = self.late, self.ralph("next")
+        self.assertEqual(self.late - before, 600)
+        self.assertRegex(done.err, "rate_limit.*Waiting 10m")
+        self.assertIn("iteration 1 of 1", done.out)
+
+    def test_next_gives_up_after_six_hours(self):
+        self.setup()
+        self.hit_limit()
+        self.later(6 * 3600 - 900)
+        self.hit_limit()
+        self.assert_shell_loop_ends("error", "for 6h")
+
+    def test_a_run_that_succeeds_restarts_the_six_hours(self):
+        self.setup()
+        self.hit_limit()
+        self.run_to_end()
+        self.later(6 * 3600)
+        self.hit_limit()
+        self.run_next()
+
+    def test_cancel_the_time_limit_and_ctrl_c_end_the_wait(self):
+        for effect, status in (
+            (lambda _: self.spawn("cancel").communicate(), "cancelled"),
+            (lambda _: self.later(3600), "max_duration"),
+            (KeyboardInterrupt, "interrupted"),
+        ):
+            self.setup("--max-duration", "1h")
+            self.hit_limit()
+            self.sleep.reset_mock()
+            self.sleep.side_effect = effect
+            self.assert_shell_loop_ends(status)
+            self.sleep.assert_called_once()
+
+    def test_any_other_error_ends_the_loop(self):
+        self.setup()
+        self.run_next().stop("400", "StopFailure.rate-limit", error="invalid_request")
+        self.assert_shell_loop_ends("error", "400")
