@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Ralph gives a coding agent the same prompt until the work is done or a limit is reached.
 
-Copy this file into a project and run `python3 ralph.py install claude` (or gemini, or cursor).
-The host, which is the program that runs the agent, then calls this script as a hook:
+Copy this file into a project and run `python3 ralph.py install claude` (or codex, cursor or
+gemini). The host, which is the program that runs the agent, then calls this script as a hook:
 
     payload -> Host.read -> event -> advance(loop, event, facts) -> save -> Host.write -> reply
 
@@ -22,7 +22,7 @@ import sys
 import time
 from pathlib import Path
 
-__version__ = "1.4.0"
+__version__ = "1.5.0"
 
 # ===== Constants ==================================================================================
 
@@ -49,6 +49,7 @@ SCREEN_LINES = 24
 KEPT_LOOPS = 20  # that have ended, in each worktree
 KEPT_FILES = 200  # in a list of edited files
 KEPT_MESSAGE_LENGTH = 2_000  # of an iteration's closing message
+KEPT_COMMANDS = 50  # that began and have not ended
 KEPT_LINES = 8  # of recent iterations, and of recent commits
 
 CLAIM_SECONDS = 3600  # how long a loop waits for a conversation to take it
@@ -1289,9 +1290,9 @@ class Prompt(Event):
 
 
 class ActionStart(Event):
-    """A shell command is about to run."""
+    """A shell, edit or MCP call is about to be made."""
 
-    def __init__(self, *, command: str) -> None:
+    def __init__(self, *, command: str | None) -> None:
         self.command = command
 
 
@@ -1372,6 +1373,10 @@ class TurnEnd(Event):
         self.agents_at_work = agents_at_work  # A subagent or a workflow is still running.
         self.background_work = background_work  # Something else is, which may wake the agent.
         self.scheduled = scheduled or []  # the prompts that the host will send later
+
+
+class SubagentEnd(Event):
+    """A subagent has finished, so the rest of its tokens can be counted."""
 
 
 class Interrupt(Event):
@@ -1563,6 +1568,7 @@ class Session(Saved):
     worktree: Path | None = None  # that the conversation is in, which a `cd` does not change
     transcript: Path | None = None
     bookmarks: Bookmarks
+    running: dict[str, float]  # when each shell command began that has not ended, by its digest
     scheduled: list[str]  # the start of each prompt that the host is going to send
     followups: int = 0  # the fewest re-feeds that the host can report at the next turn's end
     watched: bool = False  # Prompt or tool events arrive, so that actions can be counted.
@@ -1582,6 +1588,7 @@ class Session(Saved):
     def __init__(self, *, cwd: Path) -> None:
         self.cwd = cwd
         self.bookmarks = Bookmarks()
+        self.running = {}
         self.scheduled = []
 
 
@@ -1600,7 +1607,6 @@ class Iteration(Saved):
     check_file_time: float | None = None  # the same moment, by the file system's clock
     check_worktree: Path | None = None  # where that was
     last_command: str | None = None
-    running: dict[str, float]  # when each shell command began that has not ended, by its digest
     foreign: bool = False  # The turn under way was begun for another loop.
     message: str = ""  # the agent's last
     message_id: str | None = None  # of the Message event that brought it
@@ -1610,7 +1616,6 @@ class Iteration(Saved):
         self.started_at = started_at
         self.edited = []
         self.tokens = Tokens()
-        self.running = {}
 
     def describe(self, *, count_actions: bool) -> str:
         """Return what happened, on one line."""
@@ -1958,6 +1963,11 @@ class Loop(Saved):
         self.current = Iteration(started_at=now)
         self.session.idle = self.session.silent = 0
 
+    def note_error(self, error: HostError) -> None:
+        """Note that the turn has ended on an error for which the host fired no hook."""
+        self.status = "waiting"
+        self.reason = error.reason
+
     def wait(self, reason: str) -> None:
         """Wait for the host to wake the agent, which will be a turn of its own."""
         self.reason = reason
@@ -2034,9 +2044,12 @@ class Loop(Saved):
         self.session.followups = 0
 
     def record_action_start(self, event: ActionStart, now: float) -> None:
-        """Note when a shell command began, on a host that reports no durations."""
-        if self.settings.completion_check:
-            self.current.running[digest(event.command)] = now
+        """Note when a shell command began, since its end may be reported late or never."""
+        running = self.session.running
+        if self.settings.completion_check and event.command:
+            running.pop(digest(event.command), None)
+            running[digest(event.command)] = now
+            self.session.running = dict(list(running.items())[-KEPT_COMMANDS:])
 
     def record_action(self, event: Action, edited: list[str], now: float) -> None:
         """Count an action, with the files that it edited."""
@@ -2048,7 +2061,7 @@ class Loop(Saved):
         current.message_id = None  # What was said before an action is not the last message.
         if event.command and self.settings.completion_check:
             current.last_command = shorten(event.command, 200)
-            current.running.pop(digest(event.command), None)
+            self.session.running.pop(digest(event.command), None)
 
     def record_check(self, result: str | None, file_time: float | None, now: float) -> None:
         """Note how the check stands. `file_time` is given if it has passed just now."""
@@ -2218,11 +2231,14 @@ def judge_run(loop: Loop, caller: Caller, action: Action, worktree: Path) -> str
     return action.failure or PASSED
 
 
-def check_after(current: Iteration, action: Action, run: str | None, now: float) -> str | None:
+def check_after(loop: Loop, action: Action, run: str | None, now: float) -> str | None:
     """Return how the check stands after an action. `run` is what `judge_run` made of that."""
-    began_at = current.running.get(digest(action.command or ""), now)
+    current = loop.current
+    began_at = loop.session.running.get(digest(action.command or ""), now)
+    if run == PASSED and began_at < min(current.started_at, now):
+        return "was begun in an earlier iteration"
     if action.seconds is not None:
-        began_at = now - action.seconds + JITTER_SECONDS
+        began_at = min(began_at, now - action.seconds + JITTER_SECONDS)
     if run == PASSED:
         return IN_PARALLEL if began_at < (current.acted_at or 0) else PASSED
     if current.check != PASSED or (run and action.failure):
@@ -2263,13 +2279,14 @@ def find_change(top: Path, file_time: float, skipped: list[Path]) -> str | None:
     return None
 
 
-def check_at_promise(current: Iteration, worktree: Path, skipped: list[Path]) -> str | None:
+def check_at_promise(loop: Loop, worktree: Path, skipped: list[Path]) -> str | None:
     """Return how the check stands when the promise is given."""
+    current = loop.current
     if current.check != PASSED:
         return current.check
     if current.check_worktree not in (None, worktree):
         return f"ran in another folder, {current.check_worktree}, which the conversation has left"
-    if current.check_ended_at == current.acted_at and not current.running:
+    if current.check_ended_at == max([current.acted_at or 0, *loop.session.running.values()]):
         return PASSED  # It was the last action.
     try:
         return find_change(worktree, current.check_file_time or 0, skipped) or PASSED
@@ -2354,6 +2371,11 @@ def unmet_conditions(loop: Loop, event: TurnEnd, facts: Facts) -> list[str]:
     return unmet
 
 
+def is_loops_turn(loop: Loop, caller: Caller) -> bool:
+    """Tell whether the host says that the caller is in the turn that the loop last had."""
+    return caller.turn is not None and caller.turn == loop.session.turn
+
+
 def answers_newer_prompt(loop: Loop, caller: Caller, event: TurnEnd) -> bool:
     """Tell whether a turn answers a prompt that came after the loop's, and that no hook saw."""
     if loop.session.turn and caller.turn and loop.session.turn != caller.turn:
@@ -2409,7 +2431,7 @@ def is_automatic(loop: Loop, event: Prompt) -> bool:
 def decide_prompt(loop: Loop, caller: Caller, event: Prompt) -> str:
     """Return what a prompt does to a loop that is live, or has just ended."""
     automatic = is_automatic(loop, event)
-    same_turn = caller.turn is not None and caller.turn == loop.session.turn
+    same_turn = is_loops_turn(loop, caller)
     says_continue = event.text.lower().rstrip(".!") == "continue"
     if loop.live and (automatic or (event.may_be_queued and same_turn)):
         return "wake" if loop.status == "waiting" else "follow"
@@ -3073,6 +3095,8 @@ class Host:
     context_room = 3_000  # the same, for a briefing that goes beside a prompt
     counts_tokens = False
     clears_context = False  # A re-feed starts with no history.
+    escapes_refeed = False  # The agent reads a re-feed's < as &lt;.
+    answer_ends_turn = False  # Answering a command that is typed in mid-turn stops the agent.
     headless = 'claude -p "$prompt" --allowedTools Edit,Write,Bash'  # for the shell loop of --fresh
     old_state_file: str | None = None  # of the older tool that Ralph replaces on this host
     shell_variable: str | None = None  # is set in the agent's shell
@@ -3082,13 +3106,14 @@ class Host:
     edit_tools: tuple[str, ...]
     mcp_prefix: str
 
+    command_prefix = "/"
     commands = {
         "loop": "ralph-loop",
         "status": "ralph-status",
         "cancel": "cancel-ralph",
         "help": "ralph-help",
     }
-    old_commands: dict[str, str] = {}  # the older tools' names for them, where they differ
+    aliases: dict[str, str] = {}  # other names for them, such as the older tools'
     settings_file: str
     required_settings: Json = {}  # what that file needs besides hooks
     project_script = "ralph.py"  # how a hook command finds the project's copy of this script
@@ -3129,13 +3154,13 @@ class Host:
 
     def read_command(self, prompt: str) -> Command | None:
         """Return the command that a prompt starts with, if it is one of Ralph's."""
-        names = {f"/{name}": command for name, command in self.old_commands.items()}
+        names = dict(self.aliases)
         for command, name in self.commands.items():
-            names[f"/{name}"] = names[f"/ralph:{name}"] = command  # A plugin's name may go first.
+            names[name] = names[f"ralph:{name}"] = command  # A plugin's name may go first.
         word = "".join(prompt.split(maxsplit=1)[:1])
-        if word not in names:
+        if word[:1] not in ("/", self.command_prefix) or word[1:] not in names:
             return None
-        return Command(name=names[word], text=prompt[len(word) :].strip())
+        return Command(name=names[word[1:]], text=prompt[len(word) :].strip())
 
     def continues_old_loop(self, event: Event, task: str) -> bool:
         """Tell whether an event belongs to the loop of an older tool, which has this task."""
@@ -3180,7 +3205,15 @@ class Host:
         """Return the id and the tokens of the model request in a transcript's entry, if any."""
         return None
 
+    def last_error(self, transcript: str) -> HostError | None:
+        """Return the error that ended the last turn, for when no hook reports it in time."""
+        return None
+
     # ----- Writing a reply
+
+    def size(self, text: str) -> int:
+        """Return the length of a text, as the host's limits count it."""
+        return len(text.encode("utf-16-le", "replace")) // 2
 
     def write(self, payload: Json, reply: Reply) -> Json:
         """Return the reply to a payload in this host's JSON format."""
@@ -3233,7 +3266,7 @@ class Claude(Host):
     project_script = '"${CLAUDE_PROJECT_DIR}/ralph.py"'
     plugin_script = '"${CLAUDE_PLUGIN_ROOT}/ralph.py"'
 
-    old_commands = {
+    aliases = {
         "ralph-loop:ralph-loop": "loop",
         "ralph-loop:cancel-ralph": "cancel",
         "ralph-loop:help": "help",
@@ -3303,7 +3336,7 @@ class Claude(Host):
             return None  # Cursor's own hooks answer it.
         reason = (
             f"No loop was started. These hooks are for Claude Code, and cannot tell in {host} "
-            "whether a command passed. `ralph.py install --help` lists the hosts that Ralph has."
+            "whether a command passed. `ralph.py install --help` lists the hosts that it runs in."
         )
         return Command(name="refuse", text=reason)
 
@@ -3367,7 +3400,6 @@ class Claude(Host):
         )
 
     def last_error(self, transcript: str) -> HostError | None:
-        """Return the error that ended the last turn. Headless, its own hook may come too late."""
         for entry in last_entries(transcript):
             if entry.get("isApiErrorMessage"):
                 return self.read_error(text_at(entry, "error"), last_agent_text(transcript))
@@ -3442,7 +3474,7 @@ class Claude(Host):
         launchers = self.launchers(script, python)
         names = {name: command for command, name in self.commands.items()}
         if script == self.project_script:  # A plugin cannot offer commands in another's name.
-            names.update(self.old_commands)
+            names.update(self.aliases)
         files = {}
         for name, command in names.items():
             if command == "loop":
@@ -3550,7 +3582,7 @@ class Gemini(Host):
             details = [text_at(payload, "details", key) for key in ("title", "command")]
             return Dialog(text=" ".join(details).strip() or text_at(payload, "message"))
         if name == "BeforeTool" and self.is_action(payload):
-            return ActionStart(command=self.shell_command(payload) or "")
+            return ActionStart(command=self.shell_command(payload))
         if name == "AfterTool" and self.is_action(payload):
             return self.read_action(payload)
         if name == "AfterAgent":
@@ -3667,7 +3699,7 @@ class Cursor(Host):
     mcp_prefix = "MCP:"
     settings_file = ".cursor/hooks.json"
     required_settings = {"version": 1}
-    old_commands = {"ralph-loop-help": "help"}
+    aliases = {"ralph-loop-help": "help"}
     plugin_script = '"${CURSOR_PLUGIN_ROOT}/ralph.py"'
 
     # Cursor reports exit code 0 for a command that timed out, was put in the background or was
@@ -3806,7 +3838,180 @@ The task, in the user's own words.
         return files
 
 
-HOSTS: dict[str, Host] = {host.name: host for host in (Claude(), Gemini(), Cursor())}
+class Codex(Host):
+    """Codex CLI."""
+
+    name = "codex"
+    refeed_room = 5_000  # Codex cuts a whole re-feed near 10,000 bytes.
+    counts_tokens = True
+    escapes_refeed = True
+    answer_ends_turn = True
+    headless = 'codex exec --sandbox workspace-write "$prompt"'
+    shell_variable = conversation_variable = "CODEX_SESSION_ID"
+    shell_tools = ("Bash",)
+    edit_tools = ("apply_patch",)
+    mcp_prefix = "mcp__"
+    command_prefix = "$"
+    aliases = {f"ralph:{command}": command for command in COMMAND_DESCRIPTIONS}
+    settings_file = ".codex/hooks.json"
+    plugin_script = '"${PLUGIN_ROOT}/ralph.py"'
+
+    QUESTION_TOOL = "request_user_input"
+    ENTITIES = {"&lt;": "<", "&gt;": ">", "&quot;": '"', "&apos;": "'", "&amp;": "&"}
+    # Hooks run in the folder where Codex was started, and no variable names the project's top.
+    GO_TO_TOP = 'until [ -f ralph.py -a -d .codex ] || [ "$PWD" = / ]; do cd .. || exit 1; done; '
+
+    def recognises(self, payload: Json) -> bool:
+        return "turn_id" in payload and "prompt_id" not in payload
+
+    def read_turn(self, payload: Json) -> str | None:
+        return text_at(payload, "turn_id")
+
+    def read_caller(self, payload: Json, home: Path) -> Caller:
+        transcript = payload.get("agent_transcript_path") or payload.get("transcript_path")
+        return super().read_caller(payload | {"transcript_path": transcript}, home)
+
+    def read(self, payload: Json) -> Event | None:
+        name = text_at(payload, "hook_event_name")
+        is_main_agent = "agent_id" not in payload
+        if name == "UserPromptSubmit" and is_main_agent:
+            text = text_at(payload, "prompt").strip()
+            return self.read_command(text) or Prompt(text=text, may_be_queued=True)
+        if name == "PreToolUse" and payload.get("tool_name") == self.QUESTION_TOOL:
+            return self.read_question(payload)
+        if name == "PreToolUse" and self.is_action(payload):
+            return ActionStart(command=self.shell_command(payload))
+        if name == "PostToolUse" and self.is_action(payload):
+            return self.read_action(payload)
+        if name == "PermissionRequest":
+            return self.read_permission_request(payload)
+        if name == "Stop":
+            return TurnEnd(message=self.unescape(text_at(payload, "last_assistant_message")))
+        if name == "SubagentStop":
+            return SubagentEnd()
+        if name == "Interrupt" and is_main_agent:
+            return Interrupt()
+        if name == "SessionEnd":
+            return ConversationEnd(error=self.last_error(text_at(payload, "transcript_path")))
+        return None
+
+    def unescape(self, message: str) -> str:
+        """Return a message with its tags restored, if the agent copied them from a re-feed."""
+        if "&lt;/" not in message:
+            return message
+        return re.sub("|".join(self.ENTITIES), lambda entity: self.ENTITIES[entity[0]], message)
+
+    def read_action(self, payload: Json) -> Action:
+        """Return a tool call that has ended. Only the transcript has its exit code and folder."""
+        item = self.find_item(text_at(payload, "transcript_path"), text_at(payload, "tool_use_id"))
+        if payload["tool_name"] in self.edit_tools:
+            changes = value_at(item, "changes")
+            listed = re.findall(r"(?m)^[AMD] (.+)", text_at(payload, "tool_response"))
+            return Action(edited=list(changes) if isinstance(changes, dict) else listed)
+        code = value_at(item, "exit_code")
+        failure = None if code == 0 else f"failed (exit {code})"
+        if code is None:
+            failure = "has no exit code, which is only in Codex's transcript (avoid --ephemeral)"
+        return Action(
+            command=self.shell_command(payload),
+            folder=self.path_of_url(text_at(item, "cwd")),
+            failure=failure,
+            seconds=number_at(item, "duration", "secs"),
+        )
+
+    def find_item(self, transcript: str, id: str) -> object:
+        """Return the transcript's record of a finished call. It holds the output, so is long."""
+        for size in (128 * 1024, 8 * 1024 * 1024):
+            for line in last_lines(Path(transcript), size):
+                entry = parse_object(decode(line)) if b'"item_completed"' in line[:300] else None
+                if id and value_at(entry, "payload", "item", "id") == id:
+                    return value_at(entry, "payload", "item")
+        return None
+
+    def path_of_url(self, url: str) -> str:
+        """Return the path in a URL such as file:///my%20project."""
+        path = url.removeprefix("file://").encode("utf-8", "replace")
+        return os.fsdecode(
+            re.sub(rb"%([0-9A-Fa-f]{2})", lambda code: bytes([int(code[1], 16)]), path)
+        )
+
+    def read_usage(self, entry: Json) -> tuple[str, Tokens] | None:
+        if entry.get("type") != "token_usage_record":
+            return None
+        used = value_at(entry, "payload", "usage")
+        return text_at(entry, "payload", "response_id"), Tokens(
+            input=count_at(used, "input_tokens") - count_at(used, "cached_input_tokens"),
+            output=count_at(used, "output_tokens"),
+            cache_read=count_at(used, "cached_input_tokens"),
+        )
+
+    def last_error(self, transcript: str) -> HostError | None:
+        for entry in last_entries(transcript):
+            if text_at(entry, "payload", "type") in ("task_started", "task_complete"):
+                message = text_at(entry, "payload", "error", "message")
+                return HostError(text=message) if message else None
+        return None
+
+    def size(self, text: str) -> int:
+        return len(text.encode("utf-8", "replace"))
+
+    def write(self, payload: Json, reply: Reply) -> Json:
+        # Codex ignores the whole of a reply that has a key which it does not know.
+        name = text_at(payload, "hook_event_name")
+        output: Json = {}
+        specific: Json = {}
+        if (reply.notice or reply.halt) and name != "SessionEnd":
+            output["systemMessage"] = reply.notice or reply.halt  # No hook can halt Codex.
+        if reply.answer or reply.briefing:
+            output.update(decision="block", reason=reply.answer or reply.briefing)
+        if reply.context:
+            specific["additionalContext"] = reply.context
+        if reply.denial:
+            specific.update(permissionDecision="deny", permissionDecisionReason=reply.denial)
+        if specific:
+            output["hookSpecificOutput"] = {"hookEventName": name} | specific
+        return output
+
+    def install_warnings(self) -> list[str]:
+        return [
+            "Codex skips hooks that you have not approved. Start `codex` here and approve them "
+            'under "Hooks need review"; until then, `codex exec` skips them without a word.'
+        ]
+
+    def hooks(self, script: str, python: str | None = None) -> dict[str, Json]:
+        # Python exits 2 for a missing script, which would block a prompt or continue a turn.
+        command = self.hook_command(script, python) + " || exit 1"
+        go_to_top = self.GO_TO_TOP if script == self.project_script else ""
+        handler = {"type": "command", "command": go_to_top + command, "commandWindows": command}
+        always: Json = {"hooks": [handler | {"timeout": 30}]}
+        briefly: Json = {"hooks": [handler | {"timeout": 3}]}  # Codex allows these no more.
+        return {
+            "UserPromptSubmit": always,
+            "PreToolUse": {"matcher": f"{self.action_matcher}|^{self.QUESTION_TOOL}$"} | always,
+            "PostToolUse": {"matcher": self.action_matcher} | always,
+            "PermissionRequest": always,
+            "Stop": always,
+            "SubagentStop": always,
+            "Interrupt": briefly,
+            "SessionEnd": briefly,
+        }
+
+    def command_files(self, script: str, python: str | None = None) -> dict[str, str]:
+        files = {}
+        for command, name in self.commands.items():
+            text = command_text(command)
+            if command == "loop":
+                text += (
+                    f'\n\nIf no note that starts "{BRIEFING_MARK}" came with this command, tell the '
+                    "user that no loop is running, because Ralph's hooks are not approved."
+                )
+            files[f".agents/skills/{name}/SKILL.md"] = f"{front_matter(name, command)}\n\n{text}\n"
+            policy = f"{SIGNATURE}\npolicy:\n  allow_implicit_invocation: false\n"
+            files[f".agents/skills/{name}/agents/openai.yaml"] = policy
+        return files
+
+
+HOSTS: dict[str, Host] = {host.name: host for host in (Claude(), Gemini(), Cursor(), Codex())}
 DEFAULT_HOST = HOSTS["claude"]
 
 
@@ -4025,7 +4230,7 @@ def advice(loop: Loop, event: Event | None) -> str:
 def task_text(loop: Loop, room: int, *, name_file: bool = False) -> str:
     """Return the prompt if there is room for it. Otherwise write it to a file, and name that."""
     prompt = loop.settings.prompt
-    fits = len(prompt.encode("utf-16-le", "replace")) <= 2 * room  # Hosts count in UTF-16.
+    fits = host_named(loop.session.host).size(prompt) <= room
     if fits and not name_file:
         return prompt
     path = loop.root / LOCAL_FOLDER / f"{loop.id}.md"  # A sandboxed agent can read it there.
@@ -4076,7 +4281,7 @@ def terminal_command(arguments: str) -> str:
 def command_for(host: str | None, command: str) -> str:
     """Return what a user types for a command, in a host or else in a terminal."""
     if host in HOSTS:
-        return f"/{HOSTS[host].commands[command]}"
+        return HOSTS[host].command_prefix + HOSTS[host].commands[command]
     return terminal_command("setup" if command == "loop" else command)
 
 
@@ -4885,6 +5090,10 @@ def current_loops(store: Store) -> tuple[list[Loop], list[str]]:
     """Return all loops as they stand this moment, and what could not be read. Save nothing."""
     loops, faults = store.all_loops()
     for loop in loops:
+        transcript = loop.session.transcript if loop.status == "running" else None
+        error = host_named(loop.session.host).last_error(str(transcript)) if transcript else None
+        if error:
+            loop.note_error(error)
         if loop.live:
             catch_up(loop)
     return loops, faults
@@ -5006,7 +5215,7 @@ def forget_turn(store: Store) -> None:
     if store.own_loop():
         with store.lock():
             loop = store.own_loop()
-            if loop and loop.live:
+            if loop and loop.live and not is_loops_turn(loop, store.caller):
                 loop.forget_turn()
                 store.save(loop)
 
@@ -5048,6 +5257,19 @@ def run_command(store: Store, host: Host, command: Command) -> Reply:
         id = command.text if re.fullmatch("[0-9a-f]{8}", command.text) else None
         return Reply(answer=join_lines(status_text(store, loops, id), *faults))
     return Reply(answer=usage(host.name))
+
+
+def answer_command(store: Store, host: Host, command: Command) -> Reply:
+    """Carry out a command, and answer in a way that does not stop a loop which is to go on."""
+    try:
+        reply = run_command(store, host, command)
+    except RalphError as error:
+        reply = Reply(answer=f"Ralph: {error}")
+    own = store.own_loop() if reply.answer and host.answer_ends_turn else None
+    if own and own.live and is_loops_turn(own, store.caller):
+        context = "Ralph has answered that command, so ignore it and go on with your task."
+        return Reply(notice=reply.answer, context=context)
+    return reply
 
 
 def may_claim(loop: Loop, host: Host, event: Event) -> bool:
@@ -5118,8 +5340,7 @@ def is_earlier_loops_turn(store: Store) -> bool:
     earlier = store.own_loop()
     if not earlier or earlier.live or not earlier.session.just_ended:
         return False
-    same_turn = store.caller.turn is not None and store.caller.turn == earlier.session.turn
-    return same_turn or earlier.halting
+    return is_loops_turn(earlier, store.caller) or earlier.halting
 
 
 def gather_facts(store: Store, loop: Loop, event: Event, now: float) -> Facts:
@@ -5142,14 +5363,14 @@ def gather_facts(store: Store, loop: Loop, event: Event, now: float) -> Facts:
         names = [] if event.failure else event.edited
         facts.edited = [relative_name(resolve(folder, name), facts.worktree) for name in names]
         run = judge_run(loop, caller, event, facts.worktree)
-        facts.check = check_after(loop.current, event, run, now)
+        facts.check = check_after(loop, event, run, now)
         if run == facts.check == PASSED:
             facts.file_time = store.file_time()
     if isinstance(event, TurnEnd):
         facts.promised = gives_promise(loop.settings, loop.last_message(event))
     if isinstance(event, TurnEnd) and facts.promised and not event.agents_at_work:
         skipped = [path for path in (*store.worktrees, log_file(loop)) if path]
-        facts.check = check_at_promise(loop.current, facts.worktree, skipped)
+        facts.check = check_at_promise(loop, facts.worktree, skipped)
     return facts
 
 
@@ -5168,7 +5389,8 @@ def iteration_notice(loop: Loop, problem: str | None) -> str:
 def reply_for(host: Host, loop: Loop, event: Event, change: str | None, facts: Facts) -> Reply:
     """Return what the user and the agent are told of a change."""
     if change == "continued":
-        task = task_text(loop, host.refeed_room)
+        is_altered = host.escapes_refeed and bool(re.search("[<>&]", loop.settings.prompt))
+        task = task_text(loop, host.refeed_room, name_file=is_altered)
         text = briefing_for(loop, task, notes=advice(loop, event), fresh=host.clears_context)
         return Reply(notice=iteration_notice(loop, facts.problem), briefing=text)
     if change == "woken":
@@ -5220,7 +5442,7 @@ def apply_event(store: Store, host: Host, loop: Loop, event: Event, facts: Facts
 def handle(store: Store, host: Host, event: Event) -> Reply:
     """Answer an event. If it concerns no loop, nothing is locked and nothing is written."""
     if isinstance(event, Command):
-        return run_command(store, host, event)
+        return answer_command(store, host, event)
     now = time.time()
     seen = find_loop(store, host, event, now)
     if seen:
@@ -5541,7 +5763,8 @@ def install(hosts: list[Host], python: str | None) -> None:
         for warning in host.install_warnings():
             say(warning)
     if common_git_folder(resolve(Path())):
-        folders = " ".join(str(Path(host.settings_file).parent) for host in hosts)
+        names = [name for host in hosts for name in (host.settings_file, *host.command_files(""))]
+        folders = " ".join(dict.fromkeys(name.partition("/")[0] for name in names))
         say(f"Commit these files, or `git stash -u` will remove them: ralph.py {folders}")
 
 

@@ -35,6 +35,11 @@ MANIFESTS = {
         "commands": "./plugin/claude/commands",
         "hooks": "./plugin/claude/hooks/hooks.json",
     },
+    ".codex-plugin/plugin.json": {
+        **PLUGIN,
+        "skills": "./plugin/codex/skills",
+        "hooks": "./plugin/codex/hooks/hooks.json",
+    },
     ".cursor-plugin/plugin.json": {
         **PLUGIN,
         "skills": "./plugin/cursor/skills",

@@ -36,7 +36,8 @@ class Answer(dict):
     def denial(self):
         """What the agent is told in place of a tool call."""
         specific = self.get("hookSpecificOutput", {})
-        return specific.get("decision", {}).get("message") or self.get("reason")
+        message = specific.get("decision", {}).get("message")
+        return message or specific.get("permissionDecisionReason") or self.get("reason")
 
     @property
     def context(self):
@@ -249,4 +250,75 @@ class Cursor(Player):
         return self.stop(None, status="error")
 
 
-PLAYERS = (Claude, Gemini, Cursor)
+class Codex(Player):
+    name, commands = "codex", Claude.commands
+    samples, entries = samples("codex")["payloads"], samples("codex")["transcript"]
+
+    def common(self):
+        return {"session_id": self.conversation, "cwd": str(self.cwd), "turn_id": self.turn}
+
+    def new_turn(self, prompt):
+        self.turn = f"turn-{next(NUMBERS)}"
+
+    def command(self, name, text="", queued=False):
+        return self.say(f"${self.commands[name]} {text}".strip(), queued)
+
+    def say(self, prompt, queued=False):
+        if not queued:
+            self.new_turn(prompt)
+        answer = self.send("UserPromptSubmit", prompt=prompt)
+        answer.refusal = answer["reason"] if answer.get("decision") == "block" else None
+        return answer
+
+    def record_item(self, sample, **fields):
+        entry = self.entries[sample]
+        item = {**entry["payload"]["item"], "id": f"call-{next(NUMBERS)}", **fields}
+        self.record({**entry, "payload": {**entry["payload"], "item": item}})
+        return item["id"]
+
+    def begin(self, command):
+        return self.send("PreToolUse", tool_input={"command": command})
+
+    def shell(self, command, code=0, begun=False, folder=None, **fields):
+        if not begun:
+            self.begin(command)
+        call = self.record_item("command-exit-3", exit_code=code, cwd=(folder or self.cwd).as_uri())
+        tool = {"tool_input": {"command": command}, "tool_use_id": call}
+        return self.send("PostToolUse-exit-3", **tool, **fields)
+
+    def edit(self, name):
+        call = self.record_item("change-patch", changes={str(self.cwd / name): {}})
+        return self.send("PostToolUse-patch", tool_use_id=call)
+
+    def spend(self, tokens, path=None):
+        used = {"input_tokens": tokens - 3, "cached_input_tokens": 7, "output_tokens": 10}
+        payload = {"response_id": f"r{next(NUMBERS)}", "usage": used}
+        self.record({"type": "token_usage_record", "payload": payload}, path=path)
+
+    def ask(self):
+        tool = {"questions": [{"question": "Which one?"}]}
+        return self.send("PreToolUse", tool_name="request_user_input", tool_input=tool)
+
+    def dialog(self):
+        tool = {"command": "touch a"}
+        return self.send("PreToolUse", hook_event_name="PermissionRequest", tool_input=tool)
+
+    def stop(self, message="Working.", **fields):
+        answer = self.send("Stop-first", last_assistant_message=message, **fields)
+        answer.refeed = answer["reason"] if answer.get("decision") == "block" else None
+        return answer
+
+    def fail(self):
+        self.record(self.entries["task_complete-error"])
+        answer = self.close()
+        self.record({"type": "event_msg", "payload": {"type": "task_started"}})
+        return answer
+
+    def close(self):
+        return self.send("SessionEnd")
+
+    def escape(self):
+        return self.send("Interrupt")
+
+
+PLAYERS = (Claude, Gemini, Cursor, Codex)

@@ -16,7 +16,7 @@ from unittest import mock
 
 import ralph
 
-from .players import PLAYERS
+from .players import PLAYERS, Claude, Codex, Cursor, Gemini
 from .wiring import plain_environment
 
 TESTS = Path(__file__).resolve().parent
@@ -52,7 +52,8 @@ def on_hosts(*players):
 
 
 on_each_host = on_hosts(*PLAYERS)
-on_each_cli = on_hosts(*(player for player in PLAYERS if player.name != "cursor"))
+on_each_cli = on_hosts(Claude, Gemini, Codex)
+on_first_hosts = on_hosts(Claude, Gemini, Cursor)  # of the first release and of the older tools
 
 
 class ProjectTest(unittest.TestCase):

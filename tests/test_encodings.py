@@ -4,7 +4,7 @@ import json
 import threading
 
 from .players import Claude, Cursor
-from .support import SCRIPT, ProjectTest, on_each_host, windows_only
+from .support import SCRIPT, ProjectTest, on_first_hosts, windows_only
 from .test_takeover import old_state
 
 TEXT = "Répare 日本語 🙂"
@@ -49,7 +49,7 @@ class SavedFiles(ProjectTest):
             self.assert_refused(self.ralph("install", "claude"), "untouched", "UTF-8")
             self.assertEqual(self.files()[name], REFUSED[form](text))
 
-    @on_each_host
+    @on_first_hosts
     def test_an_older_state_file_is_read_as_people_save_it(self, chat):
         name, text = old_state(chat.name)
         for _ in self.each_form(name, text.replace("Fix the build.", TEXT), SAME):

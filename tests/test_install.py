@@ -100,9 +100,9 @@ class Install(ProjectTest):
     def test_python_picks_one_interpreter(self):
         self.ralph("install", *HOSTS)
         self.ralph("install", *HOSTS, "--python", "py -3")
-        for name in wiring.SETTINGS.values():
+        for host, name in wiring.SETTINGS.items():
             self.assertIn('"py -3 -IS ', self.read(name))
-            self.assertNotRegex(self.read(name), r"\|\||python3")
+            self.assertNotRegex(self.read(name), "python3" if host == "codex" else r"\|\||python3")
         for unsafe in ("it's", '"open', "a (b)", "a; b"):  # a syntax error would loop Gemini
             self.assert_refused(self.ralph("install", "gemini", "--python", unsafe), "--python")
 

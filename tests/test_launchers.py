@@ -8,7 +8,7 @@ import shutil
 import sys
 
 from . import wiring
-from .players import PLAYERS
+from .players import PLAYERS, Claude, Codex, Gemini
 from .support import REPO, SCRIPT, STATE, ProjectTest, posix_only
 
 PWSH = shutil.which("pwsh")
@@ -23,7 +23,7 @@ MACHINES = {
     "a failing python3": {"python3": STORE_STUB, "python": PYTHON},
     "only py": {"py": PYTHON.replace("exec", "shift; exec")},
 }
-HARMLESS_CODES = {"claude": (0, 1), "gemini": (0,)}
+HARMLESS_CODES = {"claude": (0, 1), "gemini": (0,), "codex": (0, 1)}
 
 
 @posix_only
@@ -35,8 +35,16 @@ class Launchers(ProjectTest):
             self.write(f"bin/{name}", text).chmod(0o755)
         events = [{"hook_event_name": name} for name in settings["hooks"]]
         tools = [{"tool_name": name} for name in ("Bash", "run_shell_command", "Shell")]
-        (command,) = {c for e in events for t in tools for c in wiring.commands(settings, e | t)}
-        for variable in ("CLAUDE_PLUGIN_ROOT", "extensionPath", "CURSOR_PLUGIN_ROOT"):
+        payloads, windows = [event | tool for event in events for tool in tools], shell[0] == PWSH
+        (command,) = {
+            c for payload in payloads for c in wiring.commands(settings, payload, windows)
+        }
+        for variable in (
+            "CLAUDE_PLUGIN_ROOT",
+            "extensionPath",
+            "CURSOR_PLUGIN_ROOT",
+            "PLUGIN_ROOT",
+        ):
             command = command.replace("${" + variable + "}", str(self.root / "a plugin"))
         runs = []
 
@@ -82,7 +90,7 @@ class Launchers(ProjectTest):
                 self.assert_starts(chat, settings, machine)
 
     def test_a_missing_python_or_script_decides_nothing(self):
-        for chat in map(self.chat, PLAYERS[:2]):  # Cursor allows no guard
+        for chat in map(self.chat, (Claude, Gemini, Codex)):  # Cursor allows no guard.
             for args in ([], ["--python", "python3"]):
                 settings = self.wirings(chat, *args)[0]
                 (self.root / "ralph.py").unlink()

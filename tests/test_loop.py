@@ -118,9 +118,16 @@ class Ghosts(ProjectTest):
         chat.start("Task --promise DONE")
         self.assert_stops(chat.stop(DONE, status="aborted"), "interrupted")
 
-    def test_closing_the_conversation_interrupts_the_loop(self):
+    def test_a_hook_that_names_no_host_tells_it_from_the_payload(self):
         for player in PLAYERS:
             chat = player(self.root, lambda host, payload: self.hook(payload))
+            chat.start("Task")
+            self.assert_goes_on(chat.stop(), 2)
+            self.assert_loop(host=chat.name)
+
+    def test_closing_the_conversation_interrupts_the_loop(self):
+        for player in PLAYERS:
+            chat = self.chat(player)
             chat.start("Task")
             chat.close()
             self.assert_loop(status="interrupted", host=chat.name)
@@ -206,6 +213,7 @@ class Conversations(ProjectTest):
     @on_each_host
     def test_setup_in_the_agents_shell_belongs_to_that_agent(self, chat):
         name = {"claude": "CLAUDE_CODE_SESSION_ID", "cursor": "CURSOR_CONVERSATION_ID"}
+        name["codex"] = "CODEX_SESSION_ID"
         self.ralph("setup", "Task", **{name.get(chat.name, "GEMINI_CLI"): chat.conversation})
         self.assertEqual(self.chat(Claude).stop(), {})
         chat.shell("python ralph.py setup Task")

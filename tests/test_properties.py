@@ -6,7 +6,7 @@ from unittest import mock
 
 import ralph
 
-from .players import PLAYERS, Claude, Cursor
+from .players import PLAYERS, Claude, Cursor, Gemini
 from .support import DONE, ProjectTest
 from .test_takeover import old_state
 
@@ -80,7 +80,8 @@ class Properties(ProjectTest):
             chat.start(
                 chance.choice(["{}\n--max-iterations 7", "--max-iterations=7 {}"]).format(prompt)
             )
-            self.assertIn(f"iteration 2 of 7]\n\n{prompt}\n\n", chat.stop().refeed)
+            self.assertIn(f"\n\n{prompt}\n\n", chat.stop().refeed)
+            self.assert_loop(prompt=prompt, max_iterations=7)
 
     def test_typed_text_is_parsed_or_refused_and_nothing_is_invented(self):
         chance = random.Random(2)
@@ -120,7 +121,7 @@ class Properties(ProjectTest):
         chance = random.Random(5)
         for _ in range(150):
             self.new_project()
-            chat = self.chat(chance.choice(PLAYERS), "s-1")
+            chat = self.chat(chance.choice([Claude, Gemini, Cursor]), "s-1")
             name, text = old_state(chat.name)
             place = chance.randrange(len(text))
             text = text[:place] + text_of(chance, PROSE, 2) + text[place + chance.randint(0, 9) :]

@@ -4,7 +4,7 @@ import os
 import time
 
 from .players import Claude, Cursor, Gemini, samples
-from .support import ProjectTest, needs_git, on_each_host
+from .support import ProjectTest, needs_git, on_first_hosts
 
 SAMPLES = samples("old-state-files")
 
@@ -17,7 +17,7 @@ def old_state(host, age=0):
 
 
 class Takeover(ProjectTest):
-    @on_each_host
+    @on_first_hosts
     def test_an_older_tools_loop_is_taken_over_with_its_count(self, chat):
         for first in (lambda: None, lambda: chat.shell("ls")):
             self.ralph("cancel")
@@ -36,7 +36,7 @@ class Takeover(ProjectTest):
         self.assertEqual(chat.stop(), {})
         self.assertEqual(self.files(), before)
 
-    @on_each_host
+    @on_first_hosts
     def test_an_old_file_that_names_no_conversation_is_left_alone(self, chat):
         name, text = old_state(chat.name, age=3700)
         path = self.write(name, text.replace("session_id: s-1", "session_id:"))
@@ -78,7 +78,7 @@ class Takeover(ProjectTest):
         self.assert_goes_on(chat.stop(), 2)
         self.assert_loop(max_iterations=20, completion_check="make test")
 
-    @on_each_host
+    @on_first_hosts
     def test_cancel_reaches_a_loop_that_has_not_been_taken_over_yet(self, chat):
         chat.conversation = "s-1"
         for cancel in (chat.command, self.ralph):
@@ -114,7 +114,7 @@ class Tracked(ProjectTest):
         self.commit("State")
         return path
 
-    @on_each_host
+    @on_first_hosts
     def test_a_file_that_came_with_a_clone_starts_nothing(self, chat):
         name, text = old_state(chat.name)
         path = self.commit_state(name, text.replace("session_id: s-1\n", ""))

@@ -91,7 +91,7 @@ class Counting(ProjectTest):
         junk += b'{"type": "gemini", "tokens": {"input": "x", "output": -1, "cached": null}}\n'
         for data, spent in ((junk + line[:30], 0), (junk + line, 100)):
             self.write(chat.transcript, data)
-            chat.shell("ls")
+            chat.stop()
             self.assertEqual(self.spent(), spent)
 
     def test_a_transcript_that_is_moved_is_not_counted_again(self):

@@ -8,7 +8,16 @@ import ralph
 
 from . import wiring
 from .players import Claude
-from .support import DONE, RELEASE, SCRIPT, TESTS, ProjectTest, needs_git, on_each_host, posix_only
+from .support import (
+    DONE,
+    RELEASE,
+    SCRIPT,
+    TESTS,
+    ProjectTest,
+    needs_git,
+    on_first_hosts,
+    posix_only,
+)
 
 OLD_SCRIPT = RELEASE / "ralph.py"
 
@@ -99,7 +108,7 @@ class SavedState(UpgradeTest):
 
 class InstalledFiles(UpgradeTest):
     @posix_only
-    @on_each_host
+    @on_first_hosts
     def test_a_live_loop_goes_on_when_only_the_script_is_replaced(self, chat):
         shutil.copytree(RELEASE, self.root, dirs_exist_ok=True)
         chat.deliver = wiring.installed(self.root)
@@ -149,7 +158,7 @@ class InstalledFiles(UpgradeTest):
 
 
 class TwoVersions(UpgradeTest):
-    @on_each_host
+    @on_first_hosts
     def test_with_the_first_release_also_wired_the_cap_holds_and_cancel_works(self, chat):
         for scripts in ((OLD_SCRIPT, SCRIPT), (SCRIPT, OLD_SCRIPT)):
             chat.deliver = self.through(*scripts)

@@ -10,22 +10,26 @@ SETTINGS = {
     "claude": ".claude/settings.json",
     "gemini": ".gemini/settings.json",
     "cursor": ".cursor/hooks.json",
+    "codex": ".codex/hooks.json",
 }
 SHELL = [os.environ.get("COMSPEC", "cmd"), "/c"] if os.name == "nt" else ["/bin/sh", "-c"]
 
 
 def plain_environment():
     """This environment, less whatever a host or a Ralph user may have set in it."""
-    names = ("CLAUDE", "GEMINI", "CURSOR", "RALPH", "GIT_")
+    names = ("CLAUDE", "GEMINI", "CURSOR", "CODEX", "RALPH", "GIT_")
     env = {name: value for name, value in os.environ.items() if not name.startswith(names)}
     return dict(env, PATH=os.path.dirname(sys.executable) + os.pathsep + env.get("PATH", ""))
 
 
-def commands(settings, payload):
+def commands(settings, payload, windows=os.name == "nt"):
     """The hook commands that these settings run for a payload."""
     entries = settings["hooks"].get(payload["hook_event_name"], [])
     matching = [e for e in entries if re.search(e.get("matcher", ""), payload.get("tool_name", ""))]
-    return [handler["command"] for entry in matching for handler in entry.get("hooks", [entry])]
+    handlers = [handler for entry in matching for handler in entry.get("hooks", [entry])]
+    return [
+        (windows and handler.get("commandWindows")) or handler["command"] for handler in handlers
+    ]
 
 
 def run_command(command, root, payload, shell=SHELL, **env):

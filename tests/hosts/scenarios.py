@@ -1,59 +1,15 @@
-"""What must hold in every real host. test_claude.py and test_gemini.py each run all of it."""
+"""What must hold in every real host. Each host's test file runs all of it."""
 
 import json
-import shutil
-import time
 
 from .. import wiring
-from ..support import DONE, REPO, ProjectTest
-from .lab import Lab
+from ..support import DONE
+from .base import COMMIT, SLOW
 
 PROMPT = (
     'Fix "it" it\'s `touch A` $(touch B) $1 $ARGUMENTS ${HOME} \\n * ; & |\n'
     "  two  spaces\ttab\n\n!`touch C` !{touch D} {{args}}\n---\nhéllo 日本語 🙂 <b>"
 )
-COMMIT = "git -c user.name=Test -c user.email=test@example.invalid commit"
-SLOW = {"text": "Too late.", "delay": 60}
-
-
-class HostTest(ProjectTest):
-    """A project with Ralph installed for one host. Subclasses supply the host's own words."""
-
-    def setUp(self):
-        super().setUp()
-        self.git("init", "-b", "main")
-        self.lab = Lab(self.host, self.root)
-        self.assertEqual(self.ralph("install", self.host).code, 0)
-
-    def headless(self, prompt, script=("Working {n}.",), *args, **options):
-        return self.lab.cli("-p", prompt, *self.permissions, *args, script=script, **options)
-
-    def uninstall(self):
-        self.ralph("install", self.host, "--remove")
-        (self.root / "ralph.py").unlink()
-
-    def checkout(self):
-        """Copy the working tree to a git repository outside it."""
-        copy = self.scratch / "a checkout"
-        for name in ("plugin", ".claude-plugin"):
-            shutil.copytree(REPO / name, copy / name)
-        for name in ("ralph.py", "LICENSE", "Makefile"):
-            shutil.copy(REPO / name, copy)
-        for args in (["init", "-b", "main"], ["add", "."], ["commit", "-m", "Ralph"]):
-            self.git(*args, cwd=copy)
-        return copy
-
-    def assert_three_turns(self, command=None):
-        run = self.headless(f"{command or self.loop} Task --max-iterations 3")
-        self.assertEqual(len(run.requests), 3, run.output)
-        self.assert_loop(status="max_iterations", iteration=3)
-        return run
-
-    def needs_permission(self, command):
-        return self.shell(command)
-
-    def status_is(self, status):
-        return lambda: [loop["status"] for loop in self.loops()][:1] == [status]
 
 
 class Scenarios:
@@ -62,7 +18,9 @@ class Scenarios:
         run = self.headless(
             f"{self.loop} {PROMPT} --promise DONE", ["One.", mention, DONE, "Four."]
         )
-        self.assertEqual([PROMPT in turn for turn in run.turns], [True] * 3, run.output)
+        self.assertEqual(
+            [PROMPT in self.as_read(turn) for turn in run.turns], [True] * 3, run.output
+        )
         self.assertEqual([name for name in "ABCD" if (self.root / name).exists()], [])
         self.assert_loop(status="completed", iteration=3, prompt=PROMPT)
         self.assertEqual(self.ralph("status", "--exit-code").code, 0)
@@ -75,9 +33,8 @@ class Scenarios:
         self.assertEqual(self.ralph("status", "--exit-code").code, 1)
 
     def test_a_refused_command_makes_no_model_request(self):
-        run = self.headless(f"{self.loop} Task --max-iteration 3")
-        self.assertIn("Did you mean --max-iterations", run.output)
-        self.assertEqual((run.requests, self.loops()), ([], []))
+        self.assert_answered(f"{self.loop} Task --max-iteration 3", "Did you mean --max-iterations")
+        self.assertEqual(self.loops(), [])
 
     def test_a_missing_script_or_interpreter_starts_no_loop(self):
         (self.root / "ralph.py").unlink()
@@ -114,13 +71,11 @@ class Scenarios:
             (self.help, "--stall-limit N"),
             (self.cancel, "Ended at iteration 1"),
         ):
-            run = self.headless(command)
-            self.assertIn(words, run.output)
-            self.assertEqual(run.requests, [])
+            self.assert_answered(command, words)
         self.assert_loop(status="cancelled", iteration=1)
 
     def test_the_check_turns_back_every_false_promise(self):
-        self.write("check.sh", "grep -q good a.txt || exit 3")
+        self.write("check.sh", "sleep 1; grep -q good a.txt || exit 3")
         check = self.shell("sh check.sh")
         script = [
             DONE,
@@ -134,7 +89,7 @@ class Scenarios:
         text = "Task --completion-check 'sh check.sh' --max-iterations 9"
         run = self.headless(f"{self.loop} {text}", script)
         refeeds = [turn for turn in run.turns if "not accepted" in turn]
-        reasons = ["not run", "failed", "|| true", "an edit of", "background", "change to a.txt"]
+        reasons = ["not run", "failed", "|| true", "an edit of", self.backgrounded, "to a.txt"]
         self.assertEqual(len(refeeds), len(reasons), run.output)
         for refeed, reason in zip(refeeds, reasons):
             self.assertIn(reason, refeed.partition("not accepted")[2])
@@ -154,8 +109,10 @@ class Scenarios:
     def add_hook(self, event, command):
         """Wire a team's own hook, before Ralph's."""
         name = wiring.SETTINGS[self.host]
-        settings = json.loads(self.read(name))
-        settings["hooks"][event].insert(0, {"hooks": [{"type": "command", "command": command}]})
+        settings = json.loads(self.read(name)) if (self.root / name).exists() else {"hooks": {}}
+        settings["hooks"].setdefault(event, []).insert(
+            0, {"hooks": [{"type": "command", "command": command}]}
+        )
         self.write(name, settings)
 
     def send_back_once(self):
@@ -174,12 +131,6 @@ class Scenarios:
         self.headless(f"{self.loop} Task --completion-check true --max-iterations 2", script)
         self.assert_loop(status="max_iterations", iteration=2)
 
-    def test_a_state_file_that_came_with_a_clone_starts_nothing(self):
-        path = self.write(*self.old_state)
-        self.git("add", ".")
-        self.assertEqual(len(self.headless("What is the Old task?").requests), 1)
-        self.assertEqual((self.loops(), path.exists()), ([], True))
-
     def test_an_earlier_turns_promise_is_not_this_turns(self):
         script = [DONE, self.shell("true"), {"text": []}]
         self.headless(f"{self.loop} Task --completion-check true --max-iterations 2", script)
@@ -191,7 +142,7 @@ class Scenarios:
         check = self.shell("sh check.sh")
         script = [check, DONE, self.shell("touch good"), check, DONE]
         run = self.headless(f"{self.loop} Task --completion-check 'sh check.sh'", script)
-        self.assertIn("the check failed (Exit", run.turns[2])
+        self.assertIn("the check failed (", run.turns[2])
         self.assert_loop(status="completed", iteration=2)
 
     def test_a_prompt_file_steers_the_loop(self):
@@ -209,11 +160,6 @@ class Scenarios:
         for turn in run.turns:
             self.assertRegex(turn, "(?s)The task.*Try harder")
         self.assert_loop(status="completed", iteration=4)
-
-    def test_an_older_tools_loop_is_taken_over(self):
-        self.write(*self.old_state)
-        self.assertEqual(len(self.headless("Go on with the Old task").requests), 2)
-        self.assert_loop(status="max_iterations", iteration=4, prompt="Old task")
 
     def test_status_continue_cancel_and_a_new_task_work_after_esc(self):
         script = ["One.", SLOW, SLOW, SLOW, "The new task is done."]
@@ -263,71 +209,22 @@ class Scenarios:
     def test_an_api_error_ends_the_loop_and_continue_resumes_it(self):
         with self.lab.terminal(script=["One.", {"status": 400}]) as cli:
             cli.say(f"{self.loop} Task --max-iterations 9")
-            cli.wait(self.status_is("error"))
+            cli.wait(lambda: "error" in self.ralph("status").out)
             iteration = self.loops()[0]["iteration"]
             cli.say("continue")
             cli.wait(f"resumed at iteration {iteration + 1}")
 
 
-class Control:
-    """The token count, halting, questions and dialogs."""
+class OlderTools:
+    """For the hosts that had a Ralph plugin before this one."""
 
-    def test_the_token_count_is_the_hosts_own_with_a_subagent_over_several_iterations(self):
-        script = [
-            self.shell("echo a"),
-            "One.",
-            *self.subagent_steps(),
-            "Two.",
-            self.shell("echo b"),
-            DONE,
-        ]
-        run = self.headless(f"{self.loop} Task --promise DONE", script, *self.json_output)
-        self.assertEqual(len(run.requests), len(script), run.output)
-        total = sum(range(len(script) + 1))  # The model reports tokens by the request's number.
-        tokens = {"input": 900 * total, "output": 10 * total, "cache_read": 100 * total}
-        self.assertEqual(self.hosts_total(run.output), tokens)
-        self.assert_loop(status="completed", iteration=3, tokens=tokens)
+    def test_an_older_tools_loop_is_taken_over(self):
+        self.write(*self.old_state)
+        self.assertEqual(len(self.headless("Go on with the Old task").requests), 2)
+        self.assert_loop(status="max_iterations", iteration=4, prompt="Old task")
 
-    def test_a_budget_ends_an_endless_turn(self):
-        run = self.headless(
-            f"{self.loop} Task --max-tokens 9k", [self.shell("echo {n}")], timeout=60
-        )
-        self.assertIn(len(run.requests), (4, 5), run.output)  # The fourth spends the budget.
-        self.assert_loop(status="max_tokens", iteration=1)
-
-    def test_cancel_ends_an_endless_turn_and_the_next_prompt_is_left_alone(self):
-        other = {"when": "Something else", **self.shell("echo OTHER-$((1+1))")}
-        script = [
-            self.shell("sleep 1; echo {n}"),
-            other,
-            {"when": "OTHER-2", "text": "Left alone."},
-        ]
-        with self.lab.terminal(*self.permissions, script=script) as cli:
-            cli.say(f"{self.loop} Task")
-            cli.wait(lambda: len(cli.requests) >= 2)
-            self.ralph("cancel")
-            requests = len(cli.requests)
-            cli.wait("cancelled: by the user")
-            time.sleep(3)
-            self.assertLessEqual(len(cli.requests), requests + 1)
-            cli.say("Something else")
-            cli.wait("Left alone.")
-        self.assert_loop(status="cancelled", iteration=1)
-
-    def test_a_question_is_turned_back(self):
-        with self.lab.terminal(*self.permissions, script=[self.question(), DONE]) as cli:
-            cli.say(f"{self.loop} Task --promise DONE")
-            cli.wait(self.status_is("completed"))
-            self.assertIn("decide for yourself", cli.turns[1])
-
-    def test_an_open_dialog_shows_in_status_and_ralph_leaves_it_to_the_user(self):
-        script = [self.needs_permission("touch made"), DONE]
-        with self.lab.terminal(*self.asking, script=script) as cli:
-            cli.say(f"{self.loop} Task --promise DONE")
-            cli.wait(self.status_is("waiting"))
-            self.assertRegex(self.ralph("status").out, "dialog has been open for .*touch made")
-            self.assertEqual((len(cli.requests), (self.root / "made").exists()), (1, False))
-            self.assertEqual(cli.has_rung(), self.host == "claude")
-            cli.keys("Enter")
-            cli.wait(self.status_is("completed"))
-        self.assertTrue((self.root / "made").exists())
+    def test_a_state_file_that_came_with_a_clone_starts_nothing(self):
+        path = self.write(*self.old_state)
+        self.git("add", ".")
+        self.assertEqual(len(self.headless("What is the Old task?").requests), 1)
+        self.assertEqual((self.loops(), path.exists()), ([], True))

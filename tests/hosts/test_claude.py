@@ -6,17 +6,15 @@ import subprocess
 import ralph
 
 from ..support import DONE, REPO
-from . import scenarios
+from .base import COMMIT, SLOW, HostTest, call
+from .control import Control
 from .fresh import Fresh, readme_block
+from .scenarios import OlderTools, Scenarios
 
 PWSH = REPO / ".tools/powershell/powershell/pwsh"
 
 
-def call(tool, **arguments):
-    return {"tools": [(tool, arguments)]}
-
-
-class Claude(scenarios.Scenarios, scenarios.Control, Fresh, scenarios.HostTest):
+class Claude(Scenarios, OlderTools, Control, Fresh, HostTest):
     host, reopen = "claude", ("--continue",)
     permissions = (
         "--permission-mode",
@@ -129,7 +127,7 @@ class Claude(scenarios.Scenarios, scenarios.Control, Fresh, scenarios.HostTest):
 
     def test_the_check_follows_the_agent_into_a_worktree_but_not_a_subfolder(self):
         self.commit("First")
-        commit = f"{scenarios.COMMIT} --allow-empty -m Moved"
+        commit = f"{COMMIT} --allow-empty -m Moved"
         script = [
             self.shell("mkdir sub && cd sub"), self.shell("true"), DONE,
             call("EnterWorktree", name="w"), self.shell(commit), self.shell("true"), DONE,
@@ -209,7 +207,7 @@ class Claude(scenarios.Scenarios, scenarios.Control, Fresh, scenarios.HostTest):
         self.assert_loop(iteration=2)
 
     def test_esc_interrupts_the_loop_though_a_background_command_wakes_the_agent(self):
-        script = [self.shell("sleep 6", background=True), scenarios.SLOW, "Woken."]
+        script = [self.shell("sleep 6", background=True), SLOW, "Woken."]
         with self.lab.terminal(*self.permissions, script=script) as cli:
             cli.say(f"{self.loop} Task")
             cli.wait(lambda: len(cli.requests) == 2)

@@ -5,15 +5,13 @@ import shutil
 import subprocess
 
 from ..support import DONE
-from . import scenarios
+from .base import HostTest, call
+from .control import Control
 from .fresh import Fresh
+from .scenarios import OlderTools, Scenarios
 
 
-def call(tool, **arguments):
-    return {"tools": [(tool, arguments)]}
-
-
-class Gemini(scenarios.Scenarios, scenarios.Control, Fresh, scenarios.HostTest):
+class Gemini(Scenarios, OlderTools, Control, Fresh, HostTest):
     host, permissions, reopen = "gemini", ("--yolo",), ("--resume", "latest")
     loop, status, cancel, help = "/ralph:loop", "/ralph:status", "/ralph:cancel", "/ralph:help"
     stop_event, json_output, asking = "AfterAgent", ("--output-format", "json"), ()
