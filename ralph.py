@@ -8,6 +8,16 @@ gemini). The host, which is the program that runs the agent, then calls this scr
 
 The script never starts a process and never opens a socket. Each section uses only the sections
 above it. To follow one call from start to end, begin with `handle`, in the section "The hook".
+The rules that end a loop are in "The decision", and all that is particular to a host in "Hosts".
+
+Some words that the code uses:
+
+    turn        the agent's work from a prompt until it stops
+    iteration   one turn of a loop
+    action      a shell, edit or MCP call
+    briefing    what the agent is told for an iteration; in place of stopping, it is a re-feed
+    promise     the tag with which the agent says that it is done
+    check       the command that must pass before the promise counts
 
 SPDX-License-Identifier: Apache-2.0
 """
@@ -906,9 +916,12 @@ def read_prompt_file(path: Path) -> Request:
 # A tag such as <promise> counts when the agent claims it, and not when the agent only mentions it.
 # In doubt it does not count: a wrong refusal costs one iteration, and a wrong accept the night.
 
+# Markdown's fenced code, from "```python" to "```". It is part of two verbose patterns.
+CODE_FENCE = r"^[ \t]* (?P<fence> `{3,9} | ~{3,9} ) [^`\n]* \n .*? (?: ^[ \t]* (?P=fence) | \Z )"
+
 # Text in which a tag is only being shown or thought about.
-QUOTED_BLOCK = r"""(?xms)
-    ^[ \t]* (?P<fence> `{3,9} | ~{3,9} ) [^`\n]* \n .*? (?: ^[ \t]* (?P=fence) | \Z )
+QUOTED_BLOCK = rf"""(?xms)
+    {CODE_FENCE}
   | ^[ \t]* > [^\n]*
   | ^[ \t]* < (?P<thought> think | thinking | thought | reasoning ) > .*? (?: </(?P=thought)> | \Z )
 """
@@ -995,8 +1008,8 @@ CHECKBOX = r"""(?x)
 OPTIONAL_HEADING = r"(?i)(?:^[\W\d]*|[:(\u2013\u2014-][\s*_]*)(?:optional|future)\b(?!-)"
 
 # What is not part of a Markdown file's text: a code fence or a comment.
-HIDDEN_MARKDOWN = r"""(?xms)
-    ^[ \t]* (?P<fence> `{3,9} | ~{3,9} ) [^`\n]* \n .*? (?: ^[ \t]* (?P=fence) | \Z )
+HIDDEN_MARKDOWN = rf"""(?xms)
+    {CODE_FENCE}
   | ^[ \t]* <!-- .*? (?: --> | \Z )
 """
 UNDERLINED_HEADING = r"(?m)^(\w.*)\n(?:(=+)|--+)[ \t]*$"  # "Title\n=====" or "Title\n-----"
@@ -1153,7 +1166,10 @@ def is_tracked(path: Path) -> bool:
         32 if b"sha256" in read_bytes((common_git_folder(path.parent) or git) / "config") else 20
     )
     indexes = [read_bytes(file) for file in (git / "index", *git.glob("sharedindex.*"))]
-    return any(index_has(index, name, hash_size) for index in indexes if index)
+    try:
+        return any(index_has(index, name, hash_size) for index in indexes if index)
+    except (IndexError, ValueError):  # The index is damaged.
+        return True
 
 
 def index_has(index: bytes, name: bytes, hash_size: int) -> bool:
@@ -1281,12 +1297,12 @@ class Prompt(Event):
         text: str,
         automatic: bool | None = None,
         may_be_queued: bool = False,
-        may_be_a_hooks: bool = False,
+        may_be_from_hook: bool = False,
     ) -> None:
         self.text = text
         self.automatic = automatic  # whether no person sent it; None if the host cannot tell
         self.may_be_queued = may_be_queued  # The host delivers typed text in mid-turn.
-        self.may_be_a_hooks = may_be_a_hooks  # The host reports any hook's re-feed as a prompt.
+        self.may_be_from_hook = may_be_from_hook  # The host reports any hook's re-feed as a prompt.
 
 
 class ActionStart(Event):
@@ -1573,7 +1589,7 @@ class Session(Saved):
     followups: int = 0  # the fewest re-feeds that the host can report at the next turn's end
     watched: bool = False  # Prompt or tool events arrive, so that actions can be counted.
     just_ended: bool = False  # The loop has ended, and the next prompt may still concern it.
-    prompted: bool = False  # But the turn under way began with a prompt that was not the loop's.
+    other_prompt: bool = False  # The agent has since been given a prompt that is not the loop's.
     dialog: str | None = None  # that waits for the user
     dialog_at: float = 0.0
     dialog_for: str | None = None  # the subagent that it holds up, if it is not the main agent
@@ -1603,7 +1619,7 @@ class Iteration(Saved):
     tokens: Tokens
     questions: int = 0
     check: str | None = None  # PASSED or the reason why not; None if the check was not run
-    check_ended_at: float | None = None  # of a run that passed
+    check_ended_at: float | None = None  # if it passed
     check_file_time: float | None = None  # the same moment, by the file system's clock
     check_worktree: Path | None = None  # where that was
     last_command: str | None = None
@@ -1768,7 +1784,7 @@ class Loop(Saved):
     @property
     def owns_turn(self) -> bool:
         """Whether what the conversation's agent is doing was set going by this loop."""
-        return (self.live or self.session.just_ended) and not self.session.prompted
+        return (self.live or self.session.just_ended) and not self.session.other_prompt
 
     @property
     def halting(self) -> bool:
@@ -1856,21 +1872,24 @@ class Loop(Saved):
         self.session.turn = caller.turn
         self.session.owner = SCRIPT if caller.is_hook else None
 
+    def set_live(self, waiting_for: str | None = None) -> None:
+        """Make the loop running, or waiting if there is a reason to."""
+        self.status = "waiting" if waiting_for else "running"
+        self.reason = waiting_for
+
     def resume(self, now: float) -> None:
         """Move on to the next iteration, whatever became of this one."""
         if self.live:
             self.cut_short()
-        self.status = "running"
-        self.reason = None
+        self.set_live()
         self.iteration += 1
         self.current = Iteration(started_at=now)
 
     def reopen(self, now: float) -> None:
         """Go back to the iteration that completed the loop, since its agent is at work again."""
-        self.status = "running"
-        self.reason = None
+        self.set_live()
         self.updated_at = now
-        self.session.just_ended = self.session.prompted = False
+        self.session.just_ended = self.session.other_prompt = False
         self.unlogged.append(("loop_started", self.iteration))
 
     def end(self, status: str, reason: str, now: float) -> None:
@@ -1898,7 +1917,7 @@ class Loop(Saved):
 
     def note_prompt(self) -> None:
         """Note that the agent is answering another prompt, without letting go of the loop yet."""
-        self.session.prompted = True
+        self.session.other_prompt = True
 
     def cancel_after_turn(self) -> None:
         """Make the turn under way the last."""
@@ -1912,8 +1931,7 @@ class Loop(Saved):
 
     def next_iteration(self, now: float) -> None:
         """Count one more iteration."""
-        self.status = "running"
-        self.reason = None
+        self.set_live()
         self.iteration += 1
         self.current.started_at = now
         self.unlogged.append(("iteration_continue", self.iteration))
@@ -1925,7 +1943,7 @@ class Loop(Saved):
         self.current.refusal = refusal
         length = format_duration(self.updated_at - self.current.started_at)
         deeds = self.current.describe(count_actions=self.session.watched)
-        line = f"{self.iteration:5} {length:>5}  {deeds}"
+        line = f"{self.iteration:5} {length:>5}  {shorten(deeds, 140)}"
         self.totals.history = [*self.totals.history, line][-KEPT_LINES:]
         self.current.message = cut_middle(self.current.message.strip(), KEPT_MESSAGE_LENGTH)
         self.unjournaled.append(self.journal_record())
@@ -1963,14 +1981,9 @@ class Loop(Saved):
         self.current = Iteration(started_at=now)
         self.session.idle = self.session.silent = 0
 
-    def note_error(self, error: HostError) -> None:
-        """Note that the turn has ended on an error for which the host fired no hook."""
-        self.status = "waiting"
-        self.reason = error.reason
-
     def wait(self, reason: str) -> None:
         """Wait for the host to wake the agent, which will be a turn of its own."""
-        self.reason = reason
+        self.set_live(reason)
         self.session.turn = None
         if self.run:
             self.set_run("paused", reason)
@@ -1999,8 +2012,7 @@ class Loop(Saved):
     def set_run(self, run: str, reason: str | None = None) -> None:
         """Note how far the run has got. With a reason, the loop is waiting."""
         self.run = run
-        self.status = "waiting" if reason else "running"
-        self.reason = reason
+        self.set_live(reason)
         if run in ("paused", "judged"):
             self.failing_since = None
 
@@ -2213,7 +2225,7 @@ def why_not_alone(after: str) -> str:
     return "was not run exactly and by itself"
 
 
-def judge_run(loop: Loop, caller: Caller, action: Action, worktree: Path) -> str | None:
+def judge_attempt(loop: Loop, caller: Caller, action: Action, worktree: Path) -> str | None:
     """Return PASSED or the reason why not, or None if the action is no attempt at the check."""
     check = loop.settings.completion_check
     if not check or not action.command or check not in action.command:
@@ -2231,24 +2243,24 @@ def judge_run(loop: Loop, caller: Caller, action: Action, worktree: Path) -> str
     return action.failure or PASSED
 
 
-def check_after(loop: Loop, action: Action, run: str | None, now: float) -> str | None:
-    """Return how the check stands after an action. `run` is what `judge_run` made of that."""
+def check_after(loop: Loop, action: Action, attempt: str | None, now: float) -> str | None:
+    """Return how the check stands after an action, given what `judge_attempt` made of it."""
     current = loop.current
     began_at = loop.session.running.get(digest(action.command or ""), now)
-    if run == PASSED and began_at < min(current.started_at, now):
+    if attempt == PASSED and began_at < min(current.started_at, now):
         return "was begun in an earlier iteration"
     if action.seconds is not None:
         began_at = min(began_at, now - action.seconds + JITTER_SECONDS)
-    if run == PASSED:
+    if attempt == PASSED:
         return IN_PARALLEL if began_at < (current.acted_at or 0) else PASSED
-    if current.check != PASSED or (run and action.failure):
-        return run or current.check
+    if current.check != PASSED or (attempt and action.failure):
+        return attempt or current.check
     if action.edited:
         return f"was followed by an edit of {format_list(action.edited, 2)}"
     return IN_PARALLEL if began_at < (current.check_ended_at or 0) else PASSED
 
 
-def changed_since(path: str | Path, file_time: float) -> bool:
+def changed_since(path: str, file_time: float) -> bool:
     """Tell whether a file or folder has changed. Its ctime tells even if its mtime was put back."""
     info = os.lstat(path)
     return max(info.st_mtime, info.st_ctime) >= file_time
@@ -2258,21 +2270,22 @@ def find_change(top: Path, file_time: float, skipped: list[Path]) -> str | None:
     """Say what has changed in a working tree, ignored files included, or return None."""
     deadline = time.monotonic() + SEARCH_SECONDS
     skipped_paths = set(map(str, skipped))
+
+    def counts(folder: str, name: str) -> bool:
+        return (
+            name not in (".git", LOCAL_FOLDER) and os.path.join(folder, name) not in skipped_paths
+        )
+
     changed_folder = None  # A file is the better thing to name, but a deleted one cannot be.
     for folder, subfolders, files in os.walk(top):
-        subfolders[:] = [name for name in subfolders if name not in (".git", LOCAL_FOLDER)]
-        subfolders[:] = [
-            name for name in subfolders if os.path.join(folder, name) not in skipped_paths
-        ]
-        for name in files:
+        subfolders[:] = [name for name in subfolders if counts(folder, name)]
+        for name in ["", *files]:  # "" is the folder itself.
             if time.monotonic() > deadline:
-                break
-            path = os.path.join(folder, name)
-            if name != ".git" and path not in skipped_paths and changed_since(path, file_time):
-                return f"was followed by a change to {relative_name(Path(path), top)}"
-        if time.monotonic() > deadline:
-            return "was followed by other actions, in a project too large to search for changes"
-        if changed_since(folder, file_time):
+                return "was followed by other actions, in a project too large to search for changes"
+            if not counts(folder, name) or not changed_since(os.path.join(folder, name), file_time):
+                continue
+            if name:
+                return f"was followed by a change to {relative_name(Path(folder, name), top)}"
             changed_folder = relative_name(Path(folder), top)
     if changed_folder:
         return f"was followed by a file being added, renamed or deleted in {changed_folder}/"
@@ -2429,14 +2442,18 @@ def is_automatic(loop: Loop, event: Prompt) -> bool:
 
 
 def decide_prompt(loop: Loop, caller: Caller, event: Prompt) -> str:
-    """Return what a prompt does to a loop that is live, or has just ended."""
+    """Return what a prompt does to a loop that is live, or has just ended.
+
+    "follow" and "wake" keep the loop going in the prompt's turn. "doubt" waits for the turn's end
+    to show who sent the prompt, and "let go" parts the conversation from the ended loop.
+    """
     automatic = is_automatic(loop, event)
     same_turn = is_loops_turn(loop, caller)
     says_continue = event.text.lower().rstrip(".!") == "continue"
     if loop.live and (automatic or (event.may_be_queued and same_turn)):
         return "wake" if loop.status == "waiting" else "follow"
     if loop.may_reopen:
-        return "doubt" if event.may_be_a_hooks and not same_turn else "let go"
+        return "doubt" if event.may_be_from_hook and not same_turn else "let go"
     if automatic:
         return "ignore"
     may_go_on = not (loop.cap_used_up or loop.budget_spent or loop.session.cancel_after_turn)
@@ -2576,7 +2593,7 @@ def sent_back(loop: Loop, caller: Caller, event: Event) -> bool:
     """Tell whether another hook has sent the agent back to work after the loop completed."""
     if not loop.may_reopen or caller.subagent:
         return False
-    if not loop.session.prompted:
+    if not loop.session.other_prompt:
         return isinstance(event, Action)
     # If that hook's text came as a prompt, only the turn's end tells it from a person's.
     acted = loop.current.actions > 0
@@ -2599,12 +2616,12 @@ def apply_after_end(loop: Loop, caller: Caller, event: Event, facts: Facts) -> s
             loop.fail_run(event.error, facts.now)
         else:
             loop.end("error", event.error.reason, facts.now)
-    elif loop.may_reopen and isinstance(event, Action) and not caller.subagent:
-        apply_action(loop, caller, event, facts)
-    elif (loop.may_reopen and isinstance(event, ConversationEnd)) or (
-        loop.may_reopen and isinstance(event, TurnEnd) and caller.turn != loop.session.turn
-    ):
-        loop.let_go()
+    if loop.may_reopen and not caller.subagent:
+        is_other_turn = isinstance(event, TurnEnd) and caller.turn != loop.session.turn
+        if is_other_turn or isinstance(event, ConversationEnd):
+            loop.let_go()
+        elif isinstance(event, Action):
+            apply_action(loop, caller, event, facts)  # for `sent_back` to see at the turn's end
     return None
 
 
@@ -2640,7 +2657,10 @@ def apply_to_live_loop(loop: Loop, caller: Caller, event: Event, facts: Facts) -
 
 
 def advance(loop: Loop, caller: Caller, event: Event, facts: Facts) -> str | None:
-    """Apply an event to a loop. Return the change that someone must be told of, if there is one."""
+    """Apply an event to a loop. Return the change that someone must be told of, if there is one.
+
+    `reply_for` has the reply to each change.
+    """
     if sent_back(loop, caller, event):
         loop.reopen(facts.now)
     if not loop.live:
@@ -2678,7 +2698,7 @@ FORMAT_1_KEYS = {
         "host conversation owner turn cwd followups watched continuable idle silent heard "
         "heard_digest"
     ),
-    "current": ("iteration_at actions acted_at edited new_commits check message message_id"),
+    "current": "iteration_at actions acted_at edited new_commits check message message_id",
     "totals": "seconds commits recent_commits reflog_marks files history",
 }
 FORMAT_1_RENAMED = {
@@ -2877,11 +2897,10 @@ class Store:
         """Drop the loops that the first release started beside ours, when both are wired."""
         slotted = [loop for loop in loops if all(map(is_in_slot, self.sources[loop.id]))]
         kept = [loop for loop in loops if loop not in slotted]
-        live = {
-            self.note_for(loop): loop for loop in kept if loop.live and loop.session.conversation
-        }
+        bound = [loop for loop in kept if loop.live and loop.session.conversation]
+        live = {(loop.session.host, loop.session.conversation): loop for loop in bound}
         for loop in slotted:
-            ours = live.get(self.note_for(loop))
+            ours = live.get((loop.session.host, loop.session.conversation))
             if ours and (loop.live or loop.resumed_at > ours.resumed_at):
                 self.sources[ours.id] |= self.sources[loop.id]  # Saving ours deletes the twin.
             else:
@@ -2914,13 +2933,15 @@ class Store:
         loops, _ = self.read_all(self.files_of([id]))
         return loops[0] if loops else None
 
-    def fresh_loop(self, root: Path) -> Loop | None:
-        """Return a worktree's latest loop with --fresh. Refuse a damaged one."""
-        ids = self.read_note(self.worktree_note("fresh", root))
+    def fresh_loop(self) -> Loop:
+        """Return this worktree's latest loop with --fresh. Refuse if there is none to read."""
+        ids = self.read_note(self.worktree_note("fresh", self.root))
         loops, faults = self.read_all(self.files_of(ids))
-        if faults:
-            raise RalphError(faults[0])
-        return next((loop for loop in loops if loop.run), None)
+        for loop in loops:
+            if loop.run:
+                return loop
+        missing = "There is no loop with --fresh here. Start one with `setup --fresh`."
+        raise RalphError(faults[0] if faults else missing)
 
     def all_loops(self) -> tuple[list[Loop], list[str]]:
         """Return the loops of all worktrees, live and newest first, and what could not be read."""
@@ -3064,17 +3085,16 @@ def front_matter(name: str, command: str, *lines: str) -> str:
     return join_lines("---", SIGNATURE, f"name: {name}", description, *lines, "---")
 
 
-def last_entries(transcript: str) -> list[Json]:
-    """Return the entries at the end of a JSONL transcript, the newest first."""
-    lines = last_lines(Path(transcript), 256 * 1024)
+def last_entries(transcript: str, size: int = 256 * 1024) -> list[Json]:
+    """Return the entries in the last bytes of a JSONL transcript, the newest first."""
+    lines = last_lines(Path(transcript), size)
     return [entry for entry in map(parse_object, map(decode, lines)) if entry]
 
 
 def last_agent_text(transcript: str) -> str:
     """Return the agent's last text since the user's, from the end of a JSONL transcript."""
     for size in (32 * 1024, 2 * 1024 * 1024):
-        for line in last_lines(Path(transcript), size):
-            entry = parse_object(decode(line))
+        for entry in last_entries(transcript, size):
             message = value_at(entry, "message") or entry
             speaker = text_at(entry, "type") or text_at(message, "role") or text_at(entry, "role")
             if speaker not in ("user", "assistant", "gemini") or value_at(entry, "isSidechain"):
@@ -3575,7 +3595,7 @@ class Gemini(Host):
         if name == "BeforeAgent":
             text = text_at(payload, "prompt").strip()
             typed = re.sub(self.EXPANDED_COMMAND, r"/\1 ", text, count=1)
-            return self.read_command(typed) or Prompt(text=text, may_be_a_hooks=True)
+            return self.read_command(typed) or Prompt(text=text, may_be_from_hook=True)
         if name == "BeforeTool" and payload.get("tool_name") == "ask_user":
             return self.read_question(payload)
         if name == "Notification" and payload.get("notification_type") == "ToolPermission":
@@ -3922,8 +3942,7 @@ class Codex(Host):
     def find_item(self, transcript: str, id: str) -> object:
         """Return the transcript's record of a finished call. It holds the output, so is long."""
         for size in (128 * 1024, 8 * 1024 * 1024):
-            for line in last_lines(Path(transcript), size):
-                entry = parse_object(decode(line)) if b'"item_completed"' in line[:300] else None
+            for entry in last_entries(transcript, size):
                 if id and value_at(entry, "payload", "item", "id") == id:
                     return value_at(entry, "payload", "item")
         return None
@@ -4002,8 +4021,8 @@ class Codex(Host):
             text = command_text(command)
             if command == "loop":
                 text += (
-                    f'\n\nIf no note that starts "{BRIEFING_MARK}" came with this command, tell the '
-                    "user that no loop is running, because Ralph's hooks are not approved."
+                    f'\n\nIf no note that starts "{BRIEFING_MARK}" came with this command, tell '
+                    "the user that no loop is running, because Ralph's hooks are not approved."
                 )
             files[f".agents/skills/{name}/SKILL.md"] = f"{front_matter(name, command)}\n\n{text}\n"
             policy = f"{SIGNATURE}\npolicy:\n  allow_implicit_invocation: false\n"
@@ -4062,8 +4081,8 @@ def uncounted(request_id: str, tokens: Tokens, bookmarks: Bookmarks) -> Tokens:
     bookmarks.counted[request_id] = after
     if len(bookmarks.counted) > KEPT_REQUESTS:
         del bookmarks.counted[next(iter(bookmarks.counted))]
-    input, output, cache_read = (new - old for new, old in zip(after, before))
-    return Tokens(input=input, output=output, cache_read=cache_read)
+    added = [new - old for new, old in zip(after, before)]
+    return Tokens(input=added[0], output=added[1], cache_read=added[2])
 
 
 def transcript_offsets(session: Session, transcript: Path, others: list[Path]) -> dict[Path, int]:
@@ -4111,14 +4130,13 @@ def read_tokens(loop: Loop, caller: Caller | None = None) -> Reading:
 # ===== What the agent is told =====================================================================
 
 NOBODY_IS_WATCHING = (
-    "Nobody is watching, so ask no questions: if you need something that only the user can give, "
-    "end your message with <blocked>what you need</blocked> on a line of its own."
+    "Nobody is watching, so ask no questions; if only the user can unblock you, end with "
+    "<blocked>what you need</blocked> on its own line."
 )
 FRESH_CONTEXT = (
     "Your context is fresh: you have no history. Read the files and the git log to see how far "
     "the work has got, and leave your progress there."
 )
-
 TIME_IS_UP = (
     "The Ralph loop has reached its time limit. Start nothing new. Commit the work that you have, "
     "say what is left, and end your turn."
@@ -4127,8 +4145,6 @@ WAITING_HINT = (
     "To wait for a background task to finish, end your message with <waiting>what for</waiting> "
     "on a line of its own. Never wait for a server or anything else that does not end."
 )
-
-
 NOTHING_TO_WAIT_FOR = (
     "Your <waiting> tag did nothing, because nothing in the background will wake you. To wait for "
     "something elsewhere, run `sleep` in the shell and then look again."
@@ -4162,8 +4178,8 @@ def rules(loop: Loop) -> str:
         return "This loop has no promise: it goes on until a limit or the user ends it."
     work = "every task" if settings.tasks else "the task"
     lines = [
-        f"When {work} is completely done, end your last message with {promise_tags(settings)} on a "
-        "line of its own. Never say it falsely, even if you are stuck."
+        f"When {work} is completely done, end with {promise_tags(settings)} on its own line. "
+        "Never say it falsely, even if you are stuck."
     ]
     if settings.completion_check:
         command = host_named(loop.session.host).check_command(settings.completion_check)
@@ -4218,7 +4234,7 @@ def advice(loop: Loop, event: Event | None) -> str:
         lines.append(f"Edited in the last iteration: {format_list(previous.edited, 5)}")
     if previous.refusal:
         lines.append(f"Your promise was not accepted: {previous.refusal}.")
-    if previous.refusal and loop.settings.completion_check:
+    if previous.refusal and loop.settings.completion_check:  # A pass lasts for one iteration.
         lines.append("Run the check again as your last action.")
     if isinstance(event, TurnEnd) and (event.background_work or event.scheduled):
         lines.append(WAITING_HINT)
@@ -4244,14 +4260,14 @@ def task_text(loop: Loop, room: int, *, name_file: bool = False) -> str:
     return f"{pointer}\n\n{prompt}" if fits else pointer
 
 
-def briefing_for(loop: Loop, task: str, *, notes: str = "", fresh: bool = False) -> str:
+def briefing_for(loop: Loop, task: str, *, hints: str = "", fresh: bool = False) -> str:
     """Return all that the agent needs for an iteration, even if it has no other context."""
     name = f", loop {loop.id}" if loop.run else ""  # by which a run's conversation is recognised
     parts = [
         f"[Ralph loop {format_position(loop)}{name}]",
         task,
         recap(loop) if fresh else "",
-        join_lines(notes, next_task(loop), rules(loop), NOBODY_IS_WATCHING),
+        join_lines(hints, next_task(loop), rules(loop), NOBODY_IS_WATCHING),
     ]
     return "\n\n".join(part for part in parts if part)
 
@@ -4320,7 +4336,7 @@ def terms(loop: Loop, width: int) -> str:
         limits.append(f"{format_count(settings.max_tokens)} tokens")
     if settings.max_duration:
         limits.append(format_duration(settings.max_duration))
-    if settings.stall_limit:
+    if settings.stall_limit not in (0, DEFAULT_STALL_LIMIT):
         limits.append(f"{settings.stall_limit} idle in a row")
     return join_lines(
         f"Prompt:  {shorten(settings.prompt, width)}",
@@ -4335,20 +4351,16 @@ def tasks_line(loop: Loop, width: int) -> str | None:
     plan = loop.plan
     if not loop.settings.tasks:
         return None
-    if plan.problem:
-        return plan.problem
-    return (
-        f"{tasks_done(plan)}; next: {shorten(plan.open[0], width)}"
-        if plan.open
-        else tasks_done(plan)
-    )
+    if plan.problem or not plan.open:
+        return plan.problem or tasks_done(plan)
+    return f"{tasks_done(plan)}; next: {shorten(plan.open[0], width)}"
 
 
 def warnings(loop: Loop) -> list[str]:
     """Point out what may not work as the user expects, in a loop that is starting."""
     settings = loop.settings
     lines = []
-    tags = re.findall(r"<promise>\s*([^<>\n]{1,80}?)\s*</promise>", settings.prompt)
+    tags = re.findall(r"<promise> ?([^<>\n]{1,80}?) ?</promise>", settings.prompt)
     chosen = settings.completion_regex or settings.completion_promise not in (None, DEFAULT_PROMISE)
     if tags and not chosen and settings.completion_promise not in tags:
         promise = tags[-1] if re.fullmatch(r"\w+", tags[-1]) else f'"{tags[-1]}"'
@@ -4373,8 +4385,9 @@ def warnings(loop: Loop) -> list[str]:
 
 def start_notice(loop: Loop, news: str, width: int) -> str:
     """Show a loop that is starting, and how to reach it while its chat is busy."""
-    control = f"Control: {terminal_command(f'status {loop.id}')} (or cancel, or setup --resume)"
-    return join_lines(news, terms(loop, width), control, *warnings(loop))
+    watch = f"Watch:   {terminal_command('status')}"
+    stop = f"Stop:    {terminal_command(f'cancel {loop.id}')}"
+    return join_lines(news, terms(loop, width), watch, stop, *warnings(loop))
 
 
 def launch_notice(loop: Loop) -> str:
@@ -4401,6 +4414,18 @@ def progress(loop: Loop) -> str:
     if totals.tokens_known:
         parts.append(tokens_spent(loop))
     return ", ".join(parts)
+
+
+def iteration_notice(loop: Loop, problem: str | None) -> str:
+    """Tell the user, on one line, that the next iteration begins."""
+    line = f"Ralph: {format_position(loop)}"
+    if loop.totals.tokens_known:
+        line += f", {tokens_spent(loop)}"
+    if loop.settings.tasks:
+        line += f", {tasks_line(loop, 50)}"
+    if loop.previous.refusal:
+        line += f"; promise refused: {loop.previous.refusal}"
+    return f"{line}; {problem}" if problem else line
 
 
 def resume_command(loop: Loop, host: str | None, *, by_id: bool = False) -> str:
@@ -4474,12 +4499,20 @@ def summary(loop: Loop) -> str:
     return join_lines(*lines)
 
 
+def list_line(loop: Loop) -> str:
+    """Describe a loop on one line of a list."""
+    status, _ = standing(loop)
+    return f"{loop.id}  {status}  {format_position(loop)}  {shorten(loop.settings.prompt, 40)}"
+
+
 def progress_bar(loop: Loop) -> str:
     """Return "[#####---------------]"."""
     done, total = loop.iteration, loop.settings.max_iterations
     if loop.plan.tasks:
         done, total = loop.plan.done, len(loop.plan.tasks)
     filled = min(20, 20 * done // total) if total else 0
+    if loop.status == "completed":
+        filled = 20
     return f"[{'#' * filled:-<20}]"
 
 
@@ -4494,8 +4527,11 @@ def overview(loop: Loop) -> list[str]:
     lines = [headline(loop), f"{progress_bar(loop)} {progress(loop)}", terms(loop, 70)]
     lines += labelled("Active", f"{format_duration(time.time() - loop.updated_at)} ago")
     if totals.tokens_known:
-        input, output, cache_read = map(format_count, vars(totals.tokens).values())
-        lines += labelled("Tokens", f"{input} in, {output} out, and {cache_read} read from cache")
+        tokens = totals.tokens
+        spent = f"{format_count(tokens.input)} in, {format_count(tokens.output)} out"
+        lines += labelled(
+            "Tokens", f"{spent}, and {format_count(tokens.cache_read)} read from cache"
+        )
     if totals.commits:
         lines += labelled("Commits", format_list(totals.recent_commits[::-1][:3], 3))
     if totals.files:
@@ -4564,14 +4600,8 @@ def describe_in_full(loop: Loop, journal: list[Json], host: str | None) -> str:
     return "\n\n".join(part for part in parts if part)
 
 
-# ===== Starting and resuming ======================================================================
-
-
-# A task that is really one of the other commands, as in "/ralph-loop cancel --all".
-COMMAND_AS_TASK = r"""(?xi)
-    (?P<name> cancel | stop | status | help | resume )
-    (?P<rest> (?: \s+ (?: --[a-z-]+ | [0-9a-f]{8} ) )* )
-"""
+# ===== Gathering facts ============================================================================
+# These functions read what a loop needs to know from outside its state file.
 
 
 def log_file(loop: Loop) -> Path | None:
@@ -4608,6 +4638,82 @@ def reread_tasks(loop: Loop, worktree: Path | None) -> tuple[dict[str, bool] | N
         return None, str(error)
 
 
+def gives_promise(settings: Settings, message: str) -> bool:
+    """Tell whether a message gives the loop's promise."""
+    ignore_case = settings.promise_case_insensitive
+    promise = settings.completion_promise or ""
+    for text in claims(message, "promise"):
+        if text == promise or (ignore_case and text.casefold() == promise.casefold()):
+            return True
+        pattern = settings.completion_regex
+        if pattern and compile_ere(pattern, ignore_case=ignore_case).search(text):
+            return True
+    return False
+
+
+def is_earlier_loops_turn(store: Store) -> bool:
+    """Tell whether the caller's agent is still in a turn that its earlier loop began."""
+    earlier = store.own_loop()
+    if not earlier or earlier.live or not earlier.session.just_ended:
+        return False
+    return is_loops_turn(earlier, store.caller) or earlier.halting
+
+
+def add_action_facts(store: Store, loop: Loop, event: Action, facts: Facts) -> None:
+    """Find which files an action edited, and what it means for the check."""
+    folder = action_folder(loop, store.caller, event, facts.worktree)
+    if not event.failure:
+        paths = [resolve(folder, name) for name in event.edited]
+        facts.edited = [relative_name(path, facts.worktree) for path in paths]
+    attempt = judge_attempt(loop, store.caller, event, facts.worktree)
+    facts.check = check_after(loop, event, attempt, facts.now)
+    if attempt == facts.check == PASSED:
+        facts.file_time = store.file_time()
+
+
+def add_turn_end_facts(store: Store, loop: Loop, event: TurnEnd, facts: Facts) -> None:
+    """Find whether a turn gave the promise, and whether the check still stands if it did."""
+    facts.promised = gives_promise(loop.settings, loop.last_message(event))
+    facts.check = loop.current.check
+    if facts.promised and not event.agents_at_work:
+        skipped = [path for path in (*store.worktrees, log_file(loop)) if path]
+        facts.check = check_at_promise(loop, facts.worktree, skipped)
+
+
+def gather_facts(store: Store, loop: Loop, event: Event, now: float) -> Facts:
+    """Read all that is needed to apply an event to a loop."""
+    caller = store.caller
+    unclaimed = not loop.session.owner
+    facts = Facts(
+        now=now,
+        worktree=conversation_worktree(loop, caller, event),
+        reflog=read_reflog(loop, loop.session.cwd if caller.subagent else caller.cwd),
+        reading=read_tokens(loop, caller),
+    )
+    if isinstance(event, (Prompt, TurnEnd)) or unclaimed:
+        facts.task, facts.problem = reread_prompt_file(loop)
+        facts.tasks, facts.tasks_problem = reread_tasks(loop, facts.worktree)
+    if isinstance(event, (Message, TurnEnd)) and unclaimed and not loop.session.host:
+        facts.foreign = is_earlier_loops_turn(store)
+    if isinstance(event, Action):
+        add_action_facts(store, loop, event, facts)
+    if isinstance(event, TurnEnd):
+        add_turn_end_facts(store, loop, event, facts)
+    return facts
+
+
+def catch_up(loop: Loop) -> None:
+    """Count what a loop's agent has done since the last hook."""
+    if loop.live:
+        loop.record_commits(read_reflog(loop, loop.session.cwd))
+        loop.record_tasks(*reread_tasks(loop, loop.session.worktree))
+    if loop.owns_turn:
+        loop.record_tokens(read_tokens(loop))
+
+
+# ===== Saving and logging =========================================================================
+
+
 def tokens_json(loop: Loop) -> Json | None:
     """Return a loop's tokens for a program, or None if they are unknown."""
     return vars(loop.totals.tokens) if loop.totals.tokens_known else None
@@ -4638,20 +4744,21 @@ def publish(store: Store, loop: Loop) -> None:
         store.retire(loop)
 
 
-def catch_up(loop: Loop) -> None:
-    """Count what a loop's agent has done since the last hook."""
-    if loop.live:
-        loop.record_commits(read_reflog(loop, loop.session.cwd))
-        loop.record_tasks(*reread_tasks(loop, loop.session.worktree))
-    if loop.owns_turn:
-        loop.record_tokens(read_tokens(loop))
-
-
 def end_loop(store: Store, loop: Loop, status: str, reason: str) -> None:
     """End a loop from outside its turn."""
     catch_up(loop)
     loop.end(status, reason, time.time())
     publish(store, loop)
+
+
+# ===== Starting and resuming ======================================================================
+
+
+# A task that is really one of the other commands, as in "/ralph-loop cancel --all".
+COMMAND_AS_TASK = r"""(?xi)
+    (?P<name> cancel | stop | status | help | resume )
+    (?P<rest> (?: \s+ (?: --[a-z-]+ | [0-9a-f]{8} ) )* )
+"""
 
 
 def expand_prompt_file(store: Store, request: Request) -> Request:
@@ -4683,6 +4790,18 @@ def locate_tasks(store: Store, request: Request) -> Request:
     here = worktree_of(store.caller.cwd)
     name = relative_name(path, here if here in store.worktrees else store.root)
     return Request(text=request.text, options=request.options | {"tasks": name})
+
+
+def interpret(store: Store, request: Request) -> Request | Command:
+    """Return a request with its prompt file read, or the command that stands in place of a task."""
+    request = locate_tasks(store, expand_prompt_file(store, request))
+    word = re.fullmatch(COMMAND_AS_TASK, request.text)
+    if not word or "task" in request.options or "resume" in request.options:
+        return request
+    name = word["name"].lower()
+    if name == "resume":
+        return Request(text=word["rest"].strip(), options=request.options | {"resume": True})
+    return Command(name="cancel" if name == "stop" else name, text=word["rest"].strip())
 
 
 def cap_for(host: str | None, request: Request) -> int:
@@ -4898,18 +5017,6 @@ def record_refusal(store: Store, error: Exception) -> None:
                 store.save(latest)
 
 
-def interpret(store: Store, request: Request) -> Request | Command:
-    """Return a request with its prompt file read, or the command that stands in place of a task."""
-    request = locate_tasks(store, expand_prompt_file(store, request))
-    word = re.fullmatch(COMMAND_AS_TASK, request.text)
-    if not word or "task" in request.options or "resume" in request.options:
-        return request
-    name = word["name"].lower()
-    if name == "resume":
-        return Request(text=word["rest"].strip(), options=request.options | {"resume": True})
-    return Command(name="cancel" if name == "stop" else name, text=word["rest"].strip())
-
-
 # ===== The older tools' state files ===============================================================
 
 OLD_KEYS = {"current_iteration": "iteration", "original_prompt": "prompt"}
@@ -4954,17 +5061,18 @@ def is_callers_old_loop(caller: Caller, fields: dict[str, str], saved_at: float)
 
 def may_have_come_with_clone(store: Store, path: Path, event: Event | None) -> bool:
     """Tell whether git tracks an older tool's file, and nothing shows that it is the caller's."""
-    if isinstance(event, Action):
-        edited = [resolve(store.caller.cwd, name) for name in event.edited]
+    caller = store.caller
+    if isinstance(event, Action) and not event.failure:
+        edited = [resolve(caller.cwd, name) for name in event.edited]
         redirected = re.search(rf">\s*\S*{re.escape(path.name)}", event.command or "")
-        if not event.failure and (resolve(path) in edited or redirected):
+        if resolve(path) in edited or redirected:
             return False
-    # A checkout can bring back the file of a loop that Ralph has already taken over.
-    conversation = re.escape(store.caller.conversation or "")
-    names_caller = conversation and re.search(
-        rf"session_id\W+{conversation}\W", decode(read_bytes(path))
-    )
-    return is_tracked(path) and not (names_caller and not store.own_loop())
+    # Once the conversation has had a loop, a checkout may have brought that loop's file back.
+    if caller.conversation and not store.own_loop():
+        names_caller = rf"session_id\W+{re.escape(caller.conversation)}\W"
+        if re.search(names_caller, decode(read_bytes(path))):
+            return False
+    return is_tracked(path)
 
 
 def find_old_file(
@@ -5040,6 +5148,7 @@ def status_json(loop: Loop) -> Json:
     """Describe a loop to a program."""
     settings = loop.settings
     status, reason = standing(loop)
+    tasks = {"done": loop.plan.done, "total": len(loop.plan.tasks)}
     return {
         "id": loop.id,
         "host": loop.session.host,
@@ -5058,9 +5167,7 @@ def status_json(loop: Loop) -> Json:
         "prompt_file": settings.prompt_file,
         "seconds": loop.totals.seconds,
         "tokens": tokens_json(loop),
-        "tasks": {"done": loop.plan.done, "total": len(loop.plan.tasks)}
-        if settings.tasks
-        else None,
+        "tasks": tasks if settings.tasks else None,
         "fresh": settings.fresh,
         "commits": loop.totals.commits,
         "recent_commits": loop.totals.recent_commits,
@@ -5068,12 +5175,6 @@ def status_json(loop: Loop) -> Json:
         "started_at": format_time(loop.started_at),
         "updated_at": format_time(loop.updated_at),
     }
-
-
-def list_line(loop: Loop) -> str:
-    """Describe a loop on one line of a list."""
-    status, _ = standing(loop)
-    return f"{loop.id}  {status}  {format_position(loop)}  {shorten(loop.settings.prompt, 40)}"
 
 
 def full_status_json(loop: Loop, journal: list[Json]) -> Json:
@@ -5093,7 +5194,7 @@ def current_loops(store: Store) -> tuple[list[Loop], list[str]]:
         transcript = loop.session.transcript if loop.status == "running" else None
         error = host_named(loop.session.host).last_error(str(transcript)) if transcript else None
         if error:
-            loop.note_error(error)
+            loop.set_live(error.reason)
         if loop.live:
             catch_up(loop)
     return loops, faults
@@ -5191,13 +5292,7 @@ def cancel_loops(store: Store, target: str, *, after_turn: bool) -> str:
     return join_lines("No Ralph loop to cancel here.", cancel_choices(loops))
 
 
-# ===== The hook ===================================================================================
-
-
-# The head of a briefing from `next`: "[Ralph loop iteration 3 of 50, loop 1a2b3c4d]".
-RUN_BRIEFING = (
-    r"\[Ralph loop iteration (?P<iteration>[0-9]{1,9}) of \w+, loop (?P<id>[0-9a-f]{8})\]"
-)
+# ===== Commands in a chat =========================================================================
 
 
 def announce(
@@ -5272,6 +5367,15 @@ def answer_command(store: Store, host: Host, command: Command) -> Reply:
     return reply
 
 
+# ===== The hook ===================================================================================
+
+
+# The head of a briefing from `next`: "[Ralph loop iteration 3 of 50, loop 1a2b3c4d]".
+RUN_BRIEFING = (
+    r"\[Ralph loop iteration (?P<iteration>[0-9]{1,9}) of \w+, loop (?P<id>[0-9a-f]{8})\]"
+)
+
+
 def may_claim(loop: Loop, host: Host, event: Event) -> bool:
     """Tell whether an event gives its conversation a loop that waits for one."""
     if not loop.live or loop.session.host not in (None, host.name):
@@ -5322,79 +5426,15 @@ def await_message(store: Store, host: Host, event: Event, now: float) -> None:
         time.sleep(0.02)
 
 
-def gives_promise(settings: Settings, message: str) -> bool:
-    """Tell whether a message gives the loop's promise."""
-    ignore_case = settings.promise_case_insensitive
-    promise = settings.completion_promise or ""
-    for text in claims(message, "promise"):
-        if text == promise or (ignore_case and text.casefold() == promise.casefold()):
-            return True
-        pattern = settings.completion_regex
-        if pattern and compile_ere(pattern, ignore_case=ignore_case).search(text):
-            return True
-    return False
-
-
-def is_earlier_loops_turn(store: Store) -> bool:
-    """Tell whether the caller's agent is still in a turn that its earlier loop began."""
-    earlier = store.own_loop()
-    if not earlier or earlier.live or not earlier.session.just_ended:
-        return False
-    return is_loops_turn(earlier, store.caller) or earlier.halting
-
-
-def gather_facts(store: Store, loop: Loop, event: Event, now: float) -> Facts:
-    """Read all that is needed to apply an event to a loop."""
-    caller = store.caller
-    facts = Facts(
-        now=now,
-        worktree=conversation_worktree(loop, caller, event),
-        reflog=read_reflog(loop, loop.session.cwd if caller.subagent else caller.cwd),
-        reading=read_tokens(loop, caller),
-    )
-    facts.check = loop.current.check
-    if isinstance(event, (Prompt, TurnEnd)) or not loop.session.owner:
-        facts.tasks, facts.tasks_problem = reread_tasks(loop, facts.worktree)
-        facts.task, facts.problem = reread_prompt_file(loop)
-    if isinstance(event, (Message, TurnEnd)) and not loop.session.owner and not loop.session.host:
-        facts.foreign = is_earlier_loops_turn(store)
-    if isinstance(event, Action):
-        folder = action_folder(loop, caller, event, facts.worktree)
-        names = [] if event.failure else event.edited
-        facts.edited = [relative_name(resolve(folder, name), facts.worktree) for name in names]
-        run = judge_run(loop, caller, event, facts.worktree)
-        facts.check = check_after(loop, event, run, now)
-        if run == facts.check == PASSED:
-            facts.file_time = store.file_time()
-    if isinstance(event, TurnEnd):
-        facts.promised = gives_promise(loop.settings, loop.last_message(event))
-    if isinstance(event, TurnEnd) and facts.promised and not event.agents_at_work:
-        skipped = [path for path in (*store.worktrees, log_file(loop)) if path]
-        facts.check = check_at_promise(loop, facts.worktree, skipped)
-    return facts
-
-
-def iteration_notice(loop: Loop, problem: str | None) -> str:
-    """Tell the user, on one line, that the next iteration begins."""
-    line = f"Ralph: {format_position(loop)}"
-    if loop.totals.tokens_known:
-        line += f", {tokens_spent(loop)}"
-    if loop.settings.tasks:
-        line += f", {tasks_line(loop, 50)}"
-    if loop.previous.refusal:
-        line += f"; promise refused: {loop.previous.refusal}"
-    return f"{line}; {problem}" if problem else line
-
-
 def reply_for(host: Host, loop: Loop, event: Event, change: str | None, facts: Facts) -> Reply:
     """Return what the user and the agent are told of a change."""
     if change == "continued":
         is_altered = host.escapes_refeed and bool(re.search("[<>&]", loop.settings.prompt))
         task = task_text(loop, host.refeed_room, name_file=is_altered)
-        text = briefing_for(loop, task, notes=advice(loop, event), fresh=host.clears_context)
+        text = briefing_for(loop, task, hints=advice(loop, event), fresh=host.clears_context)
         return Reply(notice=iteration_notice(loop, facts.problem), briefing=text)
     if change == "woken":
-        text = briefing_for(loop, task_text(loop, host.context_room), notes=advice(loop, event))
+        text = briefing_for(loop, task_text(loop, host.context_room), hints=advice(loop, event))
         return Reply(notice=iteration_notice(loop, facts.problem), context=text)
     if change == "resumed":
         return announce(host, loop, join_lines(facts.problem, launch_notice(loop)))
@@ -5453,8 +5493,8 @@ def handle(store: Store, host: Host, event: Event) -> Reply:
             loop = find_loop(store, host, event, now)
             if loop and loop.as_json(store.root) == seen.as_json(store.root):
                 return apply_event(store, host, loop, event, facts)
-        if loop and isinstance(event, TurnEnd) and loop.iteration != seen.iteration:
-            break  # A duplicate of this hook has counted the turn.
+        if loop and isinstance(event, TurnEnd) and loop.totals.history != seen.totals.history:
+            break  # A duplicate of this hook has judged the turn.
         seen = loop  # Another process has changed the loop, so the facts may be out of date.
     return Reply()
 
@@ -5505,22 +5545,12 @@ def run_hook(args: list[str]) -> int:
 # Ralph starts no process, so the user's shell starts each run, with the prompt that `next` prints.
 
 
-def current_fresh_loop(store: Store) -> Loop:
-    """Return this worktree's loop with --fresh, as it stands this moment."""
-    loop = store.fresh_loop(store.root)
-    if not loop:
-        setup = terminal_command("setup --fresh PROMPT [options]")
-        raise RalphError(f"There is no loop with --fresh here. Start one: {setup}")
-    if loop.live:
-        loop.touch(time.time())
-    return loop
-
-
 def wait_to_retry(store: Store) -> None:
     """Wait after a run that had a temporary error, unless the loop ends meanwhile."""
     pause = 2
     for number in range(RETRY_SECONDS // pause):
-        loop = current_fresh_loop(store)
+        loop = store.fresh_loop()
+        loop.touch(time.time())  # only to see whether a time limit has passed; it is not saved
         if not loop.live or loop.run != "failed" or decide_next(loop):
             return
         if number == 0:
@@ -5531,7 +5561,7 @@ def wait_to_retry(store: Store) -> None:
 def start_run(store: Store, ending: Verdict | None) -> tuple[Loop, str | None]:
     """Count the next run, or end the loop. Return the loop, and what is wrong with its prompt."""
     with store.lock():
-        loop = store.fresh_loop(store.root) or current_fresh_loop(store)
+        loop = store.fresh_loop()
         if not loop.live:
             return loop, None
         catch_up(loop)
@@ -5563,7 +5593,7 @@ def run_next(store: Store) -> int:
         return 1
     say(iteration_notice(loop, problem), error=True)
     task = task_text(loop, COMMAND_LINE_ROOM)
-    text = briefing_for(loop, task, notes=advice(loop, None), fresh=True)
+    text = briefing_for(loop, task, hints=advice(loop, None), fresh=True)
     sys.stdout.buffer.write(f"{text}\n".encode("utf-8", "replace"))  # in any console's encoding
     sys.stdout.flush()
     return 0

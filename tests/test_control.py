@@ -115,7 +115,7 @@ class Steering(ProjectTest):
         def follow(pattern, text):
             return wiring.run_command(re.search(pattern, text)[1], self.root, None).stdout.decode()
 
-        status = follow(r"Control: (.*) \(", chat.start("Task").notice)
+        status = follow("Watch: (.*)", chat.start("Task").notice)
         follow("to steer it: (.*)", status)
         self.assertIn("from the user: TEXT", chat.stop().refeed)
         follow("to stop it: (.*)", status)

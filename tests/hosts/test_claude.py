@@ -178,7 +178,7 @@ class Claude(Scenarios, OlderTools, Control, Fresh, HostTest):
         )
         script = [agent, self.shell("true"), "It passes.", DONE]
         self.headless(f"{self.loop} Task --completion-check true --max-iterations 1", script)
-        self.assertRegex(self.ralph("status").out, "ran in another folder, .*worktrees")
+        self.assertRegex(self.ralph("status", self.loops()[0]["id"]).out, "folder, .*worktrees")
 
     def test_a_file_written_through_monitor_loses_the_pass(self):
         monitor = call("Monitor", description="d", timeout_ms=9000, command="echo x > src.txt")
