@@ -63,7 +63,7 @@ KEPT_COMMANDS = 50  # that began and have not ended
 KEPT_LINES = 8  # of recent iterations, and of recent commits
 
 CLAIM_SECONDS = 3600  # how long a loop waits for a conversation to take it
-BUSY_SECONDS = 10  # how long to wait for a file that another process holds
+BUSY_SECONDS = 25  # how long to wait for a file that another process holds; a hook has 30
 MESSAGE_SECONDS = 2  # how long a turn's end waits for a last message that is reported separately
 SEARCH_SECONDS = 3  # how long to look for a file that changed after the check
 RETRY_SECONDS = 600  # how long `next` waits after a usage limit or a server error
@@ -252,9 +252,10 @@ def wait_if_busy(error: OSError, since: float) -> None:
     """Pause before another try at a file that another process holds. Raise any other error."""
     if not isinstance(error, BUSY_ERRORS):
         raise error
-    if time.monotonic() > since + BUSY_SECONDS:
+    waited = time.monotonic() - since
+    if waited > BUSY_SECONDS:
         raise OSError(f"Another process holds on to Ralph's files ({error}). Try again.")
-    time.sleep(0.01)
+    time.sleep(0.01 + waited / 20)  # A crowd that tries too often keeps the holder from its work.
 
 
 def read_bytes(path: Path, tail: int | None = None) -> bytes:
@@ -1040,7 +1041,7 @@ def story_priority(story: object) -> float:
     return float(priority) if re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", priority) else float("inf")
 
 
-def parse_json_tasks(document: Json) -> list[Task]:
+def parse_json_tasks(document: object) -> list[Task]:
     """Return the tasks in a prd.json, or in an object with a list of `tasks`."""
     stories = sorted(list_at(document, "userStories"), key=story_priority)
     tasks = []
@@ -1058,10 +1059,10 @@ def read_tasks(path: Path) -> dict[str, bool]:
         raise RalphError(f"The task list {path} is missing.")
     text = read_text(path)
     if path.suffix.lower() == ".json" or text.lstrip().startswith('{"'):
-        document = parse_object(text)
-        if document is None:
-            raise RalphError(f"The task list {path} is not a valid JSON object.")
-        tasks = parse_json_tasks(document)
+        try:
+            tasks = parse_json_tasks(json.loads(text))
+        except (ValueError, RecursionError) as error:
+            raise RalphError(f"The task list {path} is not valid JSON ({error}).") from None
     else:
         tasks = parse_checklist(text)
     if not tasks:

@@ -91,16 +91,17 @@ class Cases(ProjectTest):
         return Case(HOOK, payload, self.state_file(), expect)
 
 
-def compare(name, case, reference, target):
+def report(name, figure, limit, unit, detail=""):
+    verdict = "" if figure <= limit else "  MISSED"
+    print(f"{name:32} {figure:5.2f}{unit} (at most {limit}{unit})  {detail}{verdict}")
+    return figure <= limit
+
+
+def compare(name, case, reference, limit):
     pairs = [(case.run()[0], reference.run()[0]) for _ in range(PAIRS)]
-    ratio, peak = statistics.median(a / b for a, b in pairs), case.megabytes()
     ours, theirs = (statistics.median(side) * 1000 for side in zip(*pairs))
-    met = ratio <= target and peak < MAX_MEGABYTES
-    print(
-        f"{name:34} {ratio:.2f}x (at most {target}x)  {ours:.0f} ms / {theirs:.0f} ms  "
-        f"{peak:.1f} MB{'' if met else '  MISSED'}"
-    )
-    return met
+    ratio = statistics.median(a / b for a, b in pairs)
+    return report(name, ratio, limit, "x", f"{ours:.0f} ms / {theirs:.0f} ms")
 
 
 def parser_growth():
@@ -114,8 +115,7 @@ def parser_growth():
 
     times = [[seconds(repeated(piece, size)) for size in (10**6, 10**5)] for piece in HOSTILE]
     ratio, slowest = max(large / small for large, small in times), max(times)[0] * 1000
-    print(f"{'parsing 1 MB / 100 kB, worst':34} {ratio:.1f}x (at most 20x)  {slowest:.0f} ms")
-    return ratio <= 20
+    return report("parsing 1 MB / 100 kB, worst", ratio, 20, "x", f"{slowest:.0f} ms")
 
 
 def main():
@@ -132,7 +132,9 @@ def main():
             ("200 MB transcript / 1 MB", cases.iteration(5, 200), fifth, 1.15),
             ("iteration 5,000 / iteration 5", cases.iteration(5000), fifth, 1.15),
         ]
-        return int(False in [*(compare(*row) for row in rows), parser_growth()])
+        results = [*(compare(*row) for row in rows), parser_growth()]
+        peak = max(case.megabytes() for _, case, _, _ in rows)
+        return int(not all([*results, report("peak memory", peak, MAX_MEGABYTES, " MB")]))
     finally:
         cases.doCleanups()
 

@@ -235,6 +235,16 @@ class Conversations(ProjectTest):
             chat.send("afterAgentResponse", workspace_roots=roots)
             self.assert_goes_on(chat.stop(None, workspace_roots=roots), iteration)
 
+    def test_a_terminals_loop_is_claimed_in_any_of_cursors_workspace_roots(self):
+        self.ralph("setup", "The task")
+        roots = [str(self.write("../other/.git/HEAD", "").parents[1]), str(self.root)]
+        self.assertIn(
+            "The task",
+            self.chat(Cursor)
+            .send("beforeSubmitPrompt", prompt="Go", workspace_roots=roots)
+            .context,
+        )
+
     def test_ids_never_steer_a_path(self):
         for conversation in ("../../x", "a/b\\c:\0", "x" * 5000, "\ud800"):
             chat = self.chat(Claude, conversation)

@@ -49,6 +49,16 @@ class Status(ProjectTest):
         chat.shell("sed -i s/a/b/ a.py")
         self.assertNotIn("0 files", self.ralph("status").out + self.ralph("cancel").out)
 
+    def test_status_says_what_a_loop_that_has_not_begun_is_waiting_for(self):
+        for options, shell, words in (
+            ([], {}, "send your agent any message"),
+            (["--fresh"], {}, "while prompt="),
+            ([], {"CLAUDE_CODE_SESSION_ID": "chat"}, "hooks are loaded"),
+        ):
+            self.new_project()
+            self.ralph("setup", "Task", *options, **shell)
+            self.assertIn(words, self.ralph("status").out)
+
     def test_the_version_is_shown(self):
         for args in (["--version"], ["status"], ["status", "--json"]):
             done = self.ralph(*args)

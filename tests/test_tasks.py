@@ -74,7 +74,7 @@ class Reading(ProjectTest):
         for name, content, cause in (
             ("a.md", "- no boxes", "no tasks"),
             ("b.md", b"- [ ] caf\xe9", "UTF-8"),
-            ("c.json", '{"userStories": [', "not a valid JSON"),
+            ("c.json", '{"userStories": [', "line 1 column 18"),
             ("d.json", {"stories": []}, "no tasks"),
         ):
             self.write(name, content)
@@ -136,6 +136,13 @@ class Working(ProjectTest):
         for spoil in (lambda: self.write("my plan.md", ""), (self.root / "my plan.md").unlink):
             spoil()
             self.assertRegex(chat.stop(DONE).refeed, "(?s)not accepted.*my plan.md.*Restore it")
+
+    def test_a_terminal_can_give_a_live_loop_another_list(self):
+        chat = self.chat(Claude)
+        self.start(chat, a=0, b=0)
+        self.write("other.md", checklist(z=1))
+        self.ralph("setup", "--resume", "--tasks", "other.md")
+        self.assert_stops(chat.stop(DONE), "completed", tasks={"done": 1, "total": 1})
 
     @needs_git
     def test_the_list_is_read_in_the_worktree_where_the_agent_works(self):

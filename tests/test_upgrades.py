@@ -84,6 +84,17 @@ class SavedState(UpgradeTest):
                     chat.start("--resume --max-iterations 9")
                     self.assert_stops(chat.stop(DONE), "completed", iteration=2)
 
+    def test_a_check_that_passed_under_the_first_release_stands_until_a_file_changes(self):
+        for changes in (False, True):
+            chat = Claude(self.root, self.through(OLD_SCRIPT))
+            chat.start("Task --completion-check test")
+            chat.check("test")
+            chat.deliver = self.through(SCRIPT)
+            if changes:
+                self.write("a.py", "")
+                chat.shell("touch a.py")
+            self.assertEqual(chat.stop(DONE).refeed is not None, changes)
+
     def age_state(self):
         (path,) = self.root.glob(".ralph-loop/*.json")
         state = json.loads(path.read_bytes())

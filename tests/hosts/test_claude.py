@@ -104,6 +104,8 @@ class Claude(Scenarios, OlderTools, Control, Fresh, HostTest):
         self.assertEqual(run.code, 0, run.output)
         self.assertIn("next one: S1: R\xe9parer 1\n", run.turns[0])
         self.assert_loop(status="completed", iteration=2)
+        self.ralph("install", "claude", "--remove")
+        self.assertEqual(self.lab.cli("-NoProfile", "-File", script, program=PWSH).code, 1)
 
     def test_after_a_failed_command_the_agent_is_told_to_stop(self):
         script = [self.shell("python3 ralph.py cancel; false"), "Stopping."]
