@@ -63,9 +63,11 @@ class Gemini(Scenarios, OlderTools, Control, Fresh, HostTest):
         self.headless(f"{self.loop} Task --max-iterations 1", script)
         self.assert_loop(files=["new.txt", "old.txt"])
 
-    def test_the_context_is_cleared(self):
-        run = self.headless(f"{self.loop} Task --max-iterations 2", ["A memorable reply."])
-        self.assertNotIn("memorable", run.requests[1]["whole"])
+    def test_the_context_is_cleared_but_for_the_closing_message(self):
+        script = [self.shell("echo A memorable result"), "Next, the parser."]
+        run = self.headless(f"{self.loop} Task --max-iterations 2", script)
+        self.assertEqual(["memorable" in request["whole"] for request in run.requests], [0, 1, 0])
+        self.assertRegex(run.turns[2], "(?s)context is fresh.*> Next, the parser.")
 
     def test_a_check_beside_another_call_does_not_count(self):
         check = self.shell("sleep 2")
