@@ -32,7 +32,7 @@ import sys
 import time
 from pathlib import Path
 
-__version__ = "1.5.0"
+__version__ = "1.5.1"
 
 # ===== Constants ==================================================================================
 
@@ -2029,7 +2029,7 @@ class Loop(Saved):
         self.totals.seconds += max(0.0, now - self.updated_at)
         self.updated_at = max(now, self.updated_at)
 
-    def observe(self, caller: Caller, event: Event, worktree: Path | None) -> None:
+    def observe(self, caller: Caller, event: Event, worktree: Path) -> None:
         """Note what any event tells about the conversation."""
         session = self.session
         session.owner = SCRIPT
@@ -4738,8 +4738,8 @@ def publish(store: Store, loop: Loop) -> None:
     for record in loop.unjournaled:
         append_record(store.folder / f"{loop.id}.journal", record)
     log = log_file(loop)
-    for event, iteration in loop.unlogged:
-        if log:
+    if log:
+        for event, iteration in loop.unlogged:
             append_record(log, log_record(loop, event, iteration))
     if not loop.live:
         store.retire(loop)
@@ -4810,7 +4810,7 @@ def cap_for(host: str | None, request: Request) -> int:
     chosen = os.environ.get(CAP_VARIABLE, "").strip()
     if chosen and "max_iterations" not in request.options:
         return parse_count(CAP_VARIABLE, chosen)
-    return HOSTS[host].default_cap if host else DEFAULT_CAP
+    return host_named(host).default_cap
 
 
 def new_loop(store: Store, request: Request) -> Loop:
@@ -4997,10 +4997,9 @@ def start_loop(store: Store, request: Request) -> Started | None:
         return launch_loop(store, loop, earlier)
 
 
-def latest_loop(store: Store) -> Loop | None:
-    """Return the loop that was started or resumed last in this worktree."""
-    here = [loop for loop in store.all_loops()[0] if store.is_here(loop)]
-    return max(here, key=lambda loop: loop.resumed_at, default=None)
+def latest_loop(store: Store, loops: list[Loop]) -> Loop | None:
+    """Return which of these loops was started or resumed last in this worktree."""
+    return max(filter(store.is_here, loops), key=lambda loop: loop.resumed_at, default=None)
 
 
 def is_success(loop: Loop | None) -> bool:
@@ -5010,9 +5009,9 @@ def is_success(loop: Loop | None) -> bool:
 
 def record_refusal(store: Store, error: Exception) -> None:
     """Make sure that an earlier loop's success does not pass for that of a refused one."""
-    if is_success(latest_loop(store)):
+    if is_success(latest_loop(store, store.all_loops()[0])):
         with store.lock():
-            latest = latest_loop(store)
+            latest = latest_loop(store, store.all_loops()[0])
             if latest and is_success(latest):
                 latest.note_refusal(shorten(str(error), 200))
                 store.save(latest)
@@ -5870,7 +5869,7 @@ def run_status(store: Store, id: str | None, *, as_json: bool, exit_code: bool) 
         raise RalphError(join_lines(*faults))
     if not exit_code:
         return 0
-    succeeded = named.status == "completed" if named else is_success(latest_loop(store))
+    succeeded = named.status == "completed" if named else is_success(latest_loop(store, loops))
     return 0 if succeeded else 1
 
 
