@@ -32,7 +32,7 @@ import sys
 import time
 from pathlib import Path
 
-__version__ = "1.5.1"
+__version__ = "1.5.2"
 
 # ===== Constants ==================================================================================
 
@@ -849,7 +849,9 @@ class TextParser:
     def read_quoted_value(self, flag: str, start: int) -> tuple[str, int]:
         """Return the value whose opening quote is at `start`, and where it ends."""
         closer = QUOTES.get(self.text[start], "`")
-        quoted = self.match(rf".(.*?){bare_quote(closer)}(?!\S)", start)
+        # As in a shell, a backslash escapes the next character only between double quotes.
+        character = r"\\.|[^\\\n]" if closer == '"' else r"'\\''|(?!'\\'')."
+        quoted = self.match(rf".((?:{character})*?){closer}(?!\S)", start)
         if not quoted:
             raise RalphError(f"The value of {flag} has an unclosed quote. Close it on that line.")
         inner_quotes = re.findall(bare_quote(closer), quoted[1])

@@ -42,6 +42,10 @@ ACCEPTED = [
     ("Run llm --max-tokens 50 --top-k 3", dict(prompt="Run llm --max-tokens 50 --top-k 3")),
     ("Document the --max-tokens flag", dict(prompt="Document the --max-tokens flag")),
     ("Add support for --max-tokens", dict(prompt="Add support for --max-tokens")),
+    (r"a --completion-regex 'dir\\'", dict(completion_regex=r"dir\\")),
+    (r'a --completion-regex "dir\\"', dict(completion_regex=r"dir\\")),
+    (r"a --completion-check 'dir C:\'", dict(completion_check="dir C:\\")),
+    (r"a --promise 'the users'\'' fix'", dict(completion_promise="the users' fix")),
     ("a --max-duration 1.5H", dict(max_duration=5400, stall_limit=5)),
 ]  # fmt: skip
 REFUSED = [
