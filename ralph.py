@@ -4,11 +4,21 @@
 Copy this file into a project and run `python3 ralph.py install claude` (or codex, cursor or
 gemini). The host, which is the program that runs the agent, then calls this script as a hook:
 
-    payload -> Host.read -> event -> advance(loop, event, facts) -> save -> Host.write -> reply
+    payload -> Host.read -> event -> advance(loop, event) -> reply -> save -> Host.write
 
-The script never starts a process and never opens a socket. Each section uses only the sections
-above it. To follow one call from start to end, begin with `handle`, in the section "The hook".
-The rules that end a loop are in "The decision", and all that is particular to a host in "Hosts".
+The script never starts a process and never opens a socket. It gives three guarantees:
+
+    1. No false "done". Without evidence that the check passed on the files as they now are, it
+       did not.
+    2. No runaway. A loop runs only where a user started it, and stops at its limits and when
+       told to.
+    3. No silent stop. However a loop ends or hangs, `status` says why and what to type next.
+
+They hold against mistakes and wishful claims, not against an agent that sets out to defeat Ralph.
+
+The first section, "The core", has the rules that keep them. To trust them on one host, also read
+the class `Loop`, the section "Whose turn it is", and `read` and `write` in that host's class. Each
+other section is one feature, which you can skip if you do not use it.
 
 Some words that the code uses:
 
@@ -18,6 +28,7 @@ Some words that the code uses:
     briefing    what the agent is told for an iteration; in place of stopping, it is a re-feed
     promise     the tag with which the agent says that it is done
     check       the command that must pass before the promise counts
+    run         the new conversation that --fresh gives to an iteration
 
 SPDX-License-Identifier: Apache-2.0
 """
@@ -32,44 +43,398 @@ import sys
 import time
 from pathlib import Path
 
-__version__ = "1.5.2"
-
-# ===== Constants ==================================================================================
+__version__ = "1.6.0"
 
 SCRIPT = Path(os.path.realpath(__file__))
-STATE_FORMAT = 2
-GIT_STATE_FOLDER = "ralph-loop"  # in git's common folder
-LOCAL_FOLDER = ".ralph-loop"  # in the working tree
-ARGUMENTS_FILE = ".ralph-args.txt"  # written by an agent whose prompt hook did not run
-CAP_VARIABLE = "RALPH_DEFAULT_MAX_ITERATIONS"
-LOG_VARIABLE = "RALPH_LOG_FILE"
-BRIEFING_MARK = "[Ralph loop iteration"  # starts every briefing, which is what the agent is told
+
+Json = dict[str, object]
+Verdict = tuple[str, str]  # a loop's status, and the reason for it
+
+
+class RalphError(Exception):
+    """A refusal or a fault. The message is for the user: first the cause, then the remedy."""
+
+
+# ===== The core ===================================================================================
+
+# ----- One hook call
+# Every fault becomes a notice, and no reply is sent before the loop is saved.
+
+
+def run_hook(args: list[str]) -> int:
+    """Read one payload and print one reply. Always return 0: other codes can make a host loop."""
+    host = DEFAULT_HOST
+    payload: Json = {}
+    event = None
+    try:
+        payload = read_payload()
+        host = wired_host(args, payload)
+        event = host.read(payload)
+        reply = handle(find_store(host.read_callers(payload)), event) if event else Reply()
+    except Exception as error:  # Even after a bug, the host must get a reply that it can read.
+        foreseen = isinstance(error, (RalphError, OSError))
+        text = f"Ralph: {error}" if foreseen else f"Ralph: {error!r}"
+        say(text, error=True)  # A host that shows no notice may still log this.
+        is_command = isinstance(event, Command)
+        reply = Reply(answer=text) if is_command else Reply(notice=shorten(text, 500))
+    print(json.dumps(host.write(payload, reply)), flush=True)
+    return 0
+
+
+def handle(store: Store, event: Event) -> Reply:
+    """Answer an event. If it concerns no loop, nothing is locked and nothing is written.
+
+    `advance` can be slow, so it runs without the lock. Its result is saved only if nobody has
+    changed the loop meanwhile, and otherwise it runs again.
+    """
+    if isinstance(event, Command):
+        return answer_command(store, event)
+    now = time.time()
+    loop = find_loop(store, event, now)
+    if loop:
+        await_message(store, event, now)
+    while loop:
+        before = loop.snapshot()
+        history = loop.totals.history
+        reply = advance(store, loop, event, now)
+        with store.lock():
+            saved = find_loop(store, event, now)
+            if saved and saved.snapshot() == before:
+                save_changes(store, saved, loop, event)
+                return reply
+        if saved and isinstance(event, TurnEnd) and saved.totals.history != history:
+            break  # A duplicate of this hook has judged the turn.
+        loop = saved
+    return Reply()
+
+
+def advance(store: Store, loop: Loop, event: Event, now: float) -> Reply:
+    """Apply an event to a loop, and return the reply."""
+    caller = store.caller
+    if loop.run == "sent" and not loop.live:  # It ended before this run began.
+        return Reply(answer=summary(loop))
+    count_tokens(loop, caller)
+    if is_sent_back(loop, caller, event):
+        loop.reopen(now)
+    if not loop.live:
+        return after_end(store, loop, event, now)
+    if loop.run in ("judged", "failed"):
+        return between_runs(store, loop, event, now)
+    unclaimed = not loop.session.owner
+    news = claim(store, loop, event) if unclaimed else ""
+    follow_worktree(loop, caller, event)
+    if isinstance(event, Action):
+        count_action(store, loop, event, now)
+    observe(loop, caller, event)
+    count_commits(loop)
+    loop.touch(now)
+    if unclaimed or isinstance(event, (Prompt, TurnEnd)):
+        refresh_plan(loop)
+    if unclaimed and isinstance(event, Prompt):  # A run's prompt is its briefing already.
+        return Reply() if loop.run else announce(loop, news, fresh=loop.iteration > 1)
+    reply = while_live(store, loop, event, now)
+    reply.notice = join_lines(printable(news), reply.notice)
+    return reply
+
+
+def while_live(store: Store, loop: Loop, event: Event, now: float) -> Reply:
+    """Apply an event to a loop whose conversation is at work."""
+    caller = store.caller
+    error = temporary_error(loop, event)
+    if error:
+        return fail_run(loop, error, now)
+    if isinstance(event, Prompt):
+        return on_prompt(loop, caller, event, now)
+    if isinstance(event, Action):
+        return enforce_limits(loop, caller, now)
+    if isinstance(event, TurnEnd):
+        return on_turn_end(store, loop, event, now)
+    if isinstance(event, Question):
+        return turn_back(loop, event, now)
+    if isinstance(event, Interrupt):
+        return finish(loop, ("interrupted", "the user stopped the turn"), now)
+    if isinstance(event, ConversationEnd) and loop.run == "paused":
+        await_next_run(loop)
+    elif isinstance(event, ConversationEnd):
+        verdict = ("error", event.error.reason) if event.error else CONVERSATION_ENDED
+        return finish(loop, verdict, now)
+    elif isinstance(event, ActionStart):
+        note_command_start(loop, event, now)
+    elif isinstance(event, Message):
+        loop.current.message = event.text
+        loop.current.message_id = event.message_id
+    elif isinstance(event, Dialog):
+        note_dialog(loop.session, caller, event, now)
+    return Reply(bell=isinstance(event, Dialog))
+
+
+# ----- No runaway, and no silent stop
+# Only `on_turn_end`, `wake` and `next` begin an iteration unasked, and each asks `limit_reached`
+# first. Every ending is a verdict, whose reason the summary and `status` show.
+
+MAX_QUESTIONS = 3  # in one iteration, the last of which ends the loop
+
+CANCELLED = ("cancelled", "by the user")
+NEWER_PROMPT = ("interrupted", "a newer prompt took its place")
+CONVERSATION_ENDED = ("interrupted", "its conversation ended")
+
+
+def on_turn_end(store: Store, loop: Loop, event: TurnEnd, now: float) -> Reply:
+    """Judge a turn, and then end the loop, wait, or send the agent on."""
+    session = loop.session
+    if loop.status == "waiting" and not limit_reached(loop):
+        loop.next_iteration(now)  # No prompt hook has reported the wake-up.
+    note_turn_end(loop, event)
+    if loop.current.foreign and not event.error and not session.cancel_after_turn:
+        loop.current = Iteration(started_at=now)  # The turn was another loop's, so begin again.
+        session.idle = session.silent = 0
+        return refeed(loop, event)
+    promised = gives_promise(loop.settings, loop.current.message)
+    if promised and not event.agents_at_work:
+        loop.current.check = check_at_promise(store, loop)
+    status, reason = decide_turn_end(loop, store.caller, event, promised)
+    if loop.settings.goal and "</promise>" in loop.current.message:
+        loop.current.refusal = "; ".join(unmet_conditions(loop, event, promised)) or None
+    loop.close_iteration()
+    if status not in LIVE:
+        return finish(loop, (status, reason), now, bell=True)
+    if status == "waiting":
+        session.turn = None  # The wake-up will be a turn of its own.
+        loop.wait(reason, run="paused")
+        return waiting_notice(loop)
+    if loop.run:
+        await_next_run(loop)
+        return waiting_notice(loop)
+    loop.next_iteration(now)
+    return refeed(loop, event)
+
+
+def decide_turn_end(loop: Loop, caller: Caller, event: TurnEnd, promised: bool) -> Verdict:
+    """Return the loop's status after a turn. The first row that applies wins."""
+    session = loop.session
+    needs = claims(loop.current.message, "blocked")
+    awaited = claims(loop.current.message, "waiting")
+    limit = limit_reached(loop)
+    if answers_newer_prompt(loop, caller, event):
+        return NEWER_PROMPT
+    if not unmet_conditions(loop, event, promised):
+        return "completed", "the check passed" if loop.current.check else "the promise was given"
+    if session.cancel_after_turn:
+        return CANCELLED
+    if promised and loop.plan.deleted:
+        deleted = format_list(loop.plan.deleted, 5)
+        return "blocked", f"open tasks were deleted, which --resume would accept: {deleted}"
+    if event.error and event.error.usage_limit:
+        return "waiting", "the host hit a usage limit"
+    if event.error:
+        return "error", event.error.reason
+    if session.silent >= 2:
+        return "error", "two turns in a row brought no text and no action, as after an API error"
+    if loop.settings.max_tokens and not session.bookmarks.found:
+        return "error", "the host keeps no transcript, so the token budget cannot be kept"
+    if limit:
+        return limit
+    if needs:
+        return "blocked", f"the agent needs you: {shorten(needs[-1], 500)}"
+    if event.agents_at_work:
+        return "waiting", "a background subagent or workflow is at work"
+    if awaited and (event.background_work or event.scheduled):
+        return "waiting", f"the agent will be woken for: {shorten(awaited[-1], 200)}"
+    if session.watched and 0 < loop.settings.stall_limit <= session.idle:
+        idle = plural(session.idle, "iteration")
+        return "stalled", f"{idle} in a row made no action and no commit"
+    return "running", ""
+
+
+def limit_reached(loop: Loop, *, with_cap: bool = True) -> Verdict | None:
+    """Return the limit that forbids another iteration, if there is one."""
+    settings = loop.settings
+    if loop.budget_spent:
+        return "max_tokens", f"it spent its budget of {format_count(settings.max_tokens)} tokens"
+    if loop.cap_used_up and with_cap:
+        cap = plural(settings.max_iterations, "iteration")
+        return "max_iterations", f"it reached its cap of {cap}"
+    if loop.out_of_time:
+        limit = format_duration(settings.max_duration)
+        return "max_duration", f"it reached its time limit of {limit}"
+    return None
+
+
+def refeed(loop: Loop, event: TurnEnd) -> Reply:
+    """Give the agent its briefing in place of stopping. Nothing else keeps an agent going."""
+    host = host_named(loop.session.host)
+    loop.session.followups = 0 if event.followups is None else event.followups + 1
+    problem = refresh_prompt(loop)
+    is_altered = host.escapes_refeed and bool(re.search("[<>&]", loop.settings.prompt))
+    prompt = prompt_text(loop, host.refeed_room, name_file=is_altered)
+    text = briefing(loop, prompt, hints=advice(loop, event), fresh=host.clears_context)
+    return Reply(notice=iteration_notice(loop, problem), briefing=text)
+
+
+def wake(loop: Loop, now: float) -> Reply:
+    """Begin the next iteration of a loop that was waiting, beside the prompt that wakes it."""
+    limit = limit_reached(loop)
+    if limit:
+        return finish(loop, limit, now)
+    loop.next_iteration(now)
+    problem = refresh_prompt(loop)
+    prompt = prompt_text(loop, host_named(loop.session.host).context_room)
+    text = briefing(loop, prompt, hints=advice(loop, None))
+    return Reply(notice=iteration_notice(loop, problem), context=text)
+
+
+def enforce_limits(loop: Loop, caller: Caller, now: float) -> Reply:
+    """In mid-turn, halt an agent that has spent the budget, and warn one whose time is up."""
+    limit = limit_reached(loop)
+    if limit and loop.budget_spent:
+        loop.end(limit, now)
+        return halt(loop)
+    if loop.out_of_time and not caller.subagent and not loop.session.told_to_wrap_up:
+        loop.session.told_to_wrap_up = True
+        return Reply(context=TIME_IS_UP)
+    return Reply()
+
+
+def halt(loop: Loop) -> Reply:
+    """Stop the agent after an action. Where a hook cannot, the agent is told to stop."""
+    return Reply(halt=summary(loop), context=order_to_stop(loop), bell=loop.budget_spent)
+
+
+def turn_back(loop: Loop, event: Question, now: float) -> Reply:
+    """Deny a question, which would hold the loop up all night, unless the agent insists."""
+    loop.current.questions += 1
+    if loop.current.questions < MAX_QUESTIONS:
+        return Reply(denial=f"{NOBODY_IS_WATCHING} Otherwise decide for yourself, and go on.")
+    reason = f"the agent keeps asking you: {shorten(event.text, 500)}"
+    return finish(loop, ("blocked", reason), now, bell=True)
+
+
+def finish(loop: Loop, verdict: Verdict, now: float, *, bell: bool = False) -> Reply:
+    """End a loop, and say why. The bell is for a user who is away, and did not end it."""
+    loop.end(verdict, now)
+    if verdict == NEWER_PROMPT:
+        loop.session.tie = "diverted"
+    return Reply(notice=summary(loop), bell=bell)
+
+
+# ----- No false "done"
+# A loop completes only where `unmet_conditions` is empty. Ralph never runs the check: it tells the
+# agent to, and judges what the host reports. Each reason why a check does not count is worded to
+# follow "the check".
+
+PASSED = "passed"  # the result of a check that counts
+IN_PARALLEL = "ran in parallel with another action"
+JITTER_SECONDS = 0.1  # how much later one hook may start than another
+LEADING_CD = r"(?:cd +([^;&|\n]+)(?:&&|;|\n)\s*)?"  # "cd my/project && ", or nothing
+
+
+def unmet_conditions(loop: Loop, event: TurnEnd, promised: bool) -> list[str]:
+    """Return the reasons why the loop is not done. With none, it is."""
+    current = loop.current
+    unmet = []
+    if not promised:
+        others = claims(current.message, "promise")
+        if others:
+            unmet.append(f"'{shorten(others[-1], 60)}' is not the loop's promise")
+        else:
+            unmet.append("the tag was quoted or part of a sentence")
+    if loop.settings.completion_check and current.check is None:
+        seen = f" (the last command was `{current.last_command}`)" if current.last_command else ""
+        unmet.append(f"the check was not run in that iteration{seen}")
+    elif loop.settings.completion_check and current.check != PASSED:
+        unmet.append(f"the check {current.check}")
+    if loop.plan.problem:
+        unmet.append(loop.plan.problem.removesuffix("."))
+    elif loop.plan.open:
+        unmet.append(f"the task list has {plural(len(loop.plan.open), 'open task')}")
+    if loop.plan.deleted:
+        unmet.append(f"open tasks were deleted: {format_list(loop.plan.deleted, 5)}")
+    if event.agents_at_work:
+        unmet.append("a subagent or a workflow was still at work")
+    if loop.session.steered:
+        unmet.append("the user has changed the task since you were given it")
+    return unmet
+
+
+def count_action(store: Store, loop: Loop, action: Action, now: float) -> None:
+    """Count an action with the files that it edited, and note what it means for the check."""
+    current = loop.current
+    folder = action_folder(loop, store.caller, action)
+    attempt = judge_attempt(loop, action, folder)
+    current.check = check_after(loop, action, attempt, now)
+    if attempt == current.check == PASSED:
+        current.check_ended_at = now
+        current.check_file_time = store.file_time()
+        current.check_worktree = loop.worktree
+    if not action.failure:
+        edited = [relative_name(resolve(folder, name), loop.worktree) for name in action.edited]
+        current.edited = add_names(current.edited, edited)
+        loop.totals.files = add_names(loop.totals.files, edited)
+    current.actions += 1
+    current.acted_at = now
+    current.message_id = None  # What was said before an action is not the last message.
+    if action.command and loop.settings.completion_check:
+        current.last_command = shorten(action.command, 200)
+        loop.session.running.pop(digest(action.command), None)
+
+
+def judge_attempt(loop: Loop, action: Action, folder: Path) -> str | None:
+    """Return PASSED or the reason why not, or None if the action is no attempt at the check."""
+    check = loop.settings.completion_check
+    if not check or not action.command or check not in action.command:
+        return None
+    before, _, after = action.command.strip().rpartition(check)
+    after = after.replace(" 2>&1", "")
+    cd = re.fullmatch(LEADING_CD, before)
+    if after or not cd:
+        return f"{why_not_alone(after)} (the command was `{shorten(action.command, 200)}`)"
+    folder = resolve(folder, (cd[1] or "").strip("\"' ").replace("\\ ", " "))
+    wanted = resolve(loop.work_folder)
+    if folder != wanted:
+        return f"ran in another folder, {folder}, and it only counts in {wanted}"
+    return action.failure or PASSED
+
+
+def check_after(loop: Loop, action: Action, attempt: str | None, now: float) -> str | None:
+    """Return how the check stands after an action, given what `judge_attempt` made of it."""
+    current = loop.current
+    began_at = loop.session.running.get(digest(action.command or ""), now)
+    if attempt == PASSED and began_at < min(current.started_at, now):
+        return "was begun in an earlier iteration"
+    if action.seconds is not None:
+        began_at = min(began_at, now - action.seconds + JITTER_SECONDS)
+    if attempt == PASSED:
+        return IN_PARALLEL if began_at < (current.acted_at or 0) else PASSED
+    if current.check != PASSED or (attempt and action.failure):
+        return attempt or current.check
+    if action.edited:
+        return f"was followed by an edit of {format_list(action.edited, 2)}"
+    return IN_PARALLEL if began_at < (current.check_ended_at or 0) else PASSED
+
+
+def check_at_promise(store: Store, loop: Loop) -> str | None:
+    """Return how the check stands when the promise is given."""
+    current = loop.current
+    if current.check != PASSED:
+        return current.check
+    if current.check_worktree not in (None, loop.worktree):
+        return f"ran in another folder, {current.check_worktree}, which the conversation has left"
+    if current.check_ended_at == max([current.acted_at or 0, *loop.session.running.values()]):
+        return PASSED  # It was the last action.
+    skipped = [path for path in (*store.worktrees, log_file(loop)) if path]
+    try:
+        return find_change(loop.worktree, current.check_file_time or 0, skipped) or PASSED
+    except OSError as error:  # such as a file that was deleted during the search
+        return f"was followed by other actions, and the search for changes failed ({error})"
+
+
+# ===== The loop ===================================================================================
+# Its fields are grouped by how long they last. Its status and its iteration number change only
+# through the methods of `Loop`.
 
 DEFAULT_CAP = 50
 DEFAULT_STALL_LIMIT = 5
 DEFAULT_PROMISE = "DONE"
-MAX_PROMPT_BYTES = 1024 * 1024
-MAX_VALUE_LENGTH = 2_000  # of an option's value
-COMMAND_LINE_ROOM = 20_000  # the longest prompt that `next` prints; Windows allows 32,000 in all
-MAX_QUESTIONS = 3  # in one iteration, the last of which ends the loop
-MAX_TAGS = 200  # judged in one message
-
-SCREEN_LINES = 24
-
-KEPT_LOOPS = 20  # that have ended, in each worktree
-KEPT_FILES = 200  # in a list of edited files
-KEPT_MESSAGE_LENGTH = 2_000  # of an iteration's closing message
-KEPT_COMMANDS = 50  # that began and have not ended
-KEPT_LINES = 8  # of recent iterations, and of recent commits
-
-CLAIM_SECONDS = 3600  # how long a loop waits for a conversation to take it
-BUSY_SECONDS = 25  # how long to wait for a file that another process holds; a hook has 30
-MESSAGE_SECONDS = 2  # how long a turn's end waits for a last message that is reported separately
-SEARCH_SECONDS = 3  # how long to look for a file that changed after the check
-RETRY_SECONDS = 600  # how long `next` waits after a usage limit or a server error
-GIVE_UP_SECONDS = 6 * 3600  # and how long it goes on doing so
-TWIN_SECONDS = 30  # how far apart two copies of this script may answer one prompt
-JITTER_SECONDS = 0.1  # how much later one hook may start than another
 
 LIVE = ("running", "waiting")
 ENDED = (
@@ -85,1168 +450,371 @@ ENDED = (
 )
 
 
-class RalphError(Exception):
-    """A refusal or a fault. The message is for the user: first the cause, then the remedy."""
-
-
-# ===== Text and JSON ==============================================================================
-
-Json = dict[str, object]
-
-# Characters that can steer a terminal, such as the escape in "\x1b[2J" or a right-to-left mark.
-CONTROL_CHARACTER = "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
-
-
-def printable(text: str) -> str:
-    """Return the text with a question mark for each character that could steer a terminal."""
-    return re.sub(CONTROL_CHARACTER, "?", text)
-
-
-def say(text: str, *, error: bool = False) -> None:
-    """Print the text safely, in whatever encoding the console has."""
-    stream = sys.stderr if error else sys.stdout
-    data = printable(text).encode(stream.encoding, "backslashreplace")
-    print(data.decode(stream.encoding), file=stream, flush=True)
-
-
-def squeeze(text: str) -> str:
-    """Return the text with each run of whitespace reduced to one space."""
-    return " ".join(text.split())
-
-
-def shorten(text: str, width: int = 80) -> str:
-    """Return the text on one line, cut to fit the width."""
-    line = squeeze(text.lstrip()[: width * 10])
-    return line if len(line) <= width else line[: width - 3] + "..."
-
-
-def cut_middle(text: str, length: int) -> str:
-    """Return about this much of the text, from its start and its end."""
-    if len(text) <= length:
-        return text
-    return f"{text[: length // 2]} [...] {text[-length // 2 :]}"
-
-
-def join_lines(*lines: str | None) -> str:
-    """Join the lines that are not empty."""
-    return "\n".join(line for line in lines if line)
-
-
-def plural(number: int, noun: str) -> str:
-    """Return "1 commit" or "2 commits"."""
-    return f"1 {noun}" if number == 1 else f"{number} {noun}s"
-
-
-def format_list(names: list[str], most: int) -> str:
-    """Return the first few names and a count of the rest: "a.py, b.py, 3 more"."""
-    shown = [shorten(name) for name in names[:most]]
-    if len(names) > most:
-        shown.append(f"{len(names) - most} more")
-    return ", ".join(shown)
-
-
-def format_duration(seconds: float) -> str:
-    """Return "45s", "12m", "2h" or "1h30m"."""
-    seconds = max(0, round(seconds))
-    hours, minutes = divmod(seconds // 60, 60)
-    if hours:
-        return f"{hours}h{minutes}m" if minutes else f"{hours}h"
-    return f"{minutes}m" if minutes else f"{seconds}s"
-
-
-def format_count(number: int) -> str:
-    """Return "950", "12.3k" or "2M"."""
-    for unit, size in (("M", 1_000_000), ("k", 1_000)):
-        if number >= size:
-            return f"{round(number / size, 1):g}{unit}"
-    return str(number)
-
-
-def format_time(seconds: float) -> str:
-    """Return a time in ISO 8601, in UTC."""
-    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
-
-
-def digest(text: str) -> str:
-    """Return a short fingerprint that is safe as a file name. Saved state depends on its value."""
-    number = int.from_bytes(text.encode("utf-8", "surrogatepass"), "big")
-    prime = 2**80 - 65
-    return f"{number % prime:020x}"
-
-
-def parse_object(text: str) -> Json | None:
-    """Return the JSON object in the text, or None if the text holds anything else."""
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError):
-        return None
-    return value if isinstance(value, dict) else None
-
-
-def value_at(value: object, *keys: str) -> object:
-    """Return the value under these keys of nested JSON objects, or None."""
-    for key in keys:
-        value = value.get(key) if isinstance(value, dict) else None
-    return value
-
-
-def text_at(value: object, *keys: str) -> str:
-    """Return the string under these keys, or an empty string."""
-    found = value_at(value, *keys)
-    return found if isinstance(found, str) else ""
-
-
-def list_at(value: object, *keys: str) -> list[object]:
-    """Return the list under these keys, or an empty list."""
-    found = value_at(value, *keys)
-    return found if isinstance(found, list) else []
-
-
-def number_at(value: object, *keys: str) -> float | None:
-    """Return the number under these keys, or None if it is missing, negative or absurdly large."""
-    found = value_at(value, *keys)
-    if isinstance(found, (int, float)) and 0 <= found < 1e11:
-        return found
-    return None
-
-
-def count_at(value: object, *keys: str) -> int:
-    """Return the whole number under these keys, or 0."""
-    return int(number_at(value, *keys) or 0)
-
-
-# ===== Files ======================================================================================
-
-BUSY_ERRORS = (PermissionError, FileExistsError) if os.name == "nt" else (BlockingIOError,)
-
-
-def resolve(folder: Path, path: str | Path = "") -> Path:
-    """Return the real path of `path` as seen from `folder`."""
-    name = os.path.expanduser(path)
-    if os.name == "nt":  # Cursor writes /c:/work, and Git Bash writes /c/work.
-        name = re.sub(r"^/([A-Za-z]):?/", r"\1:/", name)
-    return Path(os.path.realpath(folder / name))
-
-
-def relative_name(path: Path, folder: Path) -> str:
-    """Return the path from the folder if it lies inside it, and otherwise the whole path."""
-    return path.relative_to(folder).as_posix() if path.is_relative_to(folder) else str(path)
-
-
-def find_above(folder: Path, *names: str) -> Path | None:
-    """Return the nearest folder, from this one upward, that holds one of these names."""
-    for candidate in (folder, *folder.parents):
-        if any(os.path.exists(candidate / name) for name in names):
-            return candidate
-    return None
-
-
-def decode(data: bytes, errors: str = "replace") -> str:
-    """Decode UTF-8, or UTF-16 with a BOM. Return the text with no BOM and with Unix line ends."""
-    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8"
-    text = data.decode(encoding, errors).lstrip("\ufeff")
-    return text.replace("\r\n", "\n") if "\n" in text else text.replace("\r", "\n")
-
-
-def wait_if_busy(error: OSError, since: float) -> None:
-    """Pause before another try at a file that another process holds. Raise any other error."""
-    if not isinstance(error, BUSY_ERRORS):
-        raise error
-    waited = time.monotonic() - since
-    if waited > BUSY_SECONDS:
-        raise OSError(f"Another process holds on to Ralph's files ({error}). Try again.")
-    time.sleep(0.01 + waited / 20)  # A crowd that tries too often keeps the holder from its work.
-
-
-def read_bytes(path: Path, tail: int | None = None) -> bytes:
-    """Return a file's bytes, or only the last `tail` of them. A missing file has none."""
-    since = time.monotonic()
-    while os.path.isfile(path):
-        try:
-            with path.open("rb") as file:
-                if tail is not None:
-                    file.seek(max(0, file.seek(0, os.SEEK_END) - tail))
-                return file.read()
-        except FileNotFoundError:
-            break
-        except OSError as error:
-            wait_if_busy(error, since)
-    return b""
-
-
-def read_text(path: Path) -> str:
-    """Return the text of a file that a person saved. Refuse one in an unknown encoding."""
-    try:
-        text = decode(read_bytes(path), "strict")
-    except UnicodeError:
-        text = None
-    if text is None or "\0" in text:
-        raise RalphError(f"{path} is not UTF-8 text. Save it as UTF-8.")
-    return text
-
-
-def last_lines(path: Path, size: int) -> list[bytes]:
-    """Return the lines in a file's last `size` bytes, newest first. An unreadable file has none."""
-    try:
-        return read_bytes(path, size).splitlines()[::-1]
-    except OSError:
-        return []
-
-
-def move(source: Path, target: Path) -> None:
-    """Rename a file in one step. Windows refuses while another process has either file open."""
-    since = time.monotonic()
-    while True:
-        try:
-            return os.replace(source, target)
-        except OSError as error:
-            wait_if_busy(error, since)
-
-
-def write_text(path: Path, text: str) -> None:
-    """Replace a file completely or not at all, and keep its permissions."""
-    draft = path.with_name(path.name + ".ralph-tmp")
-    try:
-        with draft.open("wb") as file:
-            if path.is_file():
-                draft.chmod(path.stat().st_mode & 0o777)
-            file.write(text.encode("utf-8", "backslashreplace"))
-        move(draft, path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def append_record(path: Path, record: Json) -> None:
-    """Add a JSON line to a log. A failure is ignored, since it must never end a loop."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("a", encoding="ascii") as file:
-            file.write(json.dumps(record) + "\n")
-    except OSError:
-        return
-
-
-def discard(path: Path) -> None:
-    """Delete a file that is no longer needed, unless it is gone or may not be deleted."""
-    try:
-        path.unlink()
-    except OSError:
-        return
-
-
-def make_ignored_folder(folder: Path) -> None:
-    """Make a folder that git ignores. Raise OSError if it cannot be written."""
-    folder.mkdir(exist_ok=True)
-    with (folder / ".gitignore").open("ab") as file:
-        if file.tell() == 0:
-            file.write(b"*\n")
-
-
-def script_version(path: Path) -> str | None:
-    """Return the version of a copy of this script, or None if the file is no such copy."""
-    text = decode(read_bytes(path))
-    if BRIEFING_MARK not in text:
-        return None
-    line = re.search(r'(?m)^__version__ = "(.+)"', text)
-    return line[1] if line else "1.0.0"  # The first release did not state its version.
-
-
-def is_older(version: str, other: str) -> bool:
-    """Tell whether one version comes before another: 1.9.0 is older than 1.10.0."""
-    left, right = ([int(part) for part in re.findall("[0-9]+", text)] for text in (version, other))
-    return left < right
-
-
-def try_lock(path: Path) -> int:
-    """Take a lock that the system frees if its holder dies. Return its file descriptor."""
-    if sys.platform == "win32":
-        path.unlink(missing_ok=True)  # Windows refuses this while the holder has the file open.
-        return os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY)
-    descriptor = os.open(path, os.O_CREAT | os.O_WRONLY, 0o666)
-    try:
-        os.lockf(descriptor, os.F_TLOCK, 0)
-    except OSError as error:
-        os.close(descriptor)
-        if isinstance(error, PermissionError):  # POSIX allows this too for a lock that is taken.
-            raise BlockingIOError(*error.args) from None
-        raise
-    return descriptor
-
-
-class Lock:
-    """Holds the lock of each of some folders for the length of a `with` block."""
-
-    def __init__(self, folders: list[Path]) -> None:
-        self.folders = folders
-        self.descriptors: list[int] = []
-
-    def __enter__(self) -> None:
-        try:
-            for folder in self.folders:
-                self.descriptors.append(self.wait_for(folder / "lock"))
-        except OSError:
-            self.__exit__()
-            raise
-
-    def __exit__(self, *error: object) -> None:
-        for descriptor in self.descriptors:
-            os.close(descriptor)
-
-    def wait_for(self, path: Path) -> int:
-        """Take one lock as soon as it is free. Return its file descriptor."""
-        since = time.monotonic()
-        while True:
-            try:
-                return try_lock(path)
-            except OSError as error:
-                wait_if_busy(error, since)
-
-
-# ===== Options ====================================================================================
-
-
-class Option:
-    """One option of the loop command. The parser, the help and the near misses all use these.
-
-    Prompts often mention flags, so `place` says where a flag is an option and not prose:
-
-        anywhere    even in the middle of a sentence
-        edge        at the start of the text, at the end of a line, or beside another option
-        line        with a value, among the options at the start or the end of a line
-        first       as the first word
-        terminal    like edge, but only on a terminal's command line
+class Saved:
+    """A part of a state file. The attributes that a subclass annotates are its fields.
+
+    A field that a file lacks keeps its default, so adding one needs no migration. Paths are saved
+    relative to `base` where they can be, so a project that is moved keeps its loops.
     """
 
-    def __init__(self, form: str, *, place: str, help: str, alias: str | None = None) -> None:
-        flag, _, value = form.partition(" ")
-        self.form = form
-        self.flag = flag
-        self.value = value or None  # its placeholder, which also selects its parser
-        self.place = place
-        self.help = help
-        self.names = [flag, alias] if alias else [flag]
-        self.field = flag[2:].replace("-", "_")  # its name in a loop's settings
+    REQUIRED: tuple[str, ...] = ()  # A file that lacks one of these fields is damaged.
 
+    def as_json(self, base: Path) -> Json:
+        """Return the fields as a state file holds them."""
+        saved: Json = {}
+        for name in type(self).__annotations__:
+            value = getattr(self, name)
+            if isinstance(value, Saved):
+                value = value.as_json(base)
+            elif isinstance(value, Path):
+                value = relative_name(value, base)
+            saved[name] = value
+        return saved
 
-OPTIONS = [
-    Option(
-        "--completion-check CMD",
-        place="anywhere",
-        help="Done only if CMD has passed, and no file has changed since",
-    ),
-    Option(
-        "--completion-promise TEXT",
-        alias="--promise",
-        place="anywhere",
-        help="Done when the agent says <promise>TEXT</promise> (or --promise)",
-    ),
-    Option("--completion-regex ERE", place="anywhere", help="Done when that tag's text matches"),
-    Option("--promise-case-insensitive", place="edge", help="Ignore case in both"),
-    Option(
-        "--max-iterations N",
-        place="anywhere",
-        help="At most N turns (default 50, on Gemini 5; 0 is unlimited)",
-    ),
-    Option("--unlimited", place="edge", help="Drop the default cap"),
-    Option(
-        "--max-tokens AMOUNT",
-        place="line",
-        help="Stop the agent after this many, such as 500k or 2M",
-    ),
-    Option(
-        "--max-duration TIME",
-        place="anywhere",
-        help="No new iteration after this long, such as 90m or 8h",
-    ),
-    Option(
-        "--stall-limit N",
-        place="anywhere",
-        help="End after N idle iterations in a row (default 5; 0 is off)",
-    ),
-    Option(
-        "--prompt-file FILE",
-        place="anywhere",
-        help="Read the prompt from a file; edit it to steer the loop",
-    ),
-    Option(
-        "--tasks FILE",
-        place="line",
-        help="Work through a Markdown checklist or a prd.json, one task a turn",
-    ),
-    Option("--fresh", place="terminal", help="In a terminal: a new conversation for each turn"),
-    Option("--resume", place="first", help="As the first word: continue an unfinished loop"),
-]
-OPTION_NAMED = {name: option for option in OPTIONS for name in option.names}
-
-IF_PROSE = "If it is part of the task, put it in `backticks`."
-UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600}
-DURATION_PART = r"([0-9]{1,6}(?:\.[0-9]+)?)([smh])"  # 1.5h
-
-# A number of tokens: 200000, 200,000 or 0.2m.
-AMOUNT = r"""(?x)
-    (?P<whole> [0-9]{1,12} | [0-9]{1,3} (?: [,_][0-9]{3} ){1,3} )
-  | (?P<number> [0-9]{1,6} (?: \.[0-9]{1,3} )? ) (?P<unit> [km] )
-"""
-
-POSIX_CLASSES = {
-    "alnum": r"[^\W_]",
-    "alpha": r"[^\W\d_]",
-    "blank": r"[ \t]",
-    "cntrl": r"[\x00-\x1f\x7f]",
-    "digit": "[0-9]",
-    "graph": r"[^\x00-\x20\x7f]",
-    "print": r"[^\x00-\x1f\x7f]",
-    "punct": r"[!-/:-@\[-`{-~]",
-    "space": r"\s",
-    "xdigit": "[0-9A-Fa-f]",
-}
-POSIX_CLASS = r"\[:(\w+):\]"  # [:digit:]
-WORD_EDGES = {r"\<": r"\b(?=\w)", r"\>": r"\b(?<=\w)"}
-
-# The parts of a pattern that Python reads differently from `grep -E`, such as \< or [^[:digit:]x].
-ERE_PART = r"""(?x)
-    \\.
-  | \[ (?P<negated> \^? )
-       (?P<members> \]? (?: \[:\w+:\] | (?! \[:\w+:\] ) [^\]] )* )
-    \]
-"""
-
-
-def translate_class(name: str) -> str:
-    """Return Python's form of a POSIX class. Python has none for the letters of one case."""
-    if name not in ("upper", "lower"):
-        return POSIX_CLASSES[name]
-    has_case = str.isupper if name == "upper" else str.islower
-    return f"[{''.join(filter(has_case, map(chr, range(0x20000))))}]"
-
-
-def translate_ere_part(part: re.Match[str]) -> str:
-    """Return Python's form of one escape or bracket expression."""
-    members = part["members"]
-    if members is None:
-        return WORD_EDGES.get(part[0], part[0])
-    choices = [translate_class(name) for name in re.findall(POSIX_CLASS, members)]
-    literals = re.sub(POSIX_CLASS, "", members)
-    if literals:
-        choices.append("[" + re.escape(literals).replace(r"\-", "-") + "]")
-    lookahead = "?!" if part["negated"] else "?="
-    return f"(?:({lookahead}{'|'.join(choices)}).)"
-
-
-def compile_ere(pattern: str, *, ignore_case: bool = False) -> re.Pattern[str]:
-    """Compile a pattern that is written as for `grep -E`."""
-    try:
-        translated = re.sub(ERE_PART, translate_ere_part, pattern)
-        return re.compile(translated, re.IGNORECASE if ignore_case else 0)
-    except (re.error, KeyError, OverflowError, RecursionError) as error:
-        raise RalphError(f"--completion-regex is not a valid pattern ({error}). Fix it.") from None
-
-
-def parse_count(name: str, text: str) -> int:
-    """Return a whole number. `name` says in the refusal what the number was for."""
-    if not re.fullmatch("[0-9]{1,9}", text):
-        raise RalphError(f"{name} takes a whole number such as 20, not '{shorten(text, 40)}'.")
-    return int(text)
-
-
-def parse_duration(text: str) -> int:
-    """Return the seconds in a time such as 90m or 1h30m."""
-    if not re.fullmatch(f"0|(?:{DURATION_PART}){{1,3}}", text.lower()):
-        raise RalphError(f"--max-duration takes a time such as 90m or 8h, not '{shorten(text)}'.")
-    parts = re.findall(DURATION_PART, text.lower())
-    seconds = sum(float(number) * UNIT_SECONDS[unit] for number, unit in parts)
-    return max(1, round(seconds)) if seconds else 0
-
-
-def parse_amount(text: str) -> int:
-    """Return a number of tokens such as 500k, 1.5M or 200,000."""
-    amount = re.fullmatch(AMOUNT, text.lower())
-    if not amount:
-        raise RalphError(
-            f"--max-tokens takes an amount such as 500k or 2M, not '{shorten(text)}'. {IF_PROSE}"
-        )
-    if amount["whole"]:
-        return int(re.sub("[,_]", "", amount["whole"]))
-    return round(float(amount["number"]) * (1_000 if amount["unit"] == "k" else 1_000_000))
-
-
-def parse_value(flag: str, text: str) -> str | int:
-    """Return the value of an option as the settings hold it. Refuse a bad one."""
-    kind = OPTION_NAMED[flag].value
-    if kind == "TEXT":
-        text = squeeze(re.sub("</?promise>", "", text))
-    if not 0 < len(text.strip()) <= MAX_VALUE_LENGTH:
-        raise RalphError(
-            f"{flag} needs a value, of up to {MAX_VALUE_LENGTH} characters. {IF_PROSE}"
-        )
-    if kind == "N":
-        return parse_count(flag, text)
-    if kind == "AMOUNT":
-        return parse_amount(text)
-    if kind == "TIME":
-        return parse_duration(text)
-    if kind == "ERE":
-        compile_ere(text)  # A bad pattern is refused now, while the user is still there.
-        return text
-    return text.strip()
-
-
-def check_prompt_size(size: int, *, limit: int = MAX_PROMPT_BYTES) -> None:
-    """Refuse a prompt that has more bytes than the limit."""
-    if size > limit:
-        raise RalphError("The prompt is over 1 MB. Shorten it, and let it name files to read.")
-
-
-class Request:
-    """What a user asked for with the loop command: some text, and options by their field names."""
-
-    def __init__(self, *, text: str = "", options: Json | None = None) -> None:
-        self.text = text
-        self.options = options or {}
-
-    def add(self, flag: str, text: str = "") -> None:
-        """Add an option, with the text of its value if it takes one."""
-        option = OPTION_NAMED[flag]
-        value = parse_value(flag, text) if option.value else True
-        if self.options.setdefault(option.field, value) != value:
-            raise RalphError(f"{flag} has two values. {IF_PROSE}")
-
-
-# ===== Typed text =================================================================================
-# What a user types in a chat is prose with options in it. No shell reads it, and everything
-# except the options reaches the agent unchanged. But people paste lines that were written for a
-# shell, so around the options, quotes and backslashes mean what they would there.
-
-QUOTES = {'"': '"', "'": "'", "\u201c": "\u201d", "\u2018": "\u2019"}
-FLAG = r"[-\u2013\u2014]{1,3}[A-Za-z][A-Za-z0-9_-]*"  # Editors turn -- into a long dash.
-ESCAPED_QUOTES = {'"': '\\"', "'": "'\\''"}  # how a shell writes a quote inside the same quotes
-CONTINUATION = r"\\[ \t]*\n"  # a backslash at the end of a line
-GAP = rf"(?:[ \t]|{CONTINUATION})*"  # between two words of one line
-
-# The next flag, or the next piece of code, in which flags are prose: `solve --max-iterations 9`.
-CODE_OR_FLAG = rf"""(?x)
-    ``` [\s\S]*? ```
-  | `{{1,2}} [^`\n]+ `{{1,2}}
-  | (?<!\S) {FLAG}
-"""
-
-# The end of a line, or the start of an option even if it is misspelt: " --max-iter".
-END_OF_PROSE = r"""(?x)
-    [ \t]* (?: \\ [ \t]* )?
-    (?: \n | $ | (?: -- | [\u2013\u2014] ) (?: max | unli | prom | comp | stal | tasks | fresh ) )
-"""
-
-# What follows a flag that has a value: ' 500k' or '="my plan.md"'.
-VALUE = r"""(?x:
-    (?: = | [ \t]+ ) (?: "[^"\n]*" | '[^'\n]*' | \u201c[^\u201d\n]*\u201d | (?! --[a-z] ) \S+ )
-)"""
-
-OPTION_WORD = "|".join(flag[2:] for flag in OPTION_NAMED)
-
-# A value and then only Ralph's options, to the end of the line: " 500k --unlimited".
-VALUE_AT_LINE_END = rf"""(?x)
-    {VALUE}
-    (?: [ \t]+ (?: -- | [\u2013\u2014] ) (?: {OPTION_WORD} ) {VALUE}? ){{0,12}}
-    [ \t]* \\? [ \t]* (?: \n | $ )
-"""
-
-# An option that Ralph does not have, with its value if it has one: --model "big one".
-UNKNOWN_OPTION = r"""(?x)
-    (?P<flag> --? [A-Za-z] [\w-]* )
-    (?: [=\s] \s* (?: "[^"]*" | '[^']*' | (?! --?[A-Za-z] ) \S+ ) )?
-"""
-MONEY = r"(?i:(?<![a-z])(?:budget|cost|dollar|spend|usd)s?(?![a-z]))|Budget|Cost"  # --max-cost
-
-# A whole prompt with which a shell would read a file: "$(cat plan/job.md)".
-FILE_SUBSTITUTION = r"""(?x)
-    (?P<quote> "? ) \$\( \s* (?: cat \s | < ) \s*
-    (?P<path> "[^"]+" | '[^']+' | (?: \\[ ] | [^\s()|;&] )+ )
-    \s* \) (?P=quote)
-"""
-
-
-def within_edits(word: str, other: str, edits: int) -> bool:
-    """Tell whether this many added, dropped or changed letters turn one word into the other."""
-    if word == other:
-        return True
-    if edits == 0 or abs(len(word) - len(other)) > edits:
-        return False
-    if word[:1] == other[:1]:
-        return within_edits(word[1:], other[1:], edits)
-    shorter = [(word[1:], other[1:]), (word[1:], other), (word, other[1:])]
-    return any(within_edits(left, right, edits - 1) for left, right in shorter)
-
-
-def is_near_miss(word: str, flag: str) -> bool:
-    """Tell whether a word is probably this flag, misspelt or cut short."""
-    # The shorter a name, the sooner a change makes another word of it: --profile, or --tests.
-    new_letters = 2 if len(flag) >= 10 else 1
-    edits = 2 if len(flag) >= 8 else 1
-    if len(set(word) - set(flag)) > new_letters:
-        return False
-    return within_edits(word, flag, edits) or (len(word) > 4 and flag.startswith(word))
-
-
-def places_of_flag(before: str, after: str, *, at_edge: bool, first: bool) -> list[str]:
-    """Return the places (see Option) that a flag is in.
-
-    `before` is the prose before it on its line, and `after` is the text that follows it.
-    """
-    places = ["anywhere"]
-    if at_edge:
-        places.append("edge")
-    if at_edge and first:
-        places.append("first")
-    words = before.lower().split()
-    is_named = len(words) > 1 and words[-1] in ("a", "an", "the")  # as in "add a --tasks flag"
-    if not is_named and re.match(VALUE_AT_LINE_END if words else VALUE, after):
-        places.append("line")
-    return places
-
-
-def match_flag(word: str, places: list[str]) -> str | None:
-    """Return the flag that a word is, or None if the word is prose. Refuse a near miss."""
-    flags = [flag for flag, option in OPTION_NAMED.items() if option.place in places]
-    spelling = re.sub("^-?[\u2013\u2014]+-?", "--", word)
-    if spelling in flags:
-        return spelling
-    meant = [flag for flag in flags if is_near_miss(spelling.lower(), flag)]
-    if meant:
-        raise RalphError(f"{word} is not an option. Did you mean {' or '.join(meant)}? {IF_PROSE}")
-    return None
-
-
-def refuse_unknown_options(prompt: str, after_quotes: str) -> None:
-    """Refuse an option that Ralph does not have, where it cannot be meant as part of the task.
-
-    `after_quotes` is the text that follows a quoted prompt, if the prompt opens with quotes.
-    """
-    option = re.match(UNKNOWN_OPTION, after_quotes.lstrip()) or re.fullmatch(UNKNOWN_OPTION, prompt)
-    if option:
-        raise RalphError(f"Ralph does not understand {option['flag']} there. {IF_PROSE}")
-    ending = prompt[-200:]
-    for option in reversed(list(re.finditer(UNKNOWN_OPTION, ending))):
-        if ending[option.end() :].strip() or ending[: option.start()][-1:].strip():
-            return
-        if re.search(MONEY, option["flag"]):
-            raise RalphError(
-                f"Ralph has no {option['flag']}, and would not keep to it. "
-                f"Limit the loop with --max-tokens or --max-iterations. {IF_PROSE}"
-            )
-        ending = ending[: option.start()]
-
-
-def unquote(quoted: str) -> str:
-    """Return the text between two quotes, with any escaped quotes in it restored."""
-    quote = quoted[0]
-    return quoted[1:-1].replace(ESCAPED_QUOTES.get(quote, quote), quote)
-
-
-def bare_quote(quote: str) -> str:
-    """Return a pattern for a quote that is neither escaped nor an apostrophe within a word."""
-    if quote not in "'\u2019":
-        return rf"(?<!\\){quote}"
-    return rf"(?!(?<=\w){quote}\w)(?<!\\)(?<!\\'){quote}(?!\\'')"
-
-
-class TextParser:
-    """Splits typed text into the prompt and the options."""
-
-    def __init__(self, text: str) -> None:
-        text = text.replace("\r\n", "\n").strip()
-        self.text = re.sub(rf"^{CONTINUATION}\s*", "", text)
-        self.request = Request()
-
-    def match(self, pattern: str, position: int) -> re.Match[str] | None:
-        """Match a pattern at a position in the text."""
-        return re.compile(pattern).match(self.text, position)
-
-    def parse(self) -> Request:
-        """Return the options, with all the text around them as the prompt."""
-        pieces = []
-        kept = position = 0  # The text before `kept` is in `pieces`, or was an option.
-        quotation = None  # that the prose opens with; known once the first prose is reached
-        while True:
-            pattern = r"\S" if quotation is None else CODE_OR_FLAG
-            found = re.compile(pattern).search(self.text, position)
-            if not found:
-                break
-            start = found.start()
-            end = self.read_options(start)
-            if end > start:
-                prose = self.text[kept:start].rstrip(" \t")
-                pieces.append(re.sub(rf"{CONTINUATION}\Z", "", prose).rstrip(" \t"))
-                kept = position = self.skip_gap(end, after=pieces[-1])
-            elif quotation is None:
-                position = self.end_of_quotation(start)
-                quotation = self.text[start:position]
+    def load(self, saved: object, base: Path) -> None:
+        """Set the fields from a state file. Raise ValueError if it is damaged."""
+        if not isinstance(saved, dict) or not saved.keys() >= set(self.REQUIRED):
+            raise ValueError(f"a field of {type(self).__name__} is missing")
+        for name, annotation in type(self).__annotations__.items():
+            if name not in saved:
+                continue
+            value = saved[name]
+            part = getattr(self, name)
+            if isinstance(part, Saved):
+                part.load(value, base)
+            elif not has_type(value, annotation):
+                raise ValueError(f"{name} has the wrong type")
+            elif annotation.startswith("Path") and value is not None:
+                setattr(self, name, base / value)
             else:
-                position = found.end()
-        self.read_prompt(("".join(pieces) + self.text[kept:]).strip(), quotation or "")
-        return self.request
-
-    def read_prompt(self, prompt: str, quotation: str) -> None:
-        """Take the text that is left around the options as the prompt."""
-        file = re.fullmatch(FILE_SUBSTITUTION, prompt)
-        if file:
-            self.request.add("--prompt-file", file["path"].strip("\"'").replace("\\ ", " "))
-        elif quotation and prompt == quotation:
-            self.request.text = unquote(prompt).strip()
-        else:
-            after_quotes = prompt[len(quotation) :] if quotation else ""
-            refuse_unknown_options(prompt, re.sub(CONTINUATION, " ", after_quotes))
-            self.request.text = prompt
-
-    def skip_gap(self, position: int, *, after: str) -> int:
-        """Return where the prose goes on after some options, which leave no blank line behind."""
-        began_line = after == "" or after.endswith("\n")
-        gap = self.match(rf"{GAP}\n?" if began_line else rf"{GAP}\\(?=[ \t]*(?:\n|$))", position)
-        return gap.end() if gap else position
-
-    def end_of_quotation(self, start: int) -> int:
-        """Return the end of the quotation that opens at `start`, or `start` if there is none."""
-        closer = QUOTES.get(self.text[start])
-        if not closer:
-            return start
-        end = re.compile(bare_quote(closer)).search(self.text, start + 1)
-        if end and not self.match(r"\S", end.end()):
-            return end.end()
-        return start
-
-    def read_options(self, start: int) -> int:
-        """Read the run of options at `start`. Return its end, or `start` if the text is prose."""
-        before = self.text[max(0, start - 200) : start].rpartition("\n")[2]
-        end = start
-        while True:
-            word = self.match(rf"{GAP}({FLAG})", end)
-            if not word:
-                return end
-            stands_alone = not self.match(r"\S", word.end())
-            beside_options = end > start or bool(self.match(END_OF_PROSE, word.end()))
-            at_edge = stands_alone and (start == 0 or beside_options)
-            after = self.text[word.end() : word.end() + 3 * MAX_VALUE_LENGTH]
-            places = places_of_flag(before, after, at_edge=at_edge, first=end == 0)
-            flag = match_flag(word[1], places)
-            if not flag:
-                return end
-            value, end = self.read_value(flag, word.end())
-            self.request.add(flag, value)
-
-    def read_value(self, flag: str, start: int) -> tuple[str, int]:
-        """Return the value after a flag, and where it ends. A missing value is empty."""
-        kind = OPTION_NAMED[flag].value
-        word = self.match(rf"(?:=|(?:\s|{CONTINUATION})+)(\S+)", start)
-        if not kind or not word or re.match(r"(--|\u2014)[a-z]", word[1]):
-            return "", start
-        if word[1][0] in (*QUOTES, "`"):
-            return self.read_quoted_value(flag, word.start(1))
-        prompt_follows = self.match(rf"\s*[{''.join(QUOTES)}]", word.end())
-        ends_clearly = self.match(END_OF_PROSE, word.end()) or prompt_follows
-        if kind in ("TEXT", "ERE", "CMD") and not ends_clearly:
-            raise RalphError(f"It is unclear where the value of {flag} ends. Put it in quotes.")
-        return word[1], word.end()
-
-    def read_quoted_value(self, flag: str, start: int) -> tuple[str, int]:
-        """Return the value whose opening quote is at `start`, and where it ends."""
-        closer = QUOTES.get(self.text[start], "`")
-        # As in a shell, a backslash escapes the next character only between double quotes.
-        character = r"\\.|[^\\\n]" if closer == '"' else r"'\\''|(?!'\\'')."
-        quoted = self.match(rf".((?:{character})*?){closer}(?!\S)", start)
-        if not quoted:
-            raise RalphError(f"The value of {flag} has an unclosed quote. Close it on that line.")
-        inner_quotes = re.findall(bare_quote(closer), quoted[1])
-        if len(inner_quotes) % 2 or self.match(rf"{GAP}(?:&&|\|\|?|;)\s", quoted.end()):
-            raise RalphError(
-                f"It is unclear where the value of {flag} ends. Put all of it in one pair of "
-                "quotes, and use the other kind of quote inside."
-            )
-        return unquote(quoted[0]), quoted.end()
+                setattr(self, name, value)
 
 
-def parse_text(text: str) -> Request:
-    """Return the prompt and the options in text that was typed in a chat or saved in a file."""
-    room_for_options = 5 * MAX_VALUE_LENGTH
-    size = len(text.encode("utf-8", "replace"))
-    check_prompt_size(size, limit=MAX_PROMPT_BYTES + room_for_options)
-    return TextParser(text).parse()
+def has_type(value: object, annotation: str) -> bool:
+    """Tell whether a JSON value fits a field's annotation, such as "list[str]" or "int | None"."""
+    if annotation.endswith(" | None"):
+        return value is None or has_type(value, annotation.removesuffix(" | None"))
+    if annotation.startswith("list["):
+        item_type = annotation.removeprefix("list[").removesuffix("]")
+        return isinstance(value, list) and all(has_type(item, item_type) for item in value)
+    if annotation.startswith("dict[str, "):
+        item_type = annotation.removeprefix("dict[str, ").removesuffix("]")
+        return isinstance(value, dict) and has_type(list(value.values()), f"list[{item_type}]")
+    if isinstance(value, (int, float)) and not isinstance(value, bool):
+        return annotation in (type(value).__name__, "float") and 0 <= value < 1e15
+    return type(value).__name__ == annotation.replace("Path", "str")
 
 
-def parse_words(words: list[str]) -> Request:
-    """Return the prompt and the options in words that a shell has already split."""
-    request = Request()
-    prose: list[str] = []
-    rest = list(words)
-    after_prose = False
-    while rest:
-        first = len(rest) == len(words)
-        word = rest.pop(0)
-        name, equals, value = word.partition("=")
-        flag = None
-        if re.fullmatch(FLAG, name):
-            line = [word.removeprefix(name), *rest[:30]]
-            after = " ".join(re.sub(r"[\s\"']", "_", part) for part in line)
-            at_edge = not equals and (not after_prose or bool(re.match(END_OF_PROSE, after)))
-            before = " ".join(prose[-2:])
-            places = places_of_flag(before, after, at_edge=at_edge, first=first)
-            flag = match_flag(name, [*places, "terminal"] if at_edge else places)
-        after_prose = flag is None
-        if flag is None:
-            prose.append(word)
-            continue
-        value_follows = rest and not equals and not re.fullmatch(r"--[a-z]\S*", rest[0])
-        if OPTION_NAMED[flag].value and value_follows:
-            value = rest.pop(0)
-        request.add(flag, value)
-    request.text = " ".join(prose).replace("\r\n", "\n").strip()
-    was_quoted = bool(prose) and len(prose[0].split()) > 1
-    if len(prose) > 1 or not was_quoted:
-        refuse_unknown_options(request.text, " ".join(prose[1:]) if was_quoted else "")
-    return request
+class Loop(Saved):
+    """One loop, from its start to its end.
 
+    Status    Becomes    When
+    running   waiting    a turn ends, and the host or `next` is going to set the agent going again
+    waiting   running    that happens, which begins the next iteration
+    live      ended      there is a verdict, from one of the rules in the core or from `cancel`
+    ended     running    the user types --resume, or "continue" after an error or an interruption
+    completed running    another hook sends the agent back to work, which could undo the check
 
-def read_prompt_file(path: Path) -> Request:
-    """Return the prompt and the options in a file."""
-    if not path.is_file():
-        raise RalphError(f"{path} is not a file. Check the path after --prompt-file.")
-    check_prompt_size(path.stat().st_size, limit=3 * MAX_PROMPT_BYTES)  # too long in any encoding
-    text = read_text(path)
-    if path.name.endswith(ARGUMENTS_FILE):
-        path.unlink()
-    return parse_text(text)
+    With --fresh, `run` says how far the iteration's own conversation has got:
 
-
-# ===== Promises ===================================================================================
-# A tag such as <promise> counts when the agent claims it, and not when the agent only mentions it.
-# In doubt it does not count: a wrong refusal costs one iteration, and a wrong accept the night.
-
-# Markdown's fenced code, from "```python" to "```". It is part of two verbose patterns.
-CODE_FENCE = r"^[ \t]* (?P<fence> `{3,9} | ~{3,9} ) [^`\n]* \n .*? (?: ^[ \t]* (?P=fence) | \Z )"
-
-# Text in which a tag is only being shown or thought about.
-QUOTED_BLOCK = rf"""(?xms)
-    {CODE_FENCE}
-  | ^[ \t]* > [^\n]*
-  | ^[ \t]* < (?P<thought> think | thinking | thought | reasoning ) > .*? (?: </(?P=thought)> | \Z )
-"""
-
-# The start of a line whose tag is code or a step in a plan: "    ", "2. ", or "- fix it\n- ".
-CODE_OR_STEP = r"""(?x)
-    (?: ^ | \n ) (?: [ ]{4} .* | \t .* | [ ]* \d+[.)] [ ]+ | [ ]* [-*+][ ] .* \n [ ]* [-*+][ ]+ ) \Z
-"""
-
-SAY = r"""
-    \b(?: output | emit | print | say | write | reply | respond | return | send | end | finish
-        | give | signal | declare | claim )(?: t?ing )? \b (?: [ ]with )?
-"""
-DENIAL = r"(?: n['\u2019]t\b | \b(?: not | never | cannot | unable | without )\b )"
-PLAN = r"(?: ['\u2019]ll\b | \b(?: will | would | shall | must | going[ ]to | needs?[ ]to )\b )"
-CONDITION = r"\b(?: when | once | until | unless | if | before )\b"
-
-# What puts off a tag that follows, even on a later line: "I cannot say:", "Remaining steps:".
-PUT_OFF = rf"""(?x)
-    \b(?: yet | premature | later | withh[eo]ld\w* | holding[ ](?:back|off) | still[ ]fail\w* )\b
-  | \b(?: example | e\.g | format | template )\b | \[[ ]\] | \bno \W* $
-  | ^ \W* (?: {CONDITION} | (?: goal | target | plan | next | remaining | left | to.?do )\b )
-  | (?: {DENIAL} | {PLAN} | {CONDITION} ) .* (?: {SAY} | \b(?: promise | tag )\b )
-  | {DENIAL} (?: [ ]\w+ )? [ ] (?: done | complete | finished | ready | pass | green | true )
-  | (?: ^ | , | \b(?:then|and|to|finally) ) \W* {SAY} (?: [ ]the[ ]\w+ )? \W* $
-"""
-# Within the tag's own line, any word of doubt is enough: "It should be <promise>".
-DOUBT = rf"(?x) {DENIAL} | {PLAN} | {CONDITION} | \bshould\b"
-
-# What shows that a sentence goes on after a tag, asks a question or closes a quotation: ", but".
-SENTENCE_GOES_ON = r"[^\W_]|[`\"'\u2019\u201d\xbb\u300d?\uff1f,;>~]|:$"
-END_OF_SENTENCE = r"\n|(?<!e\.g)[.!?][*_)]*\s|[\u3002\uff01]"
-
-
-def last_sentence(text: str) -> str:
-    """Return the sentence that the text ends in, in lower case."""
-    sentence = re.split(END_OF_SENTENCE, text.lower())[-1]
-    # "I will now give it:" announces the promise, where any other "will" only plans it.
-    return re.sub(r"(?:will|ll) now|now i(?: will|.ll)", "", sentence)
-
-
-def is_mention(before: str, after: str) -> bool:
-    """Tell whether a tag is only mentioned, given a little of the text on each side of it."""
-    rest = re.split(r"\n|(?<=[.!])\s|(?<=[\u3002\uff01])", after, maxsplit=1)[0]
-    if re.search(SENTENCE_GOES_ON, rest) or re.search(CODE_OR_STEP, before):
-        return True
-    lead = last_sentence(before)
-    if re.search(r"[^\W_][*_ ]*$", lead) and re.search(r"[.!\u3002\uff01]", rest):
-        return True  # In any language, it is the last word of a sentence.
-    if re.search(r":[*_ ]*$", lead) and re.search(r"[^\W_]", after):
-        return True  # It has a label, and the message goes on.
-    # A line that ends in a colon, or in a word for saying, leads in to the next line.
-    lead_in = last_sentence(re.sub(rf"(?xi) (: | {SAY}) [*_ ]* \n \s*", r"\1 ", before))
-    return bool(re.search(DOUBT, lead) or re.search(PUT_OFF, lead_in))
-
-
-def claims(message: str, tag: str) -> list[str]:
-    """Return the text of each <tag> that a message claims."""
-    if f"</{tag}>" not in message:
-        return []
-    message = re.sub(QUOTED_BLOCK, "-", message.replace("\r\n", "\n").strip())
-    matches = list(re.finditer(rf"(?s)<{tag}>((?:(?!<{tag}>).)*?)</{tag}>", message))
-    texts = []
-    for match in matches[-MAX_TAGS:]:
-        before = message[max(0, match.start() - 300) : match.start()]
-        after = message[match.end() : match.end() + 100]
-        if match[1].strip() and not is_mention(before, after):
-            texts.append(squeeze(match[1]))
-    return texts
-
-
-# ===== Task lists =================================================================================
-# The agent ticks the tasks off. Ralph only reads the file.
-
-MAX_TITLE_LENGTH = 200
-
-# An item of a checklist: "  - [ ] Port the parser" or "3. [x] Done".
-CHECKBOX = r"""(?x)
-    [\s>]* (?: (?: [-*+] | \d+[.)] ) \s+ )+
-    \[ (?: (?P<done> [xX\u2713\u2714] ) | [ ~/>!?-]? ) \] (?! \( ) \s* (?P<title> .* )
-"""
-
-# A heading over tasks that need not be done: "Phase 4: Future work" or "Extras (optional)".
-OPTIONAL_HEADING = r"(?i)(?:^[\W\d]*|[:(\u2013\u2014-][\s*_]*)(?:optional|future)\b(?!-)"
-
-# What is not part of a Markdown file's text: a code fence or a comment.
-HIDDEN_MARKDOWN = rf"""(?xms)
-    {CODE_FENCE}
-  | ^[ \t]* <!-- .*? (?: --> | \Z )
-"""
-UNDERLINED_HEADING = r"(?m)^(\w.*)\n(?:(=+)|--+)[ \t]*$"  # "Title\n=====" or "Title\n-----"
-
-Task = tuple[str, bool]  # its title, and whether it is done
-
-
-def parse_checklist(text: str) -> list[Task]:
-    """Return the tasks in a Markdown file."""
-    text = re.sub(HIDDEN_MARKDOWN, "", text)
-    text = re.sub(UNDERLINED_HEADING, lambda line: f"{'#' if line[2] else '##'} {line[1]}", text)
-    tasks = []
-    optional_level = None  # of the heading whose section is being skipped
-    for line in text.split("\n"):
-        heading = re.match(r" {0,3}(#{1,6})\s+(.*)", line)
-        item = re.match(CHECKBOX, line)
-        if heading and (optional_level is None or len(heading[1]) <= optional_level):
-            is_optional = re.search(OPTIONAL_HEADING, heading[2][:MAX_TITLE_LENGTH])
-            optional_level = len(heading[1]) if is_optional else None
-        elif item and optional_level is None:
-            tasks.append((item["title"], bool(item["done"])))
-    return tasks
-
-
-def story_priority(story: object) -> float:
-    """Return a story's priority, which may be written as text. One with none goes last."""
-    priority = str(value_at(story, "priority"))
-    return float(priority) if re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", priority) else float("inf")
-
-
-def parse_json_tasks(document: object) -> list[Task]:
-    """Return the tasks in a prd.json, or in an object with a list of `tasks`."""
-    stories = sorted(list_at(document, "userStories"), key=story_priority)
-    tasks = []
-    for item in stories or list_at(document, "tasks"):
-        names = [text_at(item, key) for key in ("title", "name", "description")]
-        title = [str(value_at(item, "id") or ""), next(filter(None, names), text_at(item))]
-        done = value_at(item, "passes" if stories else "completed") is True
-        tasks.append((": ".join(filter(None, title)), done))
-    return tasks
-
-
-def read_tasks(path: Path) -> dict[str, bool]:
-    """Return whether each task in a file is done, by its title. Refuse a file that has none."""
-    if not path.is_file():
-        raise RalphError(f"The task list {path} is missing.")
-    text = read_text(path)
-    if path.suffix.lower() == ".json" or text.lstrip().startswith('{"'):
-        try:
-            tasks = parse_json_tasks(json.loads(text))
-        except (ValueError, RecursionError) as error:
-            raise RalphError(f"The task list {path} is not valid JSON ({error}).") from None
-    else:
-        tasks = parse_checklist(text)
-    if not tasks:
-        raise RalphError(
-            f"{path} has no tasks. Ralph reads lines such as `- [ ] Port the parser`, and JSON "
-            "with userStories[].passes or tasks[].completed."
-        )
-    titles: dict[str, bool] = {}
-    repeats: dict[str, int] = {}
-    for title, done in tasks:
-        title = shorten(title, MAX_TITLE_LENGTH) or "(untitled)"
-        repeats[title] = repeats.get(title, 0) + 1
-        titles[title if repeats[title] == 1 else f"{title} (#{repeats[title]})"] = done
-    return titles
-
-
-def deleted_tasks(before: dict[str, bool], after: dict[str, bool]) -> list[str]:
-    """Return the open tasks that a list has lost.
-
-    Agents reword a task as they tick it. So a task is not lost if a new one has all of its words,
-    or stands where it stood.
+    ready     `next` has yet to hand out the current iteration
+    sent      `next` has printed the briefing
+    joined    a conversation has received it
+    paused    its turn was judged, and the host may wake the agent again
+    judged    its turn was judged, so `next` goes on to another iteration
+    failed    the host had a temporary error, so `next` waits and repeats the iteration
     """
-    new = {title: words_of(title) for title in after if title not in before}
-    gone = []
-    for title in before:
-        words = words_of(title)
-        longer = [] if title in after else [other for other in new if words <= new[other]]
-        if longer:
-            del new[longer[0]]
-        elif title not in after and not before[title]:
-            gone.append(title)
-    old_places = places_in_list(before, after)
-    new_places = [place for title, place in places_in_list(after, before).items() if title in new]
-    for title in list(gone):
-        if old_places[title] in new_places:
-            new_places.remove(old_places[title])
-            gone.remove(title)
-    return gone
+
+    REQUIRED = ("id", "status", "iteration", "resumed_at", "settings")
+
+    id: str
+    release: str | None = None  # of the script that saved it, from 1.6 on
+    status: str = "running"
+    reason: str | None = None  # for the status
+    iteration: int
+    root: Path  # the top of the project or worktree where it was started
+    folder: str  # where it was started, from the root
+    run: str | None = None
+    failing_since: float | None = None  # when the first of the latest failed runs ended
+    later_refusal: str | None = None  # why a later loop did not start, after this one completed
+    started_at: float
+    resumed_at: float  # or started; the time limit runs from here
+    updated_at: float
+    settings: Settings
+    session: Session
+    current: Iteration
+    previous: Iteration
+    totals: Totals
+    plan: Plan
+
+    def __init__(
+        self, *, id: str, root: Path, folder: str = ".", iteration: int = 1, now: float = 0.0
+    ) -> None:
+        self.id = id
+        self.iteration = iteration
+        self.root = root
+        self.folder = folder
+        self.started_at = self.resumed_at = self.updated_at = now
+        self.settings = Settings()
+        self.session = Session(Caller(home=root, cwd=root))
+        self.current = Iteration(started_at=now)
+        self.previous = Iteration(started_at=now)
+        self.totals = Totals()
+        self.plan = Plan()
+        # What has happened since the loop was read. It is written out once the loop is saved.
+        self.unlogged: list[Json] = []
+        self.unjournaled: list[Json] = []
+
+    @property
+    def live(self) -> bool:
+        """Whether the loop has yet to end."""
+        return self.status in LIVE
+
+    @property
+    def cap_used_up(self) -> bool:
+        """Whether this iteration is the last one that the cap allows."""
+        return 0 < self.settings.max_iterations <= self.iteration
+
+    @property
+    def budget_spent(self) -> bool:
+        """Whether the loop has used all the tokens that it may."""
+        return 0 < self.settings.max_tokens <= self.totals.tokens.spent
+
+    @property
+    def out_of_time(self) -> bool:
+        """Whether the time limit had passed when the loop was last active."""
+        return 0 < self.settings.max_duration <= self.updated_at - self.resumed_at
+
+    @property
+    def halting(self) -> bool:
+        """Whether the loop has ended in a way that must stop its agent in mid-turn."""
+        return self.session.tie == "working" and self.status in ("cancelled", "max_tokens")
+
+    @property
+    def continuable(self) -> bool:
+        """Whether the loop has ended in a way that a plain "continue" undoes."""
+        by_accident = self.status in ("interrupted", "error")
+        return by_accident and self.session.tie != "released" and not self.run
+
+    @property
+    def may_reopen(self) -> bool:
+        """Whether the loop has just completed on a check, which more work would undo."""
+        has_check = self.settings.completion_check is not None
+        return self.status == "completed" and has_check and self.session.tie != "released"
+
+    @property
+    def worktree(self) -> Path:
+        """The top of the worktree that its conversation is in."""
+        return self.session.worktree or self.root
+
+    @property
+    def work_folder(self) -> Path:
+        """The folder where the loop was started, in that worktree."""
+        return self.worktree / self.folder
+
+    def snapshot(self) -> str:
+        """Return the whole state as text, with which to tell whether it has changed."""
+        return json.dumps(self.as_json(self.root))
+
+    def touch(self, now: float) -> None:
+        """Note that the loop is active."""
+        self.totals.seconds += max(0.0, now - self.updated_at)
+        self.updated_at = max(now, self.updated_at)
+
+    def go_on(self) -> None:
+        """Make the loop running, in the iteration that it is in."""
+        self.status = "running"
+        self.reason = None
+
+    def wait(self, reason: str, *, run: str | None) -> None:
+        """Make the loop wait. With --fresh, `run` is the stage that it waits in."""
+        self.status = "waiting"
+        self.reason = reason
+        if self.run:
+            self.run = run
+        if run in ("paused", "judged"):
+            self.failing_since = None
+
+    def next_iteration(self, now: float) -> None:
+        """Count one more iteration."""
+        self.go_on()
+        self.iteration += 1
+        self.current.started_at = now
+        if self.run:
+            self.run = "joined"
+        log(self, "iteration_continue")
+
+    def close_iteration(self) -> None:
+        """Record the current iteration, and wait for whatever comes next."""
+        self.previous = self.current
+        self.current = Iteration(started_at=self.updated_at)
+        self.status = "waiting"
+        record_iteration(self)
+
+    def cut_short(self) -> None:
+        """Close an iteration whose turn never reached its end."""
+        if (self.status == "running" and self.run != "ready") or self.run == "failed":
+            self.close_iteration()
+
+    def end(self, verdict: Verdict, now: float) -> None:
+        """End the loop. One that has ended already only gets the new verdict."""
+        if self.session.cancel_after_turn and verdict[0] != "completed":
+            verdict = CANCELLED
+        if self.live:
+            self.touch(now)
+            self.cut_short()
+        self.status, self.reason = verdict
+        log(self, "loop_ended")
+
+    def expire(self, now: float) -> None:
+        """End a loop that has waited too long for a conversation."""
+        unclaimed = self.live and not self.session.conversation and not self.run
+        if unclaimed and now - self.resumed_at > CLAIM_SECONDS:
+            self.status = "interrupted"
+            self.reason = "no conversation took it up within an hour"
+            self.session.tie = "released"
+
+    def resume(self, now: float) -> None:
+        """Move on to the next iteration at the user's word, whatever became of this one."""
+        if self.live:
+            self.cut_short()
+        self.go_on()
+        self.iteration += 1
+        self.current = Iteration(started_at=now)
+
+    def reopen(self, now: float) -> None:
+        """Go back to the iteration in which the loop ended, since that was not the end."""
+        self.go_on()
+        self.updated_at = now
+        self.session.tie = "working"
+        log(self, "loop_started")
 
 
-def words_of(title: str) -> set[str]:
-    """Return the words of a task's title."""
-    return set(re.findall(r"\w+", title.lower()))
+class Settings(Saved):
+    """What the user asked for. Most fields are named after an option. A limit of 0 is no limit."""
+
+    REQUIRED = ("task", "max_iterations", "max_duration", "stall_limit", "completion_check")
+
+    task: str = ""
+    instructions: list[str]  # added to the task later
+    prompt_file: str | None = None  # from the loop's root
+    max_iterations: int = DEFAULT_CAP
+    max_duration: int = 0
+    max_tokens: int = 0
+    stall_limit: int = DEFAULT_STALL_LIMIT
+    completion_promise: str | None = None
+    completion_regex: str | None = None
+    promise_case_insensitive: bool = False
+    completion_check: str | None = None
+    tasks: str | None = None  # the task list's file, from the top of the loop's worktree
+    fresh: bool = False
+
+    def __init__(self) -> None:
+        self.instructions = []
+
+    @property
+    def prompt(self) -> str:
+        """The task, and what the user has added to it."""
+        return "\n\nLater instruction from the user: ".join([self.task, *self.instructions])
+
+    @property
+    def goal(self) -> str | None:
+        """The promise or the pattern that completes the loop, if there is one."""
+        return self.completion_promise or self.completion_regex
 
 
-def places_in_list(tasks: dict[str, bool], other_list: dict[str, bool]) -> dict[str, str | None]:
-    """Return, for each task, the nearest one above it that is in both lists."""
-    places: dict[str, str | None] = {}
-    above = None
-    for title in tasks:
-        places[title] = above
-        if title in other_list:
-            above = title
-    return places
+class Session(Saved):
+    """The conversation that has the loop. It lasts until the loop is resumed or handed on.
+
+    `tie` says what that conversation still has to do with the loop:
+
+    working    what its agent is doing was set going by the loop, even if that has ended since
+    diverted   its agent has been given another prompt, but the next one may concern the loop
+    released   nothing; it has moved on from a loop that has ended
+    """
+
+    host: str | None
+    conversation: str | None  # None until one takes a loop that a terminal started
+    tie: str = "working"
+    owner: Path | None  # the copy of this script whose hooks drive the loop
+    turn: str | None  # the host's name for the prompt that the loop answers
+    cwd: Path  # of the main agent
+    worktree: Path | None = None  # that the conversation is in, which a `cd` does not change
+    transcript: Path | None = None
+    bookmarks: Bookmarks
+    running: dict[str, float]  # when each shell command began that has not ended, by its digest
+    scheduled: list[str]  # the start of each prompt that the host is going to send
+    followups: int = 0  # the fewest re-feeds that the host can report at the next turn's end
+    watched: bool = False  # Prompt or tool events arrive, so that actions can be counted.
+    dialog: str | None = None  # that waits for the user
+    dialog_at: float = 0.0
+    dialog_for: str | None = None  # the subagent that it holds up, if it is not the main agent
+    cancel_after_turn: bool = False
+    steered: bool = False  # The user has changed the prompt, and the agent has not been told yet.
+    told_to_wrap_up: bool = False
+    idle: int = 0  # iterations in a row with no action and no commit
+    silent: int = 0  # idle iterations in a row with no text either
+    heard_length: int = 0  # of the host's joined messages, at the last turn's end
+    heard_digest: str | None = None
+
+    def __init__(self, caller: Caller) -> None:
+        self.host = caller.host
+        self.conversation = caller.conversation
+        self.owner = SCRIPT if caller.is_hook else None
+        self.turn = caller.turn
+        self.cwd = caller.cwd
+        self.bookmarks = Bookmarks()
+        self.running = {}
+        self.scheduled = []
 
 
-# ===== Git ========================================================================================
-# Ralph reads git's files directly, since it never starts a process.
+class Iteration(Saved):
+    """What happened in one iteration."""
 
-# A reflog entry that made a commit: "1a2b... 3c4d... A <a@b> 1798182520 +0100\tcommit: Subject".
-COMMIT_ENTRY = r"""(?x)
-    (?P<old> \w{7} ) \w* [ ] (?P<hash> \w{7} ) [^\t]* [ ] (?P<time> \d{1,12} ) [ ] [-+]\d+ \t
-    (?P<kind> commit [^:]* | cherry-pick | revert | am | merge[ ] [^:]* (?= :[ ]Merge[ ]made ) )
-    :[ ] (?P<subject> .* )
-"""
+    started_at: float
+    actions: int = 0
+    acted_at: float | None = None  # when the latest action ended
+    edited: list[str]
+    commits: int = 0
+    tokens: Tokens
+    questions: int = 0
+    check: str | None = None  # PASSED or the reason why not; None if the check was not run
+    check_ended_at: float | None = None  # if it passed
+    check_file_time: float | None = None  # the same moment, by the file system's clock
+    check_worktree: Path | None = None  # where that was
+    last_command: str | None = None
+    foreign: bool = False  # The turn under way was begun for another loop.
+    message: str = ""  # the agent's last
+    message_id: str | None = None  # of the Message event that brought it
+    refusal: str | None = None  # why its promise was not accepted
 
-
-def worktree_of(folder: Path) -> Path:
-    """Return the top of the worktree that holds a folder. Outside git, return the folder."""
-    return find_above(folder, ".git") or folder
-
-
-def git_folder(folder: Path) -> Path:
-    """Return where git keeps the HEAD of a folder's worktree: `.git`, or where that file points."""
-    worktree = worktree_of(folder)
-    pointer = decode(read_bytes(worktree / ".git")).removeprefix("gitdir:").strip()
-    return resolve(worktree, pointer or ".git")
-
-
-def common_git_folder(folder: Path) -> Path | None:
-    """Return the git folder that all worktrees of a repository share, or None outside git."""
-    own = git_folder(folder)
-    if not os.path.isdir(own):
-        return None
-    return resolve(own, decode(read_bytes(own / "commondir")).strip())
+    def __init__(self, *, started_at: float) -> None:
+        self.started_at = started_at
+        self.edited = []
+        self.tokens = Tokens()
 
 
-def all_worktrees(common: Path) -> list[Path]:
-    """Return the top of each worktree of the repository whose common git folder this is."""
-    tops = [common.parent] if common.name == ".git" else []
-    for link in common.glob("worktrees/*/gitdir"):
-        tops.append(resolve(link.parent, decode(read_bytes(link)).strip()).parent)
-    return tops
+class Totals(Saved):
+    """What all the iterations have done. It lasts as long as the loop."""
 
+    seconds: float = 0.0  # spent live
+    commits: int = 0
+    commits_known: bool = True  # False where there is no reflog to count them in
+    base_commit: str | None = None  # the one before the loop's first
+    branch: str | None = None
+    recent_commits: list[str]
+    reflog_marks: list[str]  # see `read_reflog`
+    tokens: Tokens
+    tokens_known: bool = False
+    files: list[str]  # edited
+    history: list[str]  # a line for each recent iteration
 
-def is_tracked(path: Path) -> bool:
-    """Tell whether git tracks a file, which may then have come with a clone."""
-    path = resolve(path)
-    git = git_folder(path.parent)
-    name = os.fsencode(relative_name(path, worktree_of(path.parent))).lower()
-    hash_size = (
-        32 if b"sha256" in read_bytes((common_git_folder(path.parent) or git) / "config") else 20
-    )
-    indexes = [read_bytes(file) for file in (git / "index", *git.glob("sharedindex.*"))]
-    try:
-        return any(index_has(index, name, hash_size) for index in indexes if index)
-    except (IndexError, ValueError):  # The index is damaged.
-        return True
-
-
-def index_has(index: bytes, name: bytes, hash_size: int) -> bool:
-    """Tell whether a git index lists a name, in any case. An unknown format is assumed to."""
-    version = int.from_bytes(index[4:8], "big")
-    if version in (2, 3):
-        return name + b"\0" in index.lower()
-    if version != 4:
-        return True
-    # Each entry says how much to drop from the previous name, and then what to add to it.
-    entry = b""
-    position = 12
-    for _ in range(int.from_bytes(index[8:12], "big")):
-        position += 40 + hash_size
-        position += 4 if index[position] & 0x40 else 2  # the flags, which may be extended
-        dropped = index[position] & 0x7F
-        while index[position] & 0x80:
-            position += 1
-            dropped = (dropped + 1) * 128 + (index[position] & 0x7F)
-        end = index.index(b"\0", position + 1)
-        entry = entry[: len(entry) - dropped] + index[position + 1 : end]
-        position = end + 1
-        if entry.lower() == name or entry > name:  # The entries are sorted.
-            break
-    return entry.lower() == name
-
-
-def current_branch(folder: Path) -> str | None:
-    """Return the branch of a folder's worktree, if it is on one that its HEAD file names."""
-    head = decode(read_bytes(git_folder(folder) / "HEAD"))
-    branch = re.match(r"ref: refs/heads/([^.\s]\S*)", head)
-    return branch[1] if branch else None
-
-
-def keeps_reflog(folder: Path) -> bool:
-    """Tell whether a commit in this worktree shows in a reflog that Ralph can read."""
-    common = common_git_folder(folder)
-    if not common or os.path.isdir(common / "reftable"):
-        return False
-    has_commits = os.path.exists(common / "packed-refs") or any(common.glob("refs/heads/*"))
-    return os.path.exists(git_folder(folder) / "logs/HEAD") or not has_commits
-
-
-class Commit:
-    """A commit, as the reflog tells of it."""
-
-    def __init__(self, entry: re.Match[str]) -> None:
-        self.line = f"{entry['hash']} {shorten(entry['subject'])}"
-        self.before = entry["old"]  # the hash that HEAD had
-        self.amends = self.before if "amend" in entry["kind"] else None
-
-
-class Reflog:
-    """The commits that a worktree's reflog has gained since Ralph last looked at it."""
-
-    def __init__(self, folder: Path, *, marks: list[str], since: float) -> None:
-        """`marks` are the newest entries at earlier looks. If none is found, `since` serves."""
-        path = f"{git_folder(folder)}/logs/HEAD"
-        lines = [decode(line) for line in last_lines(Path(path), 128 * 1024)]
-        lines.append("")  # marks an empty reflog
-        self.exists = keeps_reflog(folder)
-        self.branch = current_branch(folder)
-        self.mark = digest(path + lines[0])
-        entries = []
-        for line in lines:
-            if digest(path + line) in marks:
-                since = 0
-                break
-            entries.append(re.match(COMMIT_ENTRY, line))
-        self.commits = [
-            Commit(entry)
-            for entry in reversed(entries)
-            if entry and int(entry["time"]) >= int(since)
-        ]
+    def __init__(self) -> None:
+        self.recent_commits = []
+        self.reflog_marks = []
+        self.tokens = Tokens()
+        self.files = []
+        self.history = []
 
 
 # ===== Events and replies =========================================================================
@@ -1286,9 +854,10 @@ class Event:
 class Command(Event):
     """The user typed one of Ralph's commands: loop, status, cancel or help."""
 
-    def __init__(self, *, name: str, text: str) -> None:
+    def __init__(self, *, name: str, text: str = "", refusal: str | None = None) -> None:
         self.name = name
         self.text = text
+        self.refusal = refusal  # why it cannot be carried out in the host that sent it
 
 
 class Prompt(Event):
@@ -1432,102 +1001,628 @@ class Reply:
         self.bell = bell  # The terminal should ring.
 
 
-# ===== The loop ===================================================================================
-# A loop's fields are grouped by how long they last. Only the methods of `Loop` assign them, and
-# those methods use neither files nor the clock.
+# ===== Whose turn it is ===========================================================================
+# A loop belongs to one conversation, and goes on only in the turns that it set going there.
 
-CANCELLED = ("cancelled", "by the user")
-PASSED = "passed"  # the result of a check that counts
+CLAIM_SECONDS = 3600  # how long a loop waits for a conversation to take it
+MESSAGE_SECONDS = 2  # how long a turn's end waits for a last message that is reported separately
 SCHEDULED_LENGTH = 200  # how much of a scheduled prompt is compared, since a host may shorten it
+CHANGES_FOLDER = r"(?i)\b(?:cd|chdir|pushd|popd|set-location|push-location)\b"  # "cd src"
+
+# The head of a briefing, which a host may send back as a prompt, after another hook's text.
+OWN_BRIEFING = r"^\[Ralph loop iteration|\[Ralph loop iteration [^\]\n]+\]\s*\n"
+
+# ----- Finding the loop
 
 
-def has_type(value: object, annotation: str) -> bool:
-    """Tell whether a JSON value fits a field's annotation, such as "list[str]" or "int | None"."""
-    if annotation.endswith(" | None"):
-        return value is None or has_type(value, annotation.removesuffix(" | None"))
-    if annotation.startswith("list["):
-        item_type = annotation.removeprefix("list[").removesuffix("]")
-        return isinstance(value, list) and all(has_type(item, item_type) for item in value)
-    if annotation.startswith("dict[str, "):
-        item_type = annotation.removeprefix("dict[str, ").removesuffix("]")
-        return isinstance(value, dict) and has_type(list(value.values()), f"list[{item_type}]")
-    if isinstance(value, (int, float)) and not isinstance(value, bool):
-        return annotation in (type(value).__name__, "float") and 0 <= value < 1e15
-    return type(value).__name__ == annotation.replace("Path", "str")
+def find_loop(store: Store, event: Event, now: float) -> Loop | None:
+    """Return the loop that an event concerns: the caller's own, or one that waits to be taken."""
+    run = find_run(store, event)
+    if run:
+        return run
+    own = store.own_loop(strict=True)
+    if own and own.live and own.session.tie == "working":
+        return None if has_other_owner(own) else own
+    waiting = store.terminal_loop()
+    if waiting and may_claim(waiting, store.host, event):
+        return waiting
+    old = find_old_loop(store, event, now)
+    if old and not (own and own.id == old.id):
+        return old
+    just_ended = own and not own.live and own.session.tie != "released"
+    return own if own and just_ended and not has_other_owner(own) else None
 
 
-class Saved:
-    """A part of a state file. The attributes that a subclass annotates are its fields.
+def may_claim(loop: Loop, host: Host, event: Event) -> bool:
+    """Tell whether an event gives its conversation a loop that waits for one."""
+    if not loop.live or loop.session.host not in (None, host.name):
+        return False
+    if loop.settings.max_tokens and not host.counts_tokens:
+        return False
+    if isinstance(event, Action):
+        # An agent that ran `setup` with no name for its conversation reports that action next.
+        return loop.session.host is not None
+    return isinstance(event, (Prompt, Message, TurnEnd))
 
-    A field that a file lacks keeps its default, so adding one needs no migration. Paths are saved
-    relative to `base` where they can be, so a project that is moved keeps its loops.
-    """
 
-    REQUIRED: tuple[str, ...] = ()  # A file that lacks one of these fields is damaged.
+def has_other_owner(loop: Loop) -> bool:
+    """Tell whether another copy of this script drives a loop. A newer copy takes the loop over."""
+    owner = loop.session.owner
+    version = script_version(owner) if owner and owner != SCRIPT else None
+    return version is not None and not is_older(version, __version__)
 
-    def as_json(self, base: Path) -> Json:
-        """Return the fields as a state file holds them."""
-        saved: Json = {}
-        for name in type(self).__annotations__:
-            value = getattr(self, name)
-            if isinstance(value, Saved):
-                value = value.as_json(base)
-            elif isinstance(value, Path):
-                value = relative_name(value, base)
-            saved[name] = value
-        return saved
 
-    def load(self, saved: object, base: Path) -> None:
-        """Set the fields from a state file. Raise ValueError if it is damaged."""
-        if not isinstance(saved, dict) or not saved.keys() >= set(self.REQUIRED):
-            raise ValueError(f"a field of {type(self).__name__} is missing")
-        for name, annotation in type(self).__annotations__.items():
-            if name not in saved:
+def claim(store: Store, loop: Loop, event: Event) -> str:
+    """Give a loop that no hook has seen to the caller's conversation. Return the news of that."""
+    last = loop.session
+    loop.session = Session(store.caller)
+    loop.session.bookmarks = last.bookmarks
+    if isinstance(event, (Message, TurnEnd)) and not last.host:
+        loop.current.foreign = is_earlier_loops_turn(store)
+    if loop.run:
+        join_run(loop, last)
+        return ""
+    origin = "a terminal" if loop.id in store.sources else find_old_file(store, store.host, event)
+    return join_lines(f"Ralph loop {loop.id}, from {origin}, runs here.", refresh_prompt(loop))
+
+
+def is_earlier_loops_turn(store: Store) -> bool:
+    """Tell whether the caller's agent is still in a turn that its earlier loop began."""
+    earlier = store.own_loop()
+    if not earlier or earlier.live or earlier.session.tie == "released":
+        return False
+    return is_loops_turn(earlier, store.caller) or earlier.halting
+
+
+def save_changes(store: Store, saved: Loop, loop: Loop, event: Event) -> None:
+    """Save what an event has made of a loop. `saved` is the loop as it was."""
+    old_file = find_old_file(store, store.host, event) if saved.live else None
+    if saved.live and not saved.session.owner:
+        store.assign(loop)
+    if loop.snapshot() != saved.snapshot():
+        store.publish(loop)
+    if old_file:  # The loop came from it, or an older tool runs a twin of the loop from it.
+        put_away(store, old_file, loop)
+
+
+# ----- Following the conversation
+
+
+def observe(loop: Loop, caller: Caller, event: Event) -> None:
+    """Note what any event tells about the conversation."""
+    session = loop.session
+    session.owner = SCRIPT
+    if isinstance(event, (Prompt, Action)):
+        session.watched = True
+    goes_on = caller.subagent == session.dialog_for and isinstance(event, (Action, TurnEnd))
+    if goes_on or isinstance(event, Prompt):  # No host says that a dialog has been answered.
+        session.dialog = None
+    if caller.subagent:
+        return
+    session.cwd = caller.cwd
+    session.transcript = caller.transcript or session.transcript
+    if loop.status == "running" and not isinstance(event, Prompt):
+        session.turn = session.turn or caller.turn
+
+
+def note_dialog(session: Session, caller: Caller, event: Dialog, now: float) -> None:
+    """Note that the agent is held up until the user answers."""
+    if not (event.is_reminder and session.dialog):
+        session.dialog = shorten(event.text, 200)
+        session.dialog_at = now
+        session.dialog_for = caller.subagent
+
+
+def follow_worktree(loop: Loop, caller: Caller, event: Event) -> None:
+    """Note which worktree the conversation is in. A host can move it, but a `cd` cannot."""
+    session = loop.session
+
+    def top(folder: Path) -> Path | None:
+        if worktree_of(folder) == worktree_of(loop.root):
+            return loop.root
+        common = common_git_folder(folder)
+        return worktree_of(folder) if common and common == common_git_folder(loop.root) else None
+
+    session.worktree = session.worktree or top(session.cwd) or loop.root
+    # A host that moves a conversation also files its transcript under the new folder.
+    transcripts = (caller.transcript, session.transcript)
+    refiled = len({path.parent for path in transcripts if path}) == 2
+    by_cd = isinstance(event, Action) and re.search(CHANGES_FOLDER, event.command or "")
+    here = None if caller.subagent else top(caller.cwd)
+    if here and here != session.worktree and (refiled or (here != top(session.cwd) and not by_cd)):
+        session.worktree = session.cwd = here
+
+
+def action_folder(loop: Loop, caller: Caller, action: Action) -> Path:
+    """Return the folder in which an action began."""
+    if action.folder is None and re.search(CHANGES_FOLDER, action.command or ""):
+        return loop.session.cwd  # where the action before it ended
+    return resolve(caller.cwd, action.folder or "")
+
+
+def await_message(store: Store, event: Event, now: float) -> None:
+    """Give the turn's last message a moment to arrive, if the host reports it separately."""
+    if not isinstance(event, TurnEnd) or not event.message_id or event.error:
+        return
+    deadline = time.monotonic() + MESSAGE_SECONDS
+    while time.monotonic() < deadline:
+        loop = find_loop(store, event, now)
+        if not loop or not loop.live or loop.current.message_id == event.message_id:
+            return
+        time.sleep(0.02)
+
+
+def note_turn_end(loop: Loop, event: TurnEnd) -> None:
+    """Note the turn's last message, wherever the host reported it, and whether it was idle."""
+    session, current = loop.session, loop.current
+    new_text = event.all_messages or ""
+    if digest(new_text[: session.heard_length]) == session.heard_digest:
+        new_text = new_text[session.heard_length :]  # An earlier turn's end has seen the rest.
+    if not event.message_id or event.message_id != current.message_id:
+        current.message = event.message or new_text
+    if event.all_messages is not None:
+        session.heard_length = len(event.all_messages)
+        session.heard_digest = digest(event.all_messages)
+    if not event.error:
+        session.scheduled = [prompt.strip()[:SCHEDULED_LENGTH] for prompt in event.scheduled]
+    idle = not (current.actions or current.commits)
+    silent = event.all_messages is not None and not new_text.strip()
+    session.idle = session.idle + 1 if idle else 0
+    session.silent = session.silent + 1 if idle and silent else 0
+
+
+# ----- Prompts
+
+
+def on_prompt(loop: Loop, caller: Caller, event: Prompt, now: float) -> Reply:
+    """Apply a prompt to a loop that is live, or has just ended."""
+    session = loop.session
+    automatic = is_automatic(loop, event)
+    same_turn = is_loops_turn(loop, caller)
+    if loop.live and (automatic or (event.may_be_queued and same_turn)):
+        session.turn = caller.turn or session.turn
+        loop.current.message_id = None
+        return wake(loop, now) if loop.status == "waiting" else Reply()
+    if loop.may_reopen:  # If another hook may have sent it, the turn's end will show that.
+        session.tie = "diverted" if event.may_be_from_hook and not same_turn else "released"
+        return Reply()
+    if automatic:
+        return Reply()
+    says_continue = event.text.lower().rstrip(".!") == "continue"
+    may_go_on = not (loop.cap_used_up or loop.budget_spent or session.cancel_after_turn)
+    if says_continue and may_go_on and (loop.live or loop.continuable):
+        loop.resume(now)
+        return announce(loop, launch(loop, caller, now))
+    if loop.live:
+        return finish(loop, NEWER_PROMPT, now)
+    session.tie = "released"
+    return Reply()
+
+
+def is_automatic(loop: Loop, event: Prompt) -> bool:
+    """Tell whether the host or a hook sent a prompt. Only a person's interrupts a loop."""
+    if event.automatic is not None:
+        return event.automatic
+    scheduled = event.text[:SCHEDULED_LENGTH] in loop.session.scheduled
+    return scheduled or bool(re.search(OWN_BRIEFING, event.text))
+
+
+def is_loops_turn(loop: Loop, caller: Caller) -> bool:
+    """Tell whether the host says that the caller is in the turn that the loop last had."""
+    return caller.turn is not None and caller.turn == loop.session.turn
+
+
+def answers_newer_prompt(loop: Loop, caller: Caller, event: TurnEnd) -> bool:
+    """Tell whether a turn answers a prompt that came after the loop's, and that no hook saw."""
+    if loop.session.turn and caller.turn and loop.session.turn != caller.turn:
+        return True
+    return event.followups is not None and event.followups < loop.session.followups
+
+
+# ----- After the end
+
+
+def after_end(store: Store, loop: Loop, event: Event, now: float) -> Reply:
+    """Apply an event to a loop that has just ended."""
+    caller = store.caller
+    if isinstance(event, Prompt):
+        return on_prompt(loop, caller, event, now)
+    if isinstance(event, ActionStart) and loop.halting:
+        return Reply(denial=order_to_stop(loop))
+    if isinstance(event, Action) and loop.halting:
+        return halt(loop)
+    if isinstance(event, TurnEnd) and event.error and loop.reason == CONVERSATION_ENDED[1]:
+        # The hook for the conversation's end has overtaken this one, which has the real cause.
+        if temporary_error(loop, event):
+            loop.reopen(now)
+            fail_run(loop, event.error, now)
+        else:
+            loop.end(("error", event.error.reason), now)
+    if loop.may_reopen and not caller.subagent:
+        is_other_turn = isinstance(event, TurnEnd) and caller.turn != loop.session.turn
+        if is_other_turn or isinstance(event, ConversationEnd):
+            loop.session.tie = "released"
+        elif isinstance(event, Action):
+            count_action(store, loop, event, now)  # for `is_sent_back` to see at the turn's end
+    return Reply()
+
+
+def is_sent_back(loop: Loop, caller: Caller, event: Event) -> bool:
+    """Tell whether another hook has sent the agent back to work after the loop completed."""
+    if not loop.may_reopen or caller.subagent:
+        return False
+    if loop.session.tie == "working":
+        return isinstance(event, Action)
+    # If that hook's text came as a prompt, only the turn's end tells it from a person's.
+    acted = loop.current.actions > 0
+    return isinstance(event, TurnEnd) and acted and caller.turn == loop.session.turn
+
+
+# ===== Promises ===================================================================================
+# A tag such as <promise> counts when the agent claims it, and not when the agent only mentions it.
+# In doubt it does not count: a wrong refusal costs one iteration, and a wrong accept the night.
+
+MAX_TAGS = 200  # judged in one message
+
+# Markdown's fenced code, from "```python" to "```". It is part of two verbose patterns.
+CODE_FENCE = r"^[ \t]* (?P<fence> `{3,9} | ~{3,9} ) [^`\n]* \n .*? (?: ^[ \t]* (?P=fence) | \Z )"
+
+# Text in which a tag is only being shown or thought about.
+QUOTED_BLOCK = rf"""(?xms)
+    {CODE_FENCE}
+  | ^[ \t]* > [^\n]*
+  | ^[ \t]* < (?P<thought> think | thinking | thought | reasoning ) > .*? (?: </(?P=thought)> | \Z )
+"""
+
+# The start of a line whose tag is code or a step in a plan: "    ", "2. ", or "- fix it\n- ".
+CODE_OR_STEP = r"""(?x)
+    (?: ^ | \n ) (?: [ ]{4} .* | \t .* | [ ]* \d+[.)] [ ]+ | [ ]* [-*+][ ] .* \n [ ]* [-*+][ ]+ ) \Z
+"""
+
+SAY = r"""
+    \b(?: output | emit | print | say | write | reply | respond | return | send | end | finish
+        | give | signal | declare | claim )(?: t?ing )? \b (?: [ ]with )?
+"""
+DENIAL = r"(?: n['\u2019]t\b | \b(?: not | never | cannot | unable | without )\b )"
+PLAN = r"(?: ['\u2019]ll\b | \b(?: will | would | shall | must | going[ ]to | needs?[ ]to )\b )"
+CONDITION = r"\b(?: when | once | until | unless | if | before )\b"
+
+# What puts off a tag that follows, even on a later line: "I cannot say:", "Remaining steps:".
+PUT_OFF = rf"""(?x)
+    \b(?: yet | premature | later | withh[eo]ld\w* | holding[ ](?:back|off) | still[ ]fail\w* )\b
+  | \b(?: example | e\.g | format | template )\b | \[[ ]\] | \bno \W* $
+  | ^ \W* (?: {CONDITION} | (?: goal | target | plan | next | remaining | left | to.?do )\b )
+  | (?: {DENIAL} | {PLAN} | {CONDITION} ) .* (?: {SAY} | \b(?: promise | tag )\b )
+  | {DENIAL} (?: [ ]\w+ )? [ ] (?: done | complete | finished | ready | pass | green | true )
+  | (?: ^ | , | \b(?:then|and|to|finally) ) \W* {SAY} (?: [ ]the[ ]\w+ )? \W* $
+"""
+# Within the tag's own line, any word of doubt is enough: "It should be <promise>".
+DOUBT = rf"(?x) {DENIAL} | {PLAN} | {CONDITION} | \bshould\b"
+
+# What shows that a sentence goes on after a tag, asks a question or closes a quotation: ", but".
+SENTENCE_GOES_ON = r"[^\W_]|[`\"'\u2019\u201d\xbb\u300d?\uff1f,;>~]|:$"
+END_OF_SENTENCE = r"\n|(?<!e\.g)[.!?][*_)]*\s|[\u3002\uff01]"
+
+
+def gives_promise(settings: Settings, message: str) -> bool:
+    """Tell whether a message gives the loop's promise."""
+    ignore_case = settings.promise_case_insensitive
+    promise = settings.completion_promise or ""
+    for text in claims(message, "promise"):
+        if text == promise or (ignore_case and text.casefold() == promise.casefold()):
+            return True
+        pattern = settings.completion_regex
+        if pattern and compile_ere(pattern, ignore_case=ignore_case).search(text):
+            return True
+    return False
+
+
+def claims(message: str, tag: str) -> list[str]:
+    """Return the text of each <tag> that a message claims."""
+    if f"</{tag}>" not in message:
+        return []
+    message = re.sub(QUOTED_BLOCK, "-", message.replace("\r\n", "\n").strip())
+    matches = list(re.finditer(rf"(?s)<{tag}>((?:(?!<{tag}>).)*?)</{tag}>", message))
+    texts = []
+    for match in matches[-MAX_TAGS:]:
+        before = message[max(0, match.start() - 300) : match.start()]
+        after = message[match.end() : match.end() + 100]
+        if match[1].strip() and not is_mention(before, after):
+            texts.append(squeeze(match[1]))
+    return texts
+
+
+def is_mention(before: str, after: str) -> bool:
+    """Tell whether a tag is only mentioned, given a little of the text on each side of it."""
+    rest = re.split(r"\n|(?<=[.!])\s|(?<=[\u3002\uff01])", after, maxsplit=1)[0]
+    if re.search(SENTENCE_GOES_ON, rest) or re.search(CODE_OR_STEP, before):
+        return True
+    lead = last_sentence(before)
+    if re.search(r"[^\W_][*_ ]*$", lead) and re.search(r"[.!\u3002\uff01]", rest):
+        return True  # In any language, it is the last word of a sentence.
+    if re.search(r":[*_ ]*$", lead) and re.search(r"[^\W_]", after):
+        return True  # It has a label, and the message goes on.
+    # A line that ends in a colon, or in a word for saying, leads in to the next line.
+    lead_in = last_sentence(re.sub(rf"(?xi) (: | {SAY}) [*_ ]* \n \s*", r"\1 ", before))
+    return bool(re.search(DOUBT, lead) or re.search(PUT_OFF, lead_in))
+
+
+def last_sentence(text: str) -> str:
+    """Return the sentence that the text ends in, in lower case."""
+    sentence = re.split(END_OF_SENTENCE, text.lower())[-1]
+    # "I will now give it:" announces the promise, where any other "will" only plans it.
+    return re.sub(r"(?:will|ll) now|now i(?: will|.ll)", "", sentence)
+
+
+# ===== The check and the files ====================================================================
+
+SEARCH_SECONDS = 3  # how long to look for a file that changed after the check
+KEPT_COMMANDS = 50  # that began and have not ended
+KEPT_FILES = 200  # in a list of edited files
+
+
+def note_command_start(loop: Loop, event: ActionStart, now: float) -> None:
+    """Note when a shell command began, since its end may be reported late or never."""
+    running = loop.session.running
+    if loop.settings.completion_check and event.command:
+        running.pop(digest(event.command), None)
+        running[digest(event.command)] = now
+        loop.session.running = dict(list(running.items())[-KEPT_COMMANDS:])
+
+
+def why_not_alone(after: str) -> str:
+    """Say why a check does not count that had more around it. `after` is what followed it."""
+    if "||" in after:
+        return "had `|| true` or the like after it, which hides its result"
+    if "|" in after:
+        return "ran in a pipe, which hides its result"
+    if "&" in after and "&&" not in after:
+        return "was sent to the background"
+    return "was not run exactly and by itself"
+
+
+def add_names(names: list[str], more: list[str]) -> list[str]:
+    """Return a list of edited files with these added, each name once."""
+    return list(dict.fromkeys([*names, *more]))[:KEPT_FILES]
+
+
+def find_change(top: Path, file_time: float, skipped: list[Path]) -> str | None:
+    """Say what has changed in a working tree, ignored files included, or return None."""
+    deadline = time.monotonic() + SEARCH_SECONDS
+    skipped_paths = set(map(str, skipped))
+
+    def counts(folder: str, name: str) -> bool:
+        return (
+            name not in (".git", LOCAL_FOLDER) and os.path.join(folder, name) not in skipped_paths
+        )
+
+    changed_folder = None  # A file is the better thing to name, but a deleted one cannot be.
+    for folder, subfolders, files in os.walk(top):
+        subfolders[:] = [name for name in subfolders if counts(folder, name)]
+        for name in ["", *files]:  # "" is the folder itself.
+            if time.monotonic() > deadline:
+                return "was followed by other actions, in a project too large to search for changes"
+            if not counts(folder, name) or not changed_since(os.path.join(folder, name), file_time):
                 continue
-            value = saved[name]
-            part = getattr(self, name)
-            if isinstance(part, Saved):
-                part.load(value, base)
-            elif not has_type(value, annotation):
-                raise ValueError(f"{name} has the wrong type")
-            elif annotation.startswith("Path") and value is not None:
-                setattr(self, name, base / value)
-            else:
-                setattr(self, name, value)
+            if name:
+                return f"was followed by a change to {relative_name(Path(folder, name), top)}"
+            changed_folder = relative_name(Path(folder), top)
+    if changed_folder:
+        return f"was followed by a file being added, renamed or deleted in {changed_folder}/"
+    return None
 
 
-class Settings(Saved):
-    """What the user asked for. Most fields are named after an option. A limit of 0 is no limit."""
+def changed_since(path: str, file_time: float) -> bool:
+    """Tell whether a file or folder has changed. Its ctime tells even if its mtime was put back."""
+    info = os.lstat(path)
+    return max(info.st_mtime, info.st_ctime) >= file_time
 
-    REQUIRED = ("task", "max_iterations", "max_duration", "stall_limit", "completion_check")
 
-    task: str = ""
-    instructions: list[str]  # added to the task later
-    prompt_file: str | None = None  # from the loop's root
-    max_iterations: int
-    max_duration: int = 0
-    max_tokens: int = 0
-    stall_limit: int = DEFAULT_STALL_LIMIT
-    completion_promise: str | None = None
-    completion_regex: str | None = None
-    promise_case_insensitive: bool = False
-    completion_check: str | None = None
-    tasks: str | None = None  # the task list's file, from the top of the loop's worktree
-    fresh: bool = False
+# ===== Task lists =================================================================================
+# The agent ticks the tasks off. Ralph only reads the file.
 
-    def __init__(self, *, max_iterations: int) -> None:
-        self.instructions = []
-        self.max_iterations = max_iterations
+MAX_TITLE_LENGTH = 200
+
+# An item of a checklist: "  - [ ] Port the parser" or "3. [x] Done".
+CHECKBOX = r"""(?x)
+    [\s>]* (?: (?: [-*+] | \d+[.)] ) \s+ )+
+    \[ (?: (?P<done> [xX\u2713\u2714] ) | [ ~/>!?-]? ) \] (?! \( ) \s* (?P<title> .* )
+"""
+
+# A heading over tasks that need not be done: "Phase 4: Future work" or "Extras (optional)".
+OPTIONAL_HEADING = r"(?i)(?:^[\W\d]*|[:(\u2013\u2014-][\s*_]*)(?:optional|future)\b(?!-)"
+
+# What is not part of a Markdown file's text: a code fence or a comment.
+HIDDEN_MARKDOWN = rf"""(?xms)
+    {CODE_FENCE}
+  | ^[ \t]* <!-- .*? (?: --> | \Z )
+"""
+UNDERLINED_HEADING = r"(?m)^(\w.*)\n(?:(=+)|--+)[ \t]*$"  # "Title\n=====" or "Title\n-----"
+
+Task = tuple[str, bool]  # its title, and whether it is done
+
+
+class Plan(Saved):
+    """The task list, as it was last read."""
+
+    tasks: dict[str, bool]  # whether each is done, by its title
+    deleted: list[str]  # tasks that were open when they left the list
+    problem: str | None = None  # why the file could not be read the last time
+
+    def __init__(self) -> None:
+        self.tasks = {}
+        self.deleted = []
 
     @property
-    def prompt(self) -> str:
-        """The task, and what the user has added to it."""
-        return "\n\nLater instruction from the user: ".join([self.task, *self.instructions])
+    def open(self) -> list[str]:
+        """The tasks that are not done, the next one first."""
+        return [title for title, done in self.tasks.items() if not done]
 
     @property
-    def goal(self) -> str | None:
-        """The promise or the pattern that completes the loop, if there is one."""
-        return self.completion_promise or self.completion_regex
+    def done(self) -> int:
+        """How many tasks are done."""
+        return sum(self.tasks.values())
+
+
+def refresh_plan(loop: Loop) -> None:
+    """Read the task list where the agent works, and note what it has lost."""
+    plan, name = loop.plan, loop.settings.tasks
+    if not name:
+        return
+    path = loop.worktree / name
+    try:  # A new worktree does not have a file that was never committed.
+        tasks = read_tasks(path if os.path.exists(path) else loop.root / name)
+    except (RalphError, OSError) as error:
+        plan.problem = str(error)
+        return
+    still_gone = [title for title in plan.deleted if title not in tasks]
+    plan.deleted = still_gone + deleted_tasks(plan.tasks, tasks)
+    plan.tasks = tasks
+    plan.problem = None
+
+
+def parse_checklist(text: str) -> list[Task]:
+    """Return the tasks in a Markdown file."""
+    text = re.sub(HIDDEN_MARKDOWN, "", text)
+    text = re.sub(UNDERLINED_HEADING, lambda line: f"{'#' if line[2] else '##'} {line[1]}", text)
+    tasks = []
+    optional_level = None  # of the heading whose section is being skipped
+    for line in text.split("\n"):
+        heading = re.match(r" {0,3}(#{1,6})\s+(.*)", line)
+        item = re.match(CHECKBOX, line)
+        if heading and (optional_level is None or len(heading[1]) <= optional_level):
+            is_optional = re.search(OPTIONAL_HEADING, heading[2][:MAX_TITLE_LENGTH])
+            optional_level = len(heading[1]) if is_optional else None
+        elif item and optional_level is None:
+            tasks.append((item["title"], bool(item["done"])))
+    return tasks
+
+
+def story_priority(story: object) -> float:
+    """Return a story's priority, which may be written as text. One with none goes last."""
+    priority = str(value_at(story, "priority"))
+    return float(priority) if re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", priority) else float("inf")
+
+
+def parse_json_tasks(document: object) -> list[Task]:
+    """Return the tasks in a prd.json, or in an object with a list of `tasks`."""
+    stories = sorted(list_at(document, "userStories"), key=story_priority)
+    tasks = []
+    for item in stories or list_at(document, "tasks"):
+        names = [text_at(item, key) for key in ("title", "name", "description")]
+        title = [str(value_at(item, "id") or ""), next(filter(None, names), text_at(item))]
+        done = value_at(item, "passes" if stories else "completed") is True
+        tasks.append((": ".join(filter(None, title)), done))
+    return tasks
+
+
+def read_tasks(path: Path) -> dict[str, bool]:
+    """Return whether each task in a file is done, by its title. Refuse a file that has none."""
+    if not path.is_file():
+        raise RalphError(f"The task list {path} is missing.")
+    text = read_text(path)
+    if path.suffix.lower() == ".json" or text.lstrip().startswith('{"'):
+        try:
+            tasks = parse_json_tasks(json.loads(text))
+        except (ValueError, RecursionError) as error:
+            raise RalphError(f"The task list {path} is not valid JSON ({error}).") from None
+    else:
+        tasks = parse_checklist(text)
+    if not tasks:
+        raise RalphError(
+            f"{path} has no tasks. Ralph reads lines such as `- [ ] Port the parser`, and JSON "
+            "with userStories[].passes or tasks[].completed."
+        )
+    titles: dict[str, bool] = {}
+    repeats: dict[str, int] = {}
+    for title, done in tasks:
+        title = shorten(title, MAX_TITLE_LENGTH) or "(untitled)"
+        repeats[title] = repeats.get(title, 0) + 1
+        titles[title if repeats[title] == 1 else f"{title} (#{repeats[title]})"] = done
+    return titles
+
+
+def deleted_tasks(before: dict[str, bool], after: dict[str, bool]) -> list[str]:
+    """Return the open tasks that a list has lost.
+
+    Agents reword a task as they tick it. So a task is not lost if a new one has all of its words,
+    or stands where it stood.
+    """
+    new = {title: words_of(title) for title in after if title not in before}
+    gone = []
+    for title in before:
+        words = words_of(title)
+        longer = [] if title in after else [other for other in new if words <= new[other]]
+        if longer:
+            del new[longer[0]]
+        elif title not in after and not before[title]:
+            gone.append(title)
+    old_places = places_in_list(before, after)
+    new_places = [place for title, place in places_in_list(after, before).items() if title in new]
+    for title in list(gone):
+        if old_places[title] in new_places:
+            new_places.remove(old_places[title])
+            gone.remove(title)
+    return gone
+
+
+def words_of(title: str) -> set[str]:
+    """Return the words of a task's title."""
+    return set(re.findall(r"\w+", title.lower()))
+
+
+def places_in_list(tasks: dict[str, bool], other_list: dict[str, bool]) -> dict[str, str | None]:
+    """Return, for each task, the nearest one above it that is in both lists."""
+    places: dict[str, str | None] = {}
+    above = None
+    for title in tasks:
+        places[title] = above
+        if title in other_list:
+            above = title
+    return places
+
+
+def next_task(loop: Loop) -> str:
+    """Tell the agent where it stands in the task list, if there is one."""
+    plan = loop.plan
+    name = loop.settings.tasks
+    if not name:
+        return ""
+    lines = []
+    if plan.problem:
+        lines.append(f"{plan.problem} Restore it first.")
+    elif plan.open:
+        lines.append(f"{tasks_done(plan)} in {name} are done. Do only the next one: {plan.open[0]}")
+        when = ", before any run of the check" if loop.settings.completion_check else ""
+        lines.append(f"Mark it done in that file{when}. Then end your turn.")
+    else:
+        lines.append(f"{tasks_done(plan)} in {name} are done.")
+    if plan.deleted:
+        lines.append(f"Put back the open tasks that were deleted: {format_list(plan.deleted, 5)}")
+    return printable(join_lines(*lines))
+
+
+def tasks_done(plan: Plan) -> str:
+    """Return "7 of 12 tasks"."""
+    return f"{plan.done} of {plural(len(plan.tasks), 'task')}"
+
+
+def tasks_line(loop: Loop, width: int) -> str | None:
+    """Say how far the task list has got, and what is next."""
+    plan = loop.plan
+    if not loop.settings.tasks:
+        return None
+    if plan.problem or not plan.open:
+        return plan.problem or tasks_done(plan)
+    return f"{tasks_done(plan)}; next: {shorten(plan.open[0], width)}"
+
+
+# ===== Tokens =====================================================================================
+# No payload has a count, so Ralph reads the transcripts. It keeps a bookmark in each one, so that
+# a hook's time does not depend on their size.
+
+KEPT_REQUESTS = 50  # whose ids are remembered, since a transcript has several lines for a request
+KEPT_TRANSCRIPTS = 50  # that are still read although the conversation no longer names them
 
 
 class Tokens(Saved):
@@ -1559,6 +1654,7 @@ class Bookmarks(Saved):
     """How far a conversation's transcripts have been read."""
 
     placed: bool = False  # Until they are, what a transcript holds is from before the loop.
+    found: bool = False  # The last time, there was a transcript to read.
     offsets: dict[str, int]  # by path
     counted: dict[str, list[int]]  # the tokens of the latest requests, by id
 
@@ -1567,994 +1663,138 @@ class Bookmarks(Saved):
         self.counted = {}
 
 
-class Reading:
-    """What is new in a conversation's transcripts."""
-
-    def __init__(self, *, tokens: Tokens, bookmarks: Bookmarks, found: bool) -> None:
-        self.tokens = tokens
-        self.bookmarks = bookmarks
-        self.found = found  # whether there was a transcript to read
-
-
-class Session(Saved):
-    """The conversation that has the loop. It lasts until the loop is resumed or handed on."""
-
-    host: str | None = None
-    conversation: str | None = None  # None until one takes a loop that a terminal started
-    owner: Path | None = None  # the copy of this script whose hooks drive the loop
-    turn: str | None = None  # the host's name for the prompt that the loop answers
-    cwd: Path  # of the main agent
-    worktree: Path | None = None  # that the conversation is in, which a `cd` does not change
-    transcript: Path | None = None
-    bookmarks: Bookmarks
-    running: dict[str, float]  # when each shell command began that has not ended, by its digest
-    scheduled: list[str]  # the start of each prompt that the host is going to send
-    followups: int = 0  # the fewest re-feeds that the host can report at the next turn's end
-    watched: bool = False  # Prompt or tool events arrive, so that actions can be counted.
-    just_ended: bool = False  # The loop has ended, and the next prompt may still concern it.
-    other_prompt: bool = False  # The agent has since been given a prompt that is not the loop's.
-    dialog: str | None = None  # that waits for the user
-    dialog_at: float = 0.0
-    dialog_for: str | None = None  # the subagent that it holds up, if it is not the main agent
-    cancel_after_turn: bool = False
-    steered: bool = False  # The user has changed the prompt, and the agent has not been told yet.
-    told_to_wrap_up: bool = False
-    idle: int = 0  # iterations in a row with no action and no commit
-    silent: int = 0  # idle iterations in a row with no text either
-    heard_length: int = 0  # of the host's joined messages, at the last turn's end
-    heard_digest: str | None = None
-
-    def __init__(self, *, cwd: Path) -> None:
-        self.cwd = cwd
-        self.bookmarks = Bookmarks()
-        self.running = {}
-        self.scheduled = []
-
-
-class Iteration(Saved):
-    """What happened in one iteration."""
-
-    started_at: float
-    actions: int = 0
-    acted_at: float | None = None  # when the latest action ended
-    edited: list[str]
-    commits: int = 0
-    tokens: Tokens
-    questions: int = 0
-    check: str | None = None  # PASSED or the reason why not; None if the check was not run
-    check_ended_at: float | None = None  # if it passed
-    check_file_time: float | None = None  # the same moment, by the file system's clock
-    check_worktree: Path | None = None  # where that was
-    last_command: str | None = None
-    foreign: bool = False  # The turn under way was begun for another loop.
-    message: str = ""  # the agent's last
-    message_id: str | None = None  # of the Message event that brought it
-    refusal: str | None = None  # why its promise was not accepted
-
-    def __init__(self, *, started_at: float) -> None:
-        self.started_at = started_at
-        self.edited = []
-        self.tokens = Tokens()
-
-    def describe(self, *, count_actions: bool) -> str:
-        """Return what happened, on one line."""
-        parts = []
-        if count_actions:
-            parts.append(plural(self.actions, "action"))
-        if self.commits:
-            parts.append(plural(self.commits, "commit"))
-        if self.edited:
-            parts.append(f"edited {format_list(self.edited, 2)}")
-        if self.refusal:
-            parts.append(f"promise refused: {self.refusal}")
-        elif self.check:
-            parts.append(f"check {self.check}")
-        if self.message and not self.refusal:
-            parts.append(f'"{shorten(self.message, 50)}"')
-        return ", ".join(parts)
-
-
-class Totals(Saved):
-    """What all the iterations have done. It lasts as long as the loop."""
-
-    seconds: float = 0.0  # spent live
-    commits: int = 0
-    commits_known: bool = True  # False where there is no reflog to count them in
-    base_commit: str | None = None  # the one before the loop's first
-    branch: str | None = None
-    recent_commits: list[str]
-    reflog_marks: list[str]  # see Reflog
-    tokens: Tokens
-    tokens_known: bool = False
-    files: list[str]  # edited
-    history: list[str]  # a line for each recent iteration
-
-    def __init__(self) -> None:
-        self.recent_commits = []
-        self.reflog_marks = []
-        self.tokens = Tokens()
-        self.files = []
-        self.history = []
-
-
-class Plan(Saved):
-    """The task list, as it was last read."""
-
-    tasks: dict[str, bool]  # whether each is done, by its title
-    deleted: list[str]  # tasks that were open when they left the list
-    problem: str | None = None  # why the file could not be read the last time
-
-    def __init__(self) -> None:
-        self.tasks = {}
-        self.deleted = []
-
-    @property
-    def open(self) -> list[str]:
-        """The tasks that are not done, the next one first."""
-        return [title for title, done in self.tasks.items() if not done]
-
-    @property
-    def done(self) -> int:
-        """How many tasks are done."""
-        return sum(self.tasks.values())
-
-
-def add_names(names: list[str], more: list[str]) -> list[str]:
-    """Return a list of edited files with these added, each name once."""
-    return list(dict.fromkeys([*names, *more]))[:KEPT_FILES]
-
-
-class Loop(Saved):
-    """One loop, from its start to its end.
-
-    A loop with --fresh gives each iteration to a new conversation, which is called a run. Its
-    `run` says how far that has got:
-
-        ready      `next` has yet to hand out the current iteration
-        sent       `next` has printed the briefing
-        joined     a conversation has received it
-        paused     its turn was judged, and the host may wake the agent again
-        judged     its turn was judged, so `next` goes on to another iteration
-        failed     the host had a temporary error, so `next` waits and repeats the iteration
-    """
-
-    REQUIRED = ("id", "status", "iteration", "resumed_at", "settings")
-
-    id: str
-    status: str = "running"
-    reason: str | None = None  # for the status
-    iteration: int
-    root: Path  # the top of the project or worktree where it was started
-    folder: str  # where it was started, from the root
-    run: str | None = None
-    failing_since: float | None = None  # when the first of the latest failed runs ended
-    later_refusal: str | None = None  # why a later loop did not start, after this one completed
-    started_at: float
-    resumed_at: float  # or started; the time limit runs from here
-    updated_at: float
-    settings: Settings
-    session: Session
-    current: Iteration
-    previous: Iteration
-    totals: Totals
-    plan: Plan
-
-    def __init__(
-        self,
-        *,
-        id: str,
-        root: Path,
-        folder: str = ".",
-        max_iterations: int = DEFAULT_CAP,
-        iteration: int = 1,
-        now: float = 0.0,
-    ) -> None:
-        self.id = id
-        self.iteration = iteration
-        self.root = root
-        self.folder = folder
-        self.started_at = self.resumed_at = self.updated_at = now
-        self.settings = Settings(max_iterations=max_iterations)
-        self.session = Session(cwd=root)
-        self.current = Iteration(started_at=now)
-        self.previous = Iteration(started_at=now)
-        self.totals = Totals()
-        self.plan = Plan()
-        # What has happened since the loop was read. It is written out once the loop is saved.
-        self.unlogged: list[tuple[str, int]] = []  # each log event, with its iteration
-        self.unjournaled: list[Json] = []  # a record of each iteration that was closed
-
-    @property
-    def live(self) -> bool:
-        """Whether the loop has yet to end."""
-        return self.status in LIVE
-
-    @property
-    def cap_used_up(self) -> bool:
-        """Whether this iteration is the last one that the cap allows."""
-        return 0 < self.settings.max_iterations <= self.iteration
-
-    @property
-    def budget_spent(self) -> bool:
-        """Whether the loop has used all the tokens that it may."""
-        return 0 < self.settings.max_tokens <= self.totals.tokens.spent
-
-    @property
-    def out_of_time(self) -> bool:
-        """Whether the time limit had passed when the loop was last active."""
-        return 0 < self.settings.max_duration <= self.updated_at - self.resumed_at
-
-    @property
-    def owns_turn(self) -> bool:
-        """Whether what the conversation's agent is doing was set going by this loop."""
-        return (self.live or self.session.just_ended) and not self.session.other_prompt
-
-    @property
-    def halting(self) -> bool:
-        """Whether the loop has ended in a way that must stop its agent in mid-turn."""
-        return self.owns_turn and self.status in ("cancelled", "max_tokens")
-
-    @property
-    def work_folder(self) -> Path:
-        """The folder where the loop was started, in the worktree that its conversation is in."""
-        return (self.session.worktree or self.root) / self.folder
-
-    @property
-    def continuable(self) -> bool:
-        """Whether the loop has ended in a way that a plain "continue" undoes."""
-        return self.session.just_ended and self.status in ("interrupted", "error") and not self.run
-
-    @property
-    def may_reopen(self) -> bool:
-        """Whether the loop has just completed on a check, which more work would undo."""
-        has_check = self.settings.completion_check is not None
-        return self.session.just_ended and self.status == "completed" and has_check
-
-    # ----- Settings
-
-    def configure(self, request: Request) -> None:
-        """Apply the text and the options that the user gave, and keep the other settings."""
-        settings = self.settings
-        if "unlimited" in request.options:
-            settings.max_iterations = 0
-        settings.load(settings.as_json(self.root) | request.options, self.root)
-        if (settings.completion_check or settings.tasks) and not settings.goal:
-            settings.completion_promise = DEFAULT_PROMISE
-        if settings.task and request.text:
-            settings.instructions.append(request.text)
-        elif request.text:
-            settings.task = request.text
-        elif not settings.task and settings.tasks:
-            settings.task = f"Work through the tasks in {settings.tasks}."
-        elif not settings.task and settings.goal:
-            settings.task = f"Work until this promise is true: {settings.goal}"
-        if not settings.task:
-            raise RalphError(
-                "There is no prompt. Say what the agent should do, before any options."
-            )
-        check_prompt_size(len(settings.prompt.encode("utf-8", "replace")))
-
-    def steer(self, request: Request) -> None:
-        """Change the settings of a live loop."""
-        prompt = self.settings.prompt
-        check = self.settings.completion_check
-        self.configure(request)
-        if "tasks" in request.options:
-            self.plan = Plan()
-        self.session.steered = self.session.steered or self.settings.prompt != prompt
-        self.session.told_to_wrap_up = self.session.told_to_wrap_up and self.out_of_time
-        if self.settings.completion_check != check:
-            self.current.check = None
-
-    def update_task(self, text: str | None) -> None:
-        """Take the prompt file's latest text, if there is any, as the agent is briefed."""
-        self.settings.task = text or self.settings.task
-        self.session.steered = False
-
-    # ----- Starting and ending
-
-    def launch(self, caller: Caller, reflog: Reflog, now: float) -> None:
-        """Start the clock, and give the loop to the caller."""
-        self.resumed_at = self.updated_at = now
-        self.mark_reflog(reflog)  # The commits so far are not this iteration's.
-        self.bind(caller)
-        self.settings.fresh = self.settings.fresh and not caller.host  # In a chat, it stays there.
-        self.run = "ready" if self.settings.fresh else None
-        self.failing_since = None
-        self.unlogged.append(("loop_started", self.iteration))
-
-    def move_to(self, root: Path) -> None:
-        """Make the loop belong to another worktree, in which it is being resumed."""
-        self.root = root
-
-    def bind(self, caller: Caller) -> None:
-        """Give the loop to the caller's conversation and turn."""
-        self.session = Session(cwd=caller.cwd)
-        self.session.host = caller.host
-        self.session.conversation = caller.conversation
-        self.session.turn = caller.turn
-        self.session.owner = SCRIPT if caller.is_hook else None
-
-    def set_live(self, waiting_for: str | None = None) -> None:
-        """Make the loop running, or waiting if there is a reason to."""
-        self.status = "waiting" if waiting_for else "running"
-        self.reason = waiting_for
-
-    def resume(self, now: float) -> None:
-        """Move on to the next iteration, whatever became of this one."""
-        if self.live:
-            self.cut_short()
-        self.set_live()
-        self.iteration += 1
-        self.current = Iteration(started_at=now)
-
-    def reopen(self, now: float) -> None:
-        """Go back to the iteration that completed the loop, since its agent is at work again."""
-        self.set_live()
-        self.updated_at = now
-        self.session.just_ended = self.session.other_prompt = False
-        self.unlogged.append(("loop_started", self.iteration))
-
-    def end(self, status: str, reason: str, now: float) -> None:
-        """End the loop. One that has ended already only gets the new status."""
-        if self.session.cancel_after_turn and status != "completed":
-            status, reason = CANCELLED
-        if self.live:
-            self.touch(now)
-            self.cut_short()
-            self.session.just_ended = True
-        self.status = status
-        self.reason = reason
-        self.unlogged.append(("loop_ended", self.iteration))
-
-    def expire(self, now: float) -> None:
-        """End a loop that has waited too long for a conversation."""
-        unclaimed = self.live and not self.session.conversation and not self.run
-        if unclaimed and now - self.resumed_at > CLAIM_SECONDS:
-            self.status = "interrupted"
-            self.reason = "no conversation took it up within an hour"
-
-    def let_go(self) -> None:
-        """Note that the conversation has moved on, so that nothing in it concerns the loop."""
-        self.session.just_ended = False
-
-    def note_prompt(self) -> None:
-        """Note that the agent is answering another prompt, without letting go of the loop yet."""
-        self.session.other_prompt = True
-
-    def cancel_after_turn(self) -> None:
-        """Make the turn under way the last."""
-        self.session.cancel_after_turn = True
-
-    def note_refusal(self, reason: str) -> None:
-        """Note that this loop's result is out of date, since the next job never started."""
-        self.later_refusal = reason
-
-    # ----- Iterations
-
-    def next_iteration(self, now: float) -> None:
-        """Count one more iteration."""
-        self.set_live()
-        self.iteration += 1
-        self.current.started_at = now
-        self.unlogged.append(("iteration_continue", self.iteration))
-        if self.run:
-            self.run = "joined"
-
-    def close_iteration(self, refusal: str | None = None) -> None:
-        """Add the current iteration to the history, and wait for whatever comes next."""
-        self.current.refusal = refusal
-        length = format_duration(self.updated_at - self.current.started_at)
-        deeds = self.current.describe(count_actions=self.session.watched)
-        line = f"{self.iteration:5} {length:>5}  {shorten(deeds, 140)}"
-        self.totals.history = [*self.totals.history, line][-KEPT_LINES:]
-        self.current.message = cut_middle(self.current.message.strip(), KEPT_MESSAGE_LENGTH)
-        self.unjournaled.append(self.journal_record())
-        self.previous = self.current
-        self.current = Iteration(started_at=self.updated_at)
-        self.status = "waiting"
-
-    def journal_record(self) -> Json:
-        """Return the journal's line for the current iteration."""
-        current = self.current
-        return {
-            "iteration": self.iteration,
-            "started_at": format_time(current.started_at),
-            "seconds": round(max(0.0, self.updated_at - current.started_at), 1),
-            "actions": current.actions,
-            "commits": current.commits,
-            "files": current.edited,
-            "check": current.check,
-            "refusal": current.refusal,
-            "tokens": vars(current.tokens) if self.totals.tokens_known else None,
-            "message": current.message,
-        }
-
-    def cut_short(self) -> None:
-        """Close an iteration whose turn never reached its end."""
-        if (self.status == "running" and self.run != "ready") or self.run == "failed":
-            self.close_iteration()
-
-    def mark_foreign(self) -> None:
-        """Note that the agent is still at work for an earlier loop, and knows nothing of this."""
-        self.current.foreign = True
-
-    def restart_iteration(self, now: float) -> None:
-        """Begin the same iteration again, and forget what was done in it."""
-        self.current = Iteration(started_at=now)
-        self.session.idle = self.session.silent = 0
-
-    def wait(self, reason: str) -> None:
-        """Wait for the host to wake the agent, which will be a turn of its own."""
-        self.set_live(reason)
-        self.session.turn = None
-        if self.run:
-            self.set_run("paused", reason)
-
-    # ----- Runs
-
-    def send_run(self, now: float) -> None:
-        """Hand out an iteration, and leave the last run's conversation behind."""
-        if self.run in ("paused", "judged"):
-            self.next_iteration(now)
-        self.current.started_at = now
-        self.current.check = None
-        self.session.conversation = self.session.owner = self.session.dialog = None
-        self.session.transcript = None
-        self.set_run("sent")
-
-    def join(self, caller: Caller) -> None:
-        """Give the current run to the caller's conversation. The stall count goes on."""
-        last = self.session
-        self.bind(caller)
-        self.session.idle = last.idle
-        self.session.steered = last.steered
-        self.session.cancel_after_turn = last.cancel_after_turn
-        self.set_run("joined")
-
-    def set_run(self, run: str, reason: str | None = None) -> None:
-        """Note how far the run has got. With a reason, the loop is waiting."""
-        self.run = run
-        self.set_live(reason)
-        if run in ("paused", "judged"):
-            self.failing_since = None
-
-    def fail_run(self, error: HostError, now: float) -> None:
-        """Note that the run must be repeated."""
-        self.failing_since = self.failing_since or now
-        self.set_run("failed", f"{error.reason}, so `next` waits and repeats the iteration")
-
-    # ----- What the host reports
-
-    def touch(self, now: float) -> None:
-        """Note that the loop is active."""
-        self.totals.seconds += max(0.0, now - self.updated_at)
-        self.updated_at = max(now, self.updated_at)
-
-    def observe(self, caller: Caller, event: Event, worktree: Path) -> None:
-        """Note what any event tells about the conversation."""
-        session = self.session
-        session.owner = SCRIPT
-        if isinstance(event, (Prompt, Action)):
-            session.watched = True
-        goes_on = caller.subagent == session.dialog_for and isinstance(event, (Action, TurnEnd))
-        if goes_on or isinstance(event, Prompt):  # No host says that a dialog has been answered.
-            session.dialog = None
-        if caller.subagent:
-            return
-        session.cwd = caller.cwd
-        session.worktree = worktree
-        session.transcript = caller.transcript or session.transcript
-        if self.status == "running" and not isinstance(event, Prompt):
-            session.turn = session.turn or caller.turn
-
-    def follow_turn(self, turn: str | None) -> None:
-        """Go on in the turn of a prompt that does not interrupt the loop."""
-        self.session.turn = turn or self.session.turn
-        self.current.message_id = None
-
-    def forget_turn(self) -> None:
-        """Go on in whatever turn comes next."""
-        self.session.turn = None
-        self.session.followups = 0
-
-    def record_action_start(self, event: ActionStart, now: float) -> None:
-        """Note when a shell command began, since its end may be reported late or never."""
-        running = self.session.running
-        if self.settings.completion_check and event.command:
-            running.pop(digest(event.command), None)
-            running[digest(event.command)] = now
-            self.session.running = dict(list(running.items())[-KEPT_COMMANDS:])
-
-    def record_action(self, event: Action, edited: list[str], now: float) -> None:
-        """Count an action, with the files that it edited."""
-        current = self.current
-        current.actions += 1
-        current.acted_at = now
-        current.edited = add_names(current.edited, edited)
-        self.totals.files = add_names(self.totals.files, edited)
-        current.message_id = None  # What was said before an action is not the last message.
-        if event.command and self.settings.completion_check:
-            current.last_command = shorten(event.command, 200)
-            self.session.running.pop(digest(event.command), None)
-
-    def record_check(self, result: str | None, file_time: float | None, now: float) -> None:
-        """Note how the check stands. `file_time` is given if it has passed just now."""
-        self.current.check = result
-        if file_time is not None:
-            self.current.check_ended_at = now
-            self.current.check_file_time = file_time
-            self.current.check_worktree = self.session.worktree
-
-    def record_tokens(self, reading: Reading) -> None:
-        """Count the tokens that the transcripts have gained."""
-        self.session.bookmarks = reading.bookmarks
-        self.totals.tokens_known = self.totals.tokens_known or reading.found
-        self.totals.tokens += reading.tokens
-        self.current.tokens += reading.tokens
-
-    def record_tasks(self, tasks: dict[str, bool] | None, problem: str | None) -> None:
-        """Note what the task list now holds, or else why it could not be read."""
-        plan = self.plan
-        plan.problem = problem or plan.problem
-        if tasks is not None:
-            plan.problem = None
-            still_gone = [title for title in plan.deleted if title not in tasks]
-            plan.deleted = still_gone + deleted_tasks(plan.tasks, tasks)
-            plan.tasks = tasks
-
-    def accept_tasks(self) -> None:
-        """Take the task list as it stands, whatever has been deleted from it."""
-        self.plan.deleted = []
-
-    def record_question(self) -> None:
-        """Count a question that the agent tried to ask."""
-        self.current.questions += 1
-
-    def record_dialog(self, caller: Caller, event: Dialog, now: float) -> None:
-        """Note that the agent is held up until the user answers."""
-        if not (event.is_reminder and self.session.dialog):
-            self.session.dialog = shorten(event.text, 200)
-            self.session.dialog_at = now
-            self.session.dialog_for = caller.subagent
-
-    def record_wrap_up(self) -> None:
-        """Note that the agent has been told that its time is up."""
-        self.session.told_to_wrap_up = True
-
-    def record_message(self, event: Message) -> None:
-        """Keep a message until the turn's end."""
-        self.current.message = event.text
-        self.current.message_id = event.message_id
-
-    def mark_reflog(self, reflog: Reflog) -> None:
-        """Remember how far the reflog has been read."""
-        others = [mark for mark in self.totals.reflog_marks if mark != reflog.mark]
-        self.totals.reflog_marks = [*others, reflog.mark][-KEPT_LINES:]
-        self.totals.commits_known = reflog.exists
-        self.totals.branch = reflog.branch
-
-    def record_commits(self, reflog: Reflog) -> None:
-        """Count the commits that have been made since the last look. An amended one counts once."""
-        totals = self.totals
-        self.mark_reflog(reflog)
-        for commit in reflog.commits:
-            if not totals.commits:
-                totals.base_commit = commit.before
-            kept = [line for line in totals.recent_commits if line.split()[:1] != [commit.amends]]
-            if len(kept) == len(totals.recent_commits):
-                totals.commits += 1
-                self.current.commits += 1
-            totals.recent_commits = [*kept, commit.line][-KEPT_LINES:]
-
-    def record_turn_end(self, event: TurnEnd) -> None:
-        """Note the turn's last message, and whether the agent was idle."""
-        session = self.session
-        silent = event.all_messages is not None and not self.new_text(event).strip()
-        self.current.message = self.last_message(event)
-        if event.all_messages is not None:
-            session.heard_length = len(event.all_messages)
-            session.heard_digest = digest(event.all_messages)
-        if not event.error:
-            session.scheduled = [prompt.strip()[:SCHEDULED_LENGTH] for prompt in event.scheduled]
-        idle = not (self.current.actions or self.current.commits)
-        session.idle = session.idle + 1 if idle else 0
-        session.silent = session.silent + 1 if idle and silent else 0
-
-    def expect_followup(self, event: TurnEnd) -> None:
-        """Note that the host's count of re-feeds is about to go up."""
-        self.session.followups = 0 if event.followups is None else event.followups + 1
-
-    def new_text(self, event: TurnEnd) -> str:
-        """Return the part of the host's joined messages that no earlier turn's end has seen."""
-        text = event.all_messages or ""
-        heard = text[: self.session.heard_length]
-        return text[len(heard) :] if digest(heard) == self.session.heard_digest else text
-
-    def last_message(self, event: TurnEnd) -> str:
-        """Return the agent's last message in a turn, from wherever the host reported it."""
-        if event.message_id and event.message_id == self.current.message_id:
-            return self.current.message
-        return event.message or self.new_text(event)
-
-
-# ===== The check ==================================================================================
-# Ralph never runs the check. It tells the agent to, and judges what the host reports. The check
-# has passed if exactly that command ran in the loop's folder and exited 0, and no file has changed
-# since. Each reason why not is worded to follow "the check".
-
-LEADING_CD = r"(?:cd +([^;&|\n]+)(?:&&|;|\n)\s*)?"  # "cd my/project && ", or nothing
-CHANGES_FOLDER = r"(?i)\b(?:cd|chdir|pushd|popd|set-location|push-location)\b"
-IN_PARALLEL = "ran in parallel with another action"
-
-
-def conversation_worktree(loop: Loop, caller: Caller, event: Event) -> Path:
-    """Return the worktree that the conversation is in. A host can move it, but a `cd` cannot."""
-    session = loop.session
-
-    def top(folder: Path) -> Path | None:
-        if worktree_of(folder) == worktree_of(loop.root):
-            return loop.root
-        common = common_git_folder(folder)
-        return worktree_of(folder) if common and common == common_git_folder(loop.root) else None
-
-    known = session.worktree or top(session.cwd) or loop.root
-    if caller.subagent:
-        return known
-    # A host that moves a conversation also files its transcript under the new folder.
-    transcripts = (caller.transcript, session.transcript)
-    refiled = len({path.parent for path in transcripts if path}) == 2
-    by_cd = isinstance(event, Action) and re.search(CHANGES_FOLDER, event.command or "")
-    moved = refiled or (top(caller.cwd) != top(session.cwd) and not by_cd)
-    return (top(caller.cwd) or known) if moved else known
-
-
-def action_folder(loop: Loop, caller: Caller, action: Action, worktree: Path) -> Path:
-    """Return the folder in which an action began."""
-    if action.folder is not None or not re.search(CHANGES_FOLDER, action.command or ""):
-        return resolve(caller.cwd, action.folder or "")
-    has_moved = loop.session.worktree not in (None, worktree)
-    return worktree if has_moved else loop.session.cwd
-
-
-def why_not_alone(after: str) -> str:
-    """Say why a check does not count that had more around it. `after` is what followed it."""
-    if "||" in after:
-        return "had `|| true` or the like after it, which hides its result"
-    if "|" in after:
-        return "ran in a pipe, which hides its result"
-    if "&" in after and "&&" not in after:
-        return "was sent to the background"
-    return "was not run exactly and by itself"
-
-
-def judge_attempt(loop: Loop, caller: Caller, action: Action, worktree: Path) -> str | None:
-    """Return PASSED or the reason why not, or None if the action is no attempt at the check."""
-    check = loop.settings.completion_check
-    if not check or not action.command or check not in action.command:
-        return None
-    before, _, after = action.command.strip().rpartition(check)
-    after = after.replace(" 2>&1", "")
-    cd = re.fullmatch(LEADING_CD, before)
-    if after or not cd:
-        return f"{why_not_alone(after)} (the command was `{shorten(action.command, 200)}`)"
-    target = (cd[1] or "").strip("\"' ").replace("\\ ", " ")
-    folder = resolve(action_folder(loop, caller, action, worktree), target)
-    wanted = resolve(worktree, loop.folder)
-    if folder != wanted:
-        return f"ran in another folder, {folder}, and it only counts in {wanted}"
-    return action.failure or PASSED
-
-
-def check_after(loop: Loop, action: Action, attempt: str | None, now: float) -> str | None:
-    """Return how the check stands after an action, given what `judge_attempt` made of it."""
-    current = loop.current
-    began_at = loop.session.running.get(digest(action.command or ""), now)
-    if attempt == PASSED and began_at < min(current.started_at, now):
-        return "was begun in an earlier iteration"
-    if action.seconds is not None:
-        began_at = min(began_at, now - action.seconds + JITTER_SECONDS)
-    if attempt == PASSED:
-        return IN_PARALLEL if began_at < (current.acted_at or 0) else PASSED
-    if current.check != PASSED or (attempt and action.failure):
-        return attempt or current.check
-    if action.edited:
-        return f"was followed by an edit of {format_list(action.edited, 2)}"
-    return IN_PARALLEL if began_at < (current.check_ended_at or 0) else PASSED
-
-
-def changed_since(path: str, file_time: float) -> bool:
-    """Tell whether a file or folder has changed. Its ctime tells even if its mtime was put back."""
-    info = os.lstat(path)
-    return max(info.st_mtime, info.st_ctime) >= file_time
-
-
-def find_change(top: Path, file_time: float, skipped: list[Path]) -> str | None:
-    """Say what has changed in a working tree, ignored files included, or return None."""
-    deadline = time.monotonic() + SEARCH_SECONDS
-    skipped_paths = set(map(str, skipped))
-
-    def counts(folder: str, name: str) -> bool:
-        return (
-            name not in (".git", LOCAL_FOLDER) and os.path.join(folder, name) not in skipped_paths
+def count_tokens(loop: Loop, source: Caller | Session) -> None:
+    """Count the tokens that the transcripts have gained, if the loop caused them."""
+    session, bookmarks = loop.session, loop.session.bookmarks
+    host = host_named(source.host)
+    transcript = source.transcript or session.transcript
+    bookmarks.found = False
+    if not host.counts_tokens or not transcript:
+        return
+    counting = bookmarks.placed and session.tie == "working"
+    subagents = host.subagent_transcripts(transcript, source.conversation or "")
+    bookmarks.offsets = transcript_offsets(session, transcript, subagents)
+    for name, offset in bookmarks.offsets.items():
+        try:
+            size = os.path.getsize(name)
+            if counting and size > offset:
+                tokens = count_new_lines(host, Path(name), offset, bookmarks)
+                loop.totals.tokens += tokens
+                loop.current.tokens += tokens
+            else:
+                bookmarks.offsets[name] = size
+        except (OSError, ValueError):  # It is not there yet, or cannot be read just now.
+            continue
+    bookmarks.placed = True
+    bookmarks.found = os.path.isfile(transcript) and os.access(transcript, os.R_OK)
+    loop.totals.tokens_known = loop.totals.tokens_known or bookmarks.found
+
+
+def transcript_offsets(session: Session, transcript: Path, others: list[Path]) -> dict[str, int]:
+    """Return each transcript that may have grown, and how far it has been read."""
+    offsets = dict(session.bookmarks.offsets)
+    former_folder = (session.transcript or transcript).parent
+    named = {}
+    for path in (transcript, *others):
+        # A host moves the files when the conversation enters a worktree.
+        former = former_folder / path.relative_to(transcript.parent)
+        named[str(path)] = offsets.pop(str(path if str(path) in offsets else former), 0)
+    # Those that are not named now are kept, the one that the main agent writes longest.
+    unnamed = sorted(offsets, key=lambda name: name == str(session.transcript))
+    return {name: offsets[name] for name in unnamed[-KEPT_TRANSCRIPTS:]} | named
+
+
+def count_new_lines(host: Host, path: Path, offset: int, bookmarks: Bookmarks) -> Tokens:
+    """Return the tokens in a transcript after an offset, and move its bookmark to the end."""
+    total = Tokens()
+    with path.open("rb") as file:
+        file.seek(offset)
+        for line in file:
+            is_whole = line.endswith(b"\n")
+            entry = parse_object(decode(line)) if b"tokens" in line or not is_whole else None
+            if not is_whole and entry is None:
+                break  # The host is still writing it.
+            offset += len(line)
+            request = host.read_usage(entry) if entry else None
+            if request:
+                request_id, tokens = request
+                total += uncounted(request_id or f"{path.name} {offset}", tokens, bookmarks)
+    bookmarks.offsets[str(path)] = offset
+    return total
+
+
+def uncounted(request_id: str, tokens: Tokens, bookmarks: Bookmarks) -> Tokens:
+    """Return what a line adds to the earlier lines for its request, and remember the new count."""
+    before = bookmarks.counted.pop(request_id, [0, 0, 0])
+    after = list(map(max, before, (tokens.input, tokens.output, tokens.cache_read)))
+    bookmarks.counted[request_id] = after
+    if len(bookmarks.counted) > KEPT_REQUESTS:
+        del bookmarks.counted[next(iter(bookmarks.counted))]
+    added = [new - old for new, old in zip(after, before)]
+    return Tokens(input=added[0], output=added[1], cache_read=added[2])
+
+
+def tokens_spent(loop: Loop) -> str:
+    """Return "120k tokens", or "120k of 500k tokens"."""
+    budget = f" of {format_count(loop.settings.max_tokens)}" if loop.settings.max_tokens else ""
+    return f"{format_count(loop.totals.tokens.spent)}{budget} tokens"
+
+
+def tokens_json(loop: Loop) -> Json | None:
+    """Return a loop's tokens for a program, or None if they are unknown."""
+    return vars(loop.totals.tokens) if loop.totals.tokens_known else None
+
+
+def check_budget(loop: Loop, host: str | None) -> None:
+    """Refuse a budget that a host could not keep."""
+    if loop.settings.max_tokens and host and not host_named(host).counts_tokens:
+        raise RalphError(
+            f"Ralph cannot count tokens on {host}, so it could not keep to --max-tokens. "
+            "Limit the loop with --max-iterations or --max-duration, and give --max-tokens 0."
         )
 
-    changed_folder = None  # A file is the better thing to name, but a deleted one cannot be.
-    for folder, subfolders, files in os.walk(top):
-        subfolders[:] = [name for name in subfolders if counts(folder, name)]
-        for name in ["", *files]:  # "" is the folder itself.
-            if time.monotonic() > deadline:
-                return "was followed by other actions, in a project too large to search for changes"
-            if not counts(folder, name) or not changed_since(os.path.join(folder, name), file_time):
-                continue
-            if name:
-                return f"was followed by a change to {relative_name(Path(folder, name), top)}"
-            changed_folder = relative_name(Path(folder), top)
-    if changed_folder:
-        return f"was followed by a file being added, renamed or deleted in {changed_folder}/"
-    return None
+
+# ===== Fresh runs =================================================================================
+# Ralph starts no process, so the user's shell starts each run, with the prompt that `next` prints.
+# The docstring of `Loop` lists the stages of a run.
+
+COMMAND_LINE_ROOM = 20_000  # the longest prompt that `next` prints; Windows allows 32,000 in all
+RETRY_SECONDS = 600  # how long `next` waits after a usage limit or a server error
+GIVE_UP_SECONDS = 6 * 3600  # and how long it goes on doing so
+
+# The head of a briefing from `next`: "[Ralph loop iteration 3 of 50, loop 1a2b3c4d]".
+RUN_BRIEFING = (
+    r"\[Ralph loop iteration (?P<iteration>[0-9]{1,9}) of \w+, loop (?P<id>[0-9a-f]{8})\]"
+)
 
 
-def check_at_promise(loop: Loop, worktree: Path, skipped: list[Path]) -> str | None:
-    """Return how the check stands when the promise is given."""
-    current = loop.current
-    if current.check != PASSED:
-        return current.check
-    if current.check_worktree not in (None, worktree):
-        return f"ran in another folder, {current.check_worktree}, which the conversation has left"
-    if current.check_ended_at == max([current.acted_at or 0, *loop.session.running.values()]):
-        return PASSED  # It was the last action.
+def run_next(store: Store) -> int:
+    """Print the next run's briefing. Once the loop has ended, print nothing and return 1."""
+    ending = None
     try:
-        return find_change(worktree, current.check_file_time or 0, skipped) or PASSED
-    except OSError as error:  # such as a file that was deleted during the search
-        return f"was followed by other actions, and the search for changes failed ({error})"
-
-
-# ===== The decision ===============================================================================
-# Nothing in this section uses a file or the clock. In each table, the first row that applies wins.
-
-Verdict = tuple[str, str]  # a status, and the reason for it
-NEWER_PROMPT = ("interrupted", "a newer prompt took its place")
-BETWEEN_RUNS = "it is between two runs"
-CONVERSATION_ENDED = ("interrupted", "its conversation ended")
-
-# The head of a briefing, which a host may send back as a prompt, after another hook's text.
-OWN_BRIEFING = r"^\[Ralph loop iteration|\[Ralph loop iteration [^\]\n]+\]\s*\n"
-
-
-class Facts:
-    """What the files, the clock and the user's pattern say about an event.
-
-    Finding these can be slow, so `gather_facts` does it before the lock is taken.
-    """
-
-    task: str | None = None  # as the prompt file now has it
-    problem: str | None = None  # why the prompt file could not be read
-    tasks: dict[str, bool] | None = None  # as the task list now has them
-    tasks_problem: str | None = None  # why that could not be read
-    foreign: bool = False  # The event belongs to a turn of the conversation's earlier loop.
-    check: str | None = None  # how the check stands
-    file_time: float | None = None  # by the file system's clock, if the check has just passed
-    promised: bool = False  # The turn's last message gives the loop's promise.
-
-    def __init__(self, *, now: float, worktree: Path, reflog: Reflog, reading: Reading) -> None:
-        self.now = now
-        self.worktree = worktree  # that the conversation is in
-        self.reflog = reflog
-        self.reading = reading
-        self.edited: list[str] = []  # by an action
-
-
-def limit_reached(loop: Loop, *, with_cap: bool = True) -> Verdict | None:
-    """Return the limit that forbids another iteration, if there is one."""
-    settings = loop.settings
-    if loop.budget_spent:
-        return "max_tokens", f"it spent its budget of {format_count(settings.max_tokens)} tokens"
-    if loop.cap_used_up and with_cap:
-        cap = plural(settings.max_iterations, "iteration")
-        return "max_iterations", f"it reached its cap of {cap}"
-    if loop.out_of_time:
-        limit = format_duration(settings.max_duration)
-        return "max_duration", f"it reached its time limit of {limit}"
-    return None
-
-
-def unmet_conditions(loop: Loop, event: TurnEnd, facts: Facts) -> list[str]:
-    """Return the reasons why the loop is not done. With none, it is."""
-    current = loop.current
-    unmet = []
-    if not facts.promised:
-        others = claims(current.message, "promise")
-        if others:
-            unmet.append(f"'{shorten(others[-1], 60)}' is not the loop's promise")
-        else:
-            unmet.append("the tag was quoted or part of a sentence")
-    if loop.settings.completion_check and current.check is None:
-        seen = f" (the last command was `{current.last_command}`)" if current.last_command else ""
-        unmet.append(f"the check was not run in that iteration{seen}")
-    elif loop.settings.completion_check and current.check != PASSED:
-        unmet.append(f"the check {current.check}")
-    if loop.plan.problem:
-        unmet.append(loop.plan.problem.removesuffix("."))
-    elif loop.plan.open:
-        unmet.append(f"the task list has {plural(len(loop.plan.open), 'open task')}")
-    if loop.plan.deleted:
-        unmet.append(f"open tasks were deleted: {format_list(loop.plan.deleted, 5)}")
-    if event.agents_at_work:
-        unmet.append("a subagent or a workflow was still at work")
-    if loop.session.steered:
-        unmet.append("the user has changed the task since you were given it")
-    return unmet
-
-
-def is_loops_turn(loop: Loop, caller: Caller) -> bool:
-    """Tell whether the host says that the caller is in the turn that the loop last had."""
-    return caller.turn is not None and caller.turn == loop.session.turn
-
-
-def answers_newer_prompt(loop: Loop, caller: Caller, event: TurnEnd) -> bool:
-    """Tell whether a turn answers a prompt that came after the loop's, and that no hook saw."""
-    if loop.session.turn and caller.turn and loop.session.turn != caller.turn:
-        return True
-    return event.followups is not None and event.followups < loop.session.followups
-
-
-def decide_turn_end(loop: Loop, caller: Caller, event: TurnEnd, facts: Facts) -> Verdict:
-    """Return the loop's status after a turn."""
-    session = loop.session
-    needs = claims(loop.current.message, "blocked")
-    awaited = claims(loop.current.message, "waiting")
-    limit = limit_reached(loop)
-    if answers_newer_prompt(loop, caller, event):
-        return NEWER_PROMPT
-    if not unmet_conditions(loop, event, facts):
-        return "completed", "the check passed" if loop.current.check else "the promise was given"
-    if session.cancel_after_turn:
-        return CANCELLED
-    if facts.promised and loop.plan.deleted:
-        deleted = format_list(loop.plan.deleted, 5)
-        return "blocked", f"open tasks were deleted, which --resume would accept: {deleted}"
-    if event.error and event.error.usage_limit:
-        return "waiting", "the host hit a usage limit"
-    if event.error:
-        return "error", event.error.reason
-    if session.silent >= 2:
-        return "error", "two turns in a row brought no text and no action, as after an API error"
-    if loop.settings.max_tokens and not facts.reading.found:
-        return "error", "the host keeps no transcript, so the token budget cannot be kept"
-    if limit:
-        return limit
-    if needs:
-        return "blocked", f"the agent needs you: {shorten(needs[-1], 500)}"
-    if event.agents_at_work:
-        return "waiting", "a background subagent or workflow is at work"
-    if awaited and (event.background_work or event.scheduled):
-        return "waiting", f"the agent will be woken for: {shorten(awaited[-1], 200)}"
-    if session.watched and 0 < loop.settings.stall_limit <= session.idle:
-        idle = plural(session.idle, "iteration")
-        return "stalled", f"{idle} in a row made no action and no commit"
-    return "running", ""
-
-
-def is_automatic(loop: Loop, event: Prompt) -> bool:
-    """Tell whether the host or a hook sent a prompt. Only a person's interrupts a loop."""
-    if event.automatic is not None:
-        return event.automatic
-    scheduled = event.text[:SCHEDULED_LENGTH] in loop.session.scheduled
-    return scheduled or bool(re.search(OWN_BRIEFING, event.text))
-
-
-def decide_prompt(loop: Loop, caller: Caller, event: Prompt) -> str:
-    """Return what a prompt does to a loop that is live, or has just ended.
-
-    "follow" and "wake" keep the loop going in the prompt's turn. "doubt" waits for the turn's end
-    to show who sent the prompt, and "let go" parts the conversation from the ended loop.
-    """
-    automatic = is_automatic(loop, event)
-    same_turn = is_loops_turn(loop, caller)
-    says_continue = event.text.lower().rstrip(".!") == "continue"
-    if loop.live and (automatic or (event.may_be_queued and same_turn)):
-        return "wake" if loop.status == "waiting" else "follow"
-    if loop.may_reopen:
-        return "doubt" if event.may_be_from_hook and not same_turn else "let go"
-    if automatic:
-        return "ignore"
-    may_go_on = not (loop.cap_used_up or loop.budget_spent or loop.session.cancel_after_turn)
-    if says_continue and may_go_on and (loop.live or loop.continuable):
-        return "resume"
-    return "interrupt" if loop.live else "let go"
-
-
-def apply_prompt(loop: Loop, caller: Caller, event: Prompt, facts: Facts) -> str | None:
-    """Apply a prompt to a loop, and return the change."""
-    effect = decide_prompt(loop, caller, event)
-    if effect == "wake":
-        return wake(loop, caller, facts)
-    if effect == "interrupt":
-        loop.end(*NEWER_PROMPT, facts.now)
-        loop.note_prompt()
-        return "ended"
-    if effect == "resume":
-        loop.resume(facts.now)
-        loop.launch(caller, facts.reflog, facts.now)
-        loop.observe(caller, event, facts.worktree)
-        loop.record_tokens(Reading(tokens=Tokens(), bookmarks=facts.reading.bookmarks, found=False))
-        loop.update_task(facts.task)
-        return "resumed"
-    if effect == "follow":
-        loop.follow_turn(caller.turn)
-    elif effect == "doubt":
-        loop.note_prompt()
-    elif effect == "let go":
-        loop.let_go()
-    return None
-
-
-def wake(loop: Loop, caller: Caller, facts: Facts) -> str:
-    """Begin the next iteration of a loop that was waiting, and return the change."""
-    loop.follow_turn(caller.turn)
-    limit = limit_reached(loop)
-    if limit:
-        loop.end(*limit, facts.now)
-        return "ended"
-    loop.update_task(facts.task)
-    loop.next_iteration(facts.now)
-    return "woken"
-
-
-def apply_action(loop: Loop, caller: Caller, event: Action, facts: Facts) -> str | None:
-    """Apply an action to a loop, and return the change."""
-    loop.record_action(event, facts.edited, facts.now)
-    loop.record_check(facts.check, facts.file_time, facts.now)
-    limit = limit_reached(loop)
-    if loop.live and limit and loop.budget_spent:
-        loop.end(*limit, facts.now)
-        return "halted"
-    if loop.live and loop.out_of_time and not caller.subagent and not loop.session.told_to_wrap_up:
-        loop.record_wrap_up()
-        return "out of time"
-    return None
-
-
-def apply_question(loop: Loop, event: Question, facts: Facts) -> str:
-    """Turn a question back, unless the agent insists. Return the change."""
-    loop.record_question()
-    if loop.current.questions < MAX_QUESTIONS:
-        return "asked"
-    loop.end("blocked", f"the agent keeps asking you: {shorten(event.text, 500)}", facts.now)
-    return "ended"
-
-
-def apply_turn_end(loop: Loop, caller: Caller, event: TurnEnd, facts: Facts) -> str:
-    """Apply a turn's end to a loop, and return the change."""
-    if loop.status == "waiting" and not limit_reached(loop):
-        loop.next_iteration(facts.now)  # No prompt hook has reported the wake-up.
-    loop.record_turn_end(event)
-    if loop.current.foreign and not event.error and not loop.session.cancel_after_turn:
-        loop.expect_followup(event)
-        loop.restart_iteration(facts.now)
-        loop.update_task(facts.task)
-        return "continued"
-    loop.record_check(facts.check, None, facts.now)
-    status, reason = decide_turn_end(loop, caller, event, facts)
-    has_tag = loop.settings.goal and "</promise>" in loop.current.message
-    refusal = "; ".join(unmet_conditions(loop, event, facts)) if has_tag else ""
-    loop.close_iteration(refusal or None)
-    if status == "waiting":
-        loop.wait(reason)
-        return "waiting"
-    if status != "running":
-        loop.end(status, reason, facts.now)
-        if (status, reason) == NEWER_PROMPT:
-            loop.note_prompt()
-        return "ended"
-    if loop.run:
-        loop.set_run("judged", BETWEEN_RUNS)
-        return "waiting"
-    loop.expect_followup(event)
-    loop.update_task(facts.task)
-    loop.next_iteration(facts.now)
-    return "continued"
+        wait_to_retry(store)
+    except KeyboardInterrupt:
+        ending = ("interrupted", "the user stopped the wait after an error")
+    with store.lock():
+        loop = store.fresh_loop()
+        if loop.live:
+            catch_up(loop)
+            loop.touch(time.time())
+            ending = ending or decide_next(loop)
+            if ending:
+                loop.end(ending, time.time())
+            else:
+                notice = send_run(store, loop, time.time())
+            store.publish(loop)
+    if not loop.live:
+        say(summary(loop), error=True)
+        return 1
+    say(notice, error=True)
+    prompt = prompt_text(loop, COMMAND_LINE_ROOM)
+    text = briefing(loop, prompt, hints=advice(loop, None), fresh=True)
+    sys.stdout.buffer.write(f"{text}\n".encode("utf-8", "replace"))  # in any console's encoding
+    sys.stdout.flush()
+    return 0
 
 
 def decide_next(loop: Loop) -> Verdict | None:
@@ -2572,7 +1812,70 @@ def decide_next(loop: Loop) -> Verdict | None:
     return limit_reached(loop, with_cap=loop.run in ("paused", "judged"))
 
 
-def must_repeat_run(loop: Loop, event: Event) -> HostError | None:
+def wait_to_retry(store: Store) -> None:
+    """Wait after a run that had a temporary error, unless the loop ends meanwhile."""
+    pause = 2
+    for number in range(RETRY_SECONDS // pause):
+        loop = store.fresh_loop()
+        loop.touch(time.time())  # only to see whether a time limit has passed; it is not saved
+        if not loop.live or loop.run != "failed" or decide_next(loop):
+            return
+        if number == 0:
+            say(f"{headline(loop)}. Waiting {format_duration(RETRY_SECONDS)}.", error=True)
+        time.sleep(pause)
+
+
+def send_run(store: Store, loop: Loop, now: float) -> str:
+    """Hand out an iteration, and leave the last run's conversation behind. Return a notice."""
+    session = loop.session
+    if session.conversation:
+        store.unassign(loop)
+    if loop.run in ("paused", "judged"):
+        loop.next_iteration(now)
+    loop.go_on()
+    loop.run = "sent"
+    loop.current.started_at = now
+    loop.current.check = None
+    session.conversation = session.owner = session.dialog = session.transcript = None
+    return iteration_notice(loop, refresh_prompt(loop))
+
+
+def find_run(store: Store, event: Event) -> Loop | None:
+    """Return the loop with --fresh whose latest briefing a prompt holds."""
+    head = re.search(RUN_BRIEFING, event.text) if isinstance(event, Prompt) else None
+    loop = store.loop_with_id(head["id"]) if head else None
+    if head and loop and loop.run == "sent" and loop.iteration == int(head["iteration"]):
+        return loop
+    return None
+
+
+def join_run(loop: Loop, last: Session) -> None:
+    """Note that a conversation has received the run. It inherits what outlasts a run."""
+    loop.run = "joined"
+    loop.session.idle = last.idle
+    loop.session.steered = last.steered
+    loop.session.cancel_after_turn = last.cancel_after_turn
+
+
+def await_next_run(loop: Loop) -> None:
+    """Note that a run has been judged, and that the loop goes on."""
+    loop.wait("it is between two runs", run="judged")
+
+
+def between_runs(store: Store, loop: Loop, event: Event, now: float) -> Reply:
+    """Apply an event from the conversation of a run that is over."""
+    if isinstance(event, Prompt) and not is_automatic(loop, event):
+        loop.session.tie = "diverted"  # The user has reopened the conversation for something else.
+    if not isinstance(event, Action) or loop.session.tie != "working":
+        return Reply()
+    if not store.caller.subagent:  # Another hook has sent the agent back, so it is judged again.
+        loop.go_on()
+        loop.run = "joined"
+    count_action(store, loop, event, now)
+    return enforce_limits(loop, store.caller, now)
+
+
+def temporary_error(loop: Loop, event: Event) -> HostError | None:
     """Return the temporary error with which a run has just ended, if it has."""
     if not isinstance(event, (TurnEnd, ConversationEnd)) or loop.session.cancel_after_turn:
         return None
@@ -2580,115 +1883,1175 @@ def must_repeat_run(loop: Loop, event: Event) -> HostError | None:
     return event.error if is_temporary and loop.run == "joined" else None
 
 
-def apply_between_runs(loop: Loop, caller: Caller, event: Event, facts: Facts) -> str | None:
-    """Apply an event from the conversation of a run that is over, and return the change."""
-    loop.record_tokens(facts.reading)
-    if isinstance(event, Prompt) and not is_automatic(loop, event):
-        loop.note_prompt()  # The user has reopened the conversation for something else.
-    if not isinstance(event, Action) or not loop.owns_turn:
+def fail_run(loop: Loop, error: HostError, now: float) -> Reply:
+    """Note that the run must be repeated."""
+    loop.failing_since = loop.failing_since or now
+    loop.wait(f"{error.reason}, so `next` waits and repeats the iteration", run="failed")
+    return waiting_notice(loop)
+
+
+def check_no_fresh_loop(store: Store, loop: Loop) -> None:
+    """Refuse a second live loop with --fresh in a worktree, since `next` names no loop."""
+    for other in store.all_loops()[0]:
+        if other.live and other.run and other.root == loop.root and other.id != loop.id:
+            raise RalphError(
+                f"Loop {other.id} is already running here with --fresh. To end it: "
+                f"{terminal_command(f'cancel {other.id}')}"
+            )
+
+
+def shell_loop(host: str | None) -> str:
+    """Return the shell loop that runs a loop with --fresh."""
+    return f"while prompt=$({terminal_command('next')}); do {host_named(host).headless}; done"
+
+
+# ===== Git and commits ============================================================================
+# Ralph reads git's files directly, since it never starts a process.
+
+# A reflog entry that made a commit: "1a2b... 3c4d... A <a@b> 1798182520 +0100\tcommit: Subject".
+COMMIT_ENTRY = r"""(?x)
+    (?P<old> \w{7} ) \w* [ ] (?P<hash> \w{7} ) [^\t]* [ ] (?P<time> \d{1,12} ) [ ] [-+]\d+ \t
+    (?P<kind> commit [^:]* | cherry-pick | revert | am | merge[ ] [^:]* (?= :[ ]Merge[ ]made ) )
+    :[ ] (?P<subject> .* )
+"""
+
+
+def worktree_of(folder: Path) -> Path:
+    """Return the top of the worktree that holds a folder. Outside git, return the folder."""
+    return find_above(folder, ".git") or folder
+
+
+def git_folder(folder: Path) -> Path:
+    """Return where git keeps the HEAD of a folder's worktree: `.git`, or where that file points."""
+    worktree = worktree_of(folder)
+    pointer = decode(read_bytes(worktree / ".git")).removeprefix("gitdir:").strip()
+    return resolve(worktree, pointer or ".git")
+
+
+def common_git_folder(folder: Path) -> Path | None:
+    """Return the git folder that all worktrees of a repository share, or None outside git."""
+    own = git_folder(folder)
+    if not os.path.isdir(own):
         return None
-    if not caller.subagent:
-        loop.set_run("joined")  # Another hook has sent the agent back, so it is judged again.
-    return apply_action(loop, caller, event, facts)
+    return resolve(own, decode(read_bytes(own / "commondir")).strip())
 
 
-def sent_back(loop: Loop, caller: Caller, event: Event) -> bool:
-    """Tell whether another hook has sent the agent back to work after the loop completed."""
-    if not loop.may_reopen or caller.subagent:
+def all_worktrees(common: Path) -> list[Path]:
+    """Return the top of each worktree of the repository whose common git folder this is."""
+    tops = [common.parent] if common.name == ".git" else []
+    for link in common.glob("worktrees/*/gitdir"):
+        tops.append(resolve(link.parent, decode(read_bytes(link)).strip()).parent)
+    return tops
+
+
+def is_tracked(path: Path) -> bool:
+    """Tell whether git tracks a file, which may then have come with a clone."""
+    path = resolve(path)
+    git = git_folder(path.parent)
+    name = os.fsencode(relative_name(path, worktree_of(path.parent))).lower()
+    hash_size = (
+        32 if b"sha256" in read_bytes((common_git_folder(path.parent) or git) / "config") else 20
+    )
+    indexes = [read_bytes(file) for file in (git / "index", *git.glob("sharedindex.*"))]
+    try:
+        return any(index_has(index, name, hash_size) for index in indexes if index)
+    except (IndexError, ValueError):  # The index is damaged.
+        return True
+
+
+def index_has(index: bytes, name: bytes, hash_size: int) -> bool:
+    """Tell whether a git index lists a name, in any case. An unknown format is assumed to."""
+    version = int.from_bytes(index[4:8], "big")
+    if version in (2, 3):
+        return name + b"\0" in index.lower()
+    if version != 4:
+        return True
+    # Each entry says how much to drop from the previous name, and then what to add to it.
+    entry = b""
+    position = 12
+    for _ in range(int.from_bytes(index[8:12], "big")):
+        position += 40 + hash_size
+        position += 4 if index[position] & 0x40 else 2  # the flags, which may be extended
+        dropped = index[position] & 0x7F
+        while index[position] & 0x80:
+            position += 1
+            dropped = (dropped + 1) * 128 + (index[position] & 0x7F)
+        end = index.index(b"\0", position + 1)
+        entry = entry[: len(entry) - dropped] + index[position + 1 : end]
+        position = end + 1
+        if entry.lower() == name or entry > name:  # The entries are sorted.
+            break
+    return entry.lower() == name
+
+
+def current_branch(folder: Path) -> str | None:
+    """Return the branch of a folder's worktree, if it is on one that its HEAD file names."""
+    head = decode(read_bytes(git_folder(folder) / "HEAD"))
+    branch = re.match(r"ref: refs/heads/([^.\s]\S*)", head)
+    return branch[1] if branch else None
+
+
+def keeps_reflog(folder: Path) -> bool:
+    """Tell whether a commit in this worktree shows in a reflog that Ralph can read."""
+    common = common_git_folder(folder)
+    if not common or os.path.isdir(common / "reftable"):
         return False
-    if not loop.session.other_prompt:
-        return isinstance(event, Action)
-    # If that hook's text came as a prompt, only the turn's end tells it from a person's.
-    acted = loop.current.actions > 0
-    return isinstance(event, TurnEnd) and acted and caller.turn == loop.session.turn
+    has_commits = os.path.exists(common / "packed-refs") or any(common.glob("refs/heads/*"))
+    return os.path.exists(git_folder(folder) / "logs/HEAD") or not has_commits
 
 
-def apply_after_end(loop: Loop, caller: Caller, event: Event, facts: Facts) -> str | None:
-    """Apply an event to a loop that has just ended, and return the change."""
-    if loop.run == "sent":
-        return "too late"
-    loop.record_tokens(facts.reading)  # A transcript's last line can come late.
-    if isinstance(event, Prompt):
-        return apply_prompt(loop, caller, event, facts)
-    if isinstance(event, (ActionStart, Action)) and loop.halting:
-        return "halted"
-    if isinstance(event, TurnEnd) and event.error and loop.reason == CONVERSATION_ENDED[1]:
-        # The hook for the conversation's end has overtaken this one, which has the real cause.
-        if must_repeat_run(loop, event):
-            loop.reopen(facts.now)
-            loop.fail_run(event.error, facts.now)
-        else:
-            loop.end("error", event.error.reason, facts.now)
-    if loop.may_reopen and not caller.subagent:
-        is_other_turn = isinstance(event, TurnEnd) and caller.turn != loop.session.turn
-        if is_other_turn or isinstance(event, ConversationEnd):
-            loop.let_go()
-        elif isinstance(event, Action):
-            apply_action(loop, caller, event, facts)  # for `sent_back` to see at the turn's end
+def count_commits(loop: Loop) -> None:
+    """Count the commits that have been made since the last hook. An amended one counts once."""
+    totals = loop.totals
+    for entry in read_reflog(loop):
+        if not totals.commits:
+            totals.base_commit = entry["old"]
+        amended = entry["old"] if "amend" in entry["kind"] else None
+        kept = [line for line in totals.recent_commits if line.split()[:1] != [amended]]
+        if len(kept) == len(totals.recent_commits):
+            totals.commits += 1
+            loop.current.commits += 1
+        line = f"{entry['hash']} {shorten(entry['subject'])}"
+        totals.recent_commits = [*kept, line][-KEPT_LINES:]
+
+
+def read_reflog(loop: Loop) -> list[re.Match[str]]:
+    """Return the commits that are new in the reflog where the agent is, and mark them as read.
+
+    A mark is the digest of an entry that was once the newest. If none is found, the time of the
+    loop's last activity serves.
+    """
+    totals, folder = loop.totals, loop.session.cwd
+    path = f"{git_folder(folder)}/logs/HEAD"
+    lines = [decode(line) for line in last_lines(Path(path), 128 * 1024)]
+    lines.append("")  # marks an empty reflog
+    since = int(loop.updated_at)
+    entries = []
+    for line in lines:
+        if digest(path + line) in totals.reflog_marks:
+            since = 0
+            break
+        entries.append(re.match(COMMIT_ENTRY, line))
+    newest = digest(path + lines[0])
+    others = [mark for mark in totals.reflog_marks if mark != newest]
+    totals.reflog_marks = [*others, newest][-KEPT_LINES:]
+    totals.commits_known = keeps_reflog(folder)
+    totals.branch = current_branch(folder)
+    return [entry for entry in reversed(entries) if entry and int(entry["time"]) >= since]
+
+
+def diff_command(totals: Totals) -> str | None:
+    """Return the git command that shows what a loop has committed."""
+    if not totals.base_commit or not totals.recent_commits:
+        return None
+    latest = totals.recent_commits[-1][:7]
+    is_first_ever = not totals.base_commit.strip("0")
+    return f"git log -p {latest}" if is_first_ever else f"git diff {totals.base_commit}..{latest}"
+
+
+# ===== What the agent is told =====================================================================
+
+BRIEFING_MARK = "[Ralph loop iteration"  # starts every briefing
+NOBODY_IS_WATCHING = (
+    "Nobody is watching, so ask no questions; if only the user can unblock you, end with "
+    "<blocked>what you need</blocked> on its own line."
+)
+FRESH_CONTEXT = (
+    "Your context is fresh: you have no history. Read the files and the git log to see how far "
+    "the work has got, and leave your progress there."
+)
+TIME_IS_UP = (
+    "The Ralph loop has reached its time limit. Start nothing new. Commit the work that you have, "
+    "say what is left, and end your turn."
+)
+WAITING_HINT = (
+    "To wait for a background task to finish, end your message with <waiting>what for</waiting> "
+    "on a line of its own. Never wait for a server or anything else that does not end."
+)
+NOTHING_TO_WAIT_FOR = (
+    "Your <waiting> tag did nothing, because nothing in the background will wake you. To wait for "
+    "something elsewhere, run `sleep` in the shell and then look again."
+)
+
+
+def briefing(loop: Loop, prompt: str, *, hints: str = "", fresh: bool = False) -> str:
+    """Return all that the agent needs for an iteration, even if it has no other context."""
+    name = f", loop {loop.id}" if loop.run else ""  # by which a run's conversation is recognised
+    parts = [
+        f"[Ralph loop {format_position(loop)}{name}]",
+        prompt,
+        recap(loop) if fresh else "",
+        join_lines(hints, next_task(loop), rules(loop), NOBODY_IS_WATCHING),
+    ]
+    return "\n\n".join(part for part in parts if part)
+
+
+def refresh_prompt(loop: Loop) -> str | None:
+    """Take the prompt file's latest text, as the agent is briefed. Return what is wrong with it."""
+    loop.session.steered = False
+    name = loop.settings.prompt_file
+    path = resolve(loop.root, name or "")
+    if not name or not path.is_relative_to(loop.root) or not path.exists():
+        return None
+    try:
+        loop.settings.task = read_prompt_file(path).text or loop.settings.task
+    except (RalphError, OSError) as error:
+        return f"{name} was not read again: {error}"
     return None
 
 
-def apply_to_live_loop(loop: Loop, caller: Caller, event: Event, facts: Facts) -> str | None:
-    """Apply an event to a loop whose conversation is at work, and return the change."""
-    error = must_repeat_run(loop, event)
-    if error:
-        loop.fail_run(error, facts.now)
-        return "waiting"
-    if isinstance(event, Prompt):
-        return apply_prompt(loop, caller, event, facts)
-    if isinstance(event, Action):
-        return apply_action(loop, caller, event, facts)
-    if isinstance(event, TurnEnd):
-        return apply_turn_end(loop, caller, event, facts)
-    if isinstance(event, Question):
-        return apply_question(loop, event, facts)
-    if isinstance(event, Dialog):
-        loop.record_dialog(caller, event, facts.now)
-        return "held up"
-    if isinstance(event, Interrupt):
-        loop.end("interrupted", "the user stopped the turn", facts.now)
-    elif isinstance(event, ConversationEnd) and loop.run == "paused":
-        loop.set_run("judged", BETWEEN_RUNS)
-    elif isinstance(event, ConversationEnd):
-        verdict = ("error", event.error.reason) if event.error else CONVERSATION_ENDED
-        loop.end(*verdict, facts.now)
-    elif isinstance(event, ActionStart):
-        loop.record_action_start(event, facts.now)
-    elif isinstance(event, Message):
-        loop.record_message(event)
-    return None if loop.live else "ended"
+def prompt_text(loop: Loop, room: int, *, name_file: bool = False) -> str:
+    """Return the prompt if there is room for it. Otherwise write it to a file, and name that."""
+    prompt = loop.settings.prompt
+    fits = host_named(loop.session.host).size(prompt) <= room
+    if fits and not name_file:
+        return prompt
+    path = loop.root / LOCAL_FOLDER / f"{loop.id}.md"  # A sandboxed agent can read it there.
+    make_ignored_folder(path.parent)
+    write_text(path, prompt)
+    if loop.settings.prompt_file and not loop.settings.instructions:
+        path = resolve(loop.root, loop.settings.prompt_file)  # which git does not ignore
+    pointer = (
+        f"The exact text of your task is in {path} (if your file tool refuses it, use the shell)."
+    )
+    return f"{pointer}\n\n{prompt}" if fits else pointer
 
 
-def advance(loop: Loop, caller: Caller, event: Event, facts: Facts) -> str | None:
-    """Apply an event to a loop. Return the change that someone must be told of, if there is one.
+def recap(loop: Loop) -> str:
+    """Tell an agent that has no history where the last iteration left off."""
+    previous = loop.previous
+    lines = [FRESH_CONTEXT]
+    if loop.settings.completion_check and loop.iteration > 1:
+        lines.append(f"In the last iteration, the check {previous.check or 'was not run'}.")
+    if previous.message:
+        lines.append("The last iteration ended with this message:")
+        lines += [f"> {line}" for line in printable(previous.message).splitlines()]
+    return join_lines(*lines)
 
-    `reply_for` has the reply to each change.
-    """
-    if sent_back(loop, caller, event):
-        loop.reopen(facts.now)
+
+def advice(loop: Loop, event: Event | None) -> str:
+    """Tell the agent what it may have forgotten, and what applies after the turn that ended."""
+    previous = loop.previous
+    lines = []
+    if loop.totals.commits and not loop.run:
+        lines.append(f"Recent commits: {format_list(loop.totals.recent_commits[::-1][:3], 3)}")
+    if previous.edited and not loop.run:
+        lines.append(f"Edited in the last iteration: {format_list(previous.edited, 5)}")
+    if previous.refusal:
+        lines.append(f"Your promise was not accepted: {previous.refusal}.")
+    if previous.refusal and loop.settings.completion_check:  # A pass lasts for one iteration.
+        lines.append("Run the check again as your last action.")
+    if isinstance(event, TurnEnd) and (event.background_work or event.scheduled):
+        lines.append(WAITING_HINT)
+    elif isinstance(event, TurnEnd) and claims(previous.message, "waiting"):
+        lines.append(NOTHING_TO_WAIT_FOR)
+    return join_lines(*lines)
+
+
+def rules(loop: Loop) -> str:
+    """Tell the agent how the loop ends."""
+    settings = loop.settings
+    if not settings.goal:
+        return "This loop has no promise: it goes on until a limit or the user ends it."
+    work = "every task" if settings.tasks else "the task"
+    lines = [
+        f"When {work} is completely done, end with {promise_tags(settings)} on its own line. "
+        "Never say it falsely, even if you are stuck."
+    ]
+    if settings.completion_check:
+        command = host_named(loop.session.host).check_command(settings.completion_check)
+        in_place = loop.session.cwd == loop.work_folder and loop.folder == "."
+        folder = "the project's folder" if in_place else loop.work_folder
+        lines.append(
+            f"Before you promise, run exactly `{command}` in {folder}: by itself, in the "
+            "foreground, and as your last action. It must pass."
+        )
+    return join_lines(*lines)
+
+
+def promise_tags(settings: Settings) -> str:
+    """Return the tags that complete a loop, or nothing if it has no promise."""
+    tags = []
+    if settings.completion_promise:
+        tags.append(f"<promise>{settings.completion_promise}</promise>")
+    if settings.completion_regex:
+        tags.append(f"<promise>text that matches /{settings.completion_regex}/</promise>")
+    return " or ".join(tags)
+
+
+def order_to_stop(loop: Loop) -> str:
+    """Tell the agent to stop, for a host that does not let a hook stop it."""
+    return (
+        f"The Ralph loop has ended ({loop.status}: {loop.reason}). Make no more tool calls in this "
+        "turn, and end it now."
+    )
+
+
+# ===== Starting, resuming and steering ============================================================
+
+CAP_VARIABLE = "RALPH_DEFAULT_MAX_ITERATIONS"
+TWIN_SECONDS = 30  # how far apart two copies of this script may answer one prompt
+LOOP_ID = r"[0-9a-f]{8}(?!\S)"  # "e7d01f12"
+
+
+class Started:
+    """The result of the loop command."""
+
+    def __init__(
+        self, *, loop: Loop, notice: str, steered: bool = False, moved: bool = False
+    ) -> None:
+        self.loop = loop
+        self.notice = notice
+        self.steered = steered  # The loop was live already, and stays with its conversation.
+        self.moved = moved  # It was resumed in another conversation than its last.
+
+
+def start_loop(store: Store, request: Request) -> Started | None:
+    """Start, resume or steer a loop. Return None if another copy of this script has done it."""
+    caller = store.caller
+    loop = None
+    if "resume" not in request.options:
+        loop = new_loop(store, request, id=os.urandom(4).hex(), now=time.time())
+        check_budget(loop, caller.host)
+    elif not store.exists():
+        raise RalphError("There is no unfinished loop to resume here.")
+    with store.lock():
+        earlier = store.own_loop() if caller.conversation else store.terminal_loop()
+        if earlier and is_twin(earlier, caller) and has_other_owner(earlier):
+            return None
+        if not loop:
+            id = re.match(LOOP_ID, request.text)
+            loop = loop_to_resume(store, id[0] if id else None)
+            request.text = request.text[id.end() :].strip() if id else request.text
+            if loop.live and not store.is_own(loop):
+                return steer_loop(store, loop, request)
+            resume_loop(store, loop, request)
+        return launch_loop(store, loop, earlier)
+
+
+def new_loop(store: Store, request: Request, *, id: str, now: float, iteration: int = 1) -> Loop:
+    """Return a new loop, which is not saved yet."""
+    loop = Loop(id=id, root=store.root, folder=store.start_folder, iteration=iteration, now=now)
+    loop.settings.max_iterations = store.host.default_cap
+    chosen_cap = os.environ.get(CAP_VARIABLE, "").strip()
+    if chosen_cap and "max_iterations" not in request.options:
+        loop.settings.max_iterations = parse_count(CAP_VARIABLE, chosen_cap)
+    configure(loop, request)
+    return loop
+
+
+def configure(loop: Loop, request: Request) -> None:
+    """Apply the text and the options that the user gave, and keep the other settings."""
+    settings = loop.settings
+    if "unlimited" in request.options:
+        settings.max_iterations = 0
+    settings.load(settings.as_json(loop.root) | request.options, loop.root)
+    settings.task = request.file_text or settings.task
+    if (settings.completion_check or settings.tasks) and not settings.goal:
+        settings.completion_promise = DEFAULT_PROMISE
+    if settings.task and request.text:
+        settings.instructions.append(request.text)
+    elif request.text:
+        settings.task = request.text
+    elif not settings.task and settings.tasks:
+        settings.task = f"Work through the tasks in {settings.tasks}."
+    elif not settings.task and settings.goal:
+        settings.task = f"Work until this promise is true: {settings.goal}"
+    if not settings.task:
+        raise RalphError("There is no prompt. Say what the agent should do, before any options.")
+    check_prompt_size(len(settings.prompt.encode("utf-8", "replace")))
+
+
+def launch_loop(store: Store, loop: Loop, earlier: Loop | None) -> Started:
+    """Give a new or resumed loop to the caller, in place of its earlier one, and save it."""
+    caller = store.caller
+    moved = loop.iteration > 1 and not store.is_own(loop)
+    if loop.settings.fresh and not caller.host:
+        check_no_fresh_loop(store, loop)
+        earlier = None
+    replaced = make_way(store, earlier) if earlier and earlier.id != loop.id else None
+    notice = join_lines(replaced, launch(loop, caller, time.time()))
+    refresh_plan(loop)
+    loop.plan.deleted = []
+    store.assign(loop)
+    store.publish(loop)
+    return Started(loop=loop, notice=notice, moved=moved)
+
+
+def launch(loop: Loop, caller: Caller, now: float) -> str:
+    """Start the clock, and give the loop to the caller. Return a notice that says so."""
+    loop.resumed_at = loop.updated_at = now
+    loop.session = Session(caller)
+    loop.settings.fresh = loop.settings.fresh and not caller.host  # In a chat, it stays there.
+    loop.run = "ready" if loop.settings.fresh else None
+    loop.failing_since = None
+    if caller.is_hook:
+        prompt = Prompt(text=loop.settings.prompt)
+        follow_worktree(loop, caller, prompt)
+        observe(loop, caller, prompt)
+    # The commits and the tokens so far are not this iteration's, so they are only marked as read.
+    read_reflog(loop)
+    count_tokens(loop, caller)
+    log(loop, "loop_started")
+    begun = f"resumed at {format_position(loop)}" if loop.iteration > 1 else "started"
+    return join_lines(refresh_prompt(loop), f"Ralph loop {loop.id} {begun}.")
+
+
+def announce(loop: Loop, news: str, *, typed: bool = False, fresh: bool = False) -> Reply:
+    """Tell the user and the agent that a loop begins with this prompt."""
+    room = host_named(loop.session.host).context_room
+    prompt = "" if typed else prompt_text(loop, room, name_file=True)
+    return Reply(notice=start_notice(loop, news, 200), context=briefing(loop, prompt, fresh=fresh))
+
+
+def catch_up(loop: Loop) -> None:
+    """Outside a hook, count what a loop's agent has done since the last one."""
+    if loop.live:
+        count_commits(loop)
+        refresh_plan(loop)
+    if loop.session.tie == "working":
+        count_tokens(loop, loop.session)
+
+
+def make_way(store: Store, earlier: Loop) -> str | None:
+    """End the loop whose place a new one takes. Return a notice if the user should be told."""
+    if is_twin(earlier, store.caller):
+        store.delete(earlier)
+        return None
+    notice = None
+    catch_up(earlier)
+    if earlier.live:
+        earlier.end(("interrupted", "a new loop took its place"), time.time())
+        notice = headline(earlier)
+    earlier.session.tie = "released"
+    store.publish(earlier)
+    return notice
+
+
+def is_twin(loop: Loop, caller: Caller) -> bool:
+    """Tell whether another copy of this script has just started a loop for the caller's prompt."""
+    session = loop.session
+    if not caller.is_hook or session.owner in (None, SCRIPT) or session.turn != caller.turn:
+        return False
+    untouched = loop.updated_at == loop.resumed_at
+    return loop.live and untouched and time.time() - loop.resumed_at < TWIN_SECONDS
+
+
+def loop_to_resume(store: Store, id: str | None) -> Loop:
+    """Return the loop that `--resume` means. It is live only if it is the caller's, or to steer."""
+    loops, _ = store.all_loops()
+    candidates = [loop_with_id(loops, id)] if id else list(filter(store.is_here, loops))
+    unfinished = [loop for loop in candidates if loop.status != "completed"]
+    choices = list(filter(store.is_own, unfinished)) or latest_ended(unfinished)
+    if choices:
+        return choices[0]
+    if len(unfinished) == 1 and not store.caller.is_hook and (id or not store.caller.host):
+        return unfinished[0]
+    lines = ["There is no unfinished loop to resume here."]
+    for loop in unfinished:
+        cancel = f"{command_for(store.caller.host, 'cancel')} {loop.id}"
+        lines.append(f"{loop.id} is running. If its conversation is gone, first use: {cancel}")
+    if len(unfinished) > 1:
+        lines.append("To steer one from a terminal, put its id after --resume.")
+    raise RalphError(join_lines(*lines))
+
+
+def loop_with_id(loops: list[Loop], id: str) -> Loop:
+    """Return the loop that has an id."""
+    for loop in loops:
+        if loop.id == id:
+            return loop
+    raise RalphError(f"There is no loop {shorten(id)}. `status` shows the ids.")
+
+
+def resume_loop(store: Store, loop: Loop, request: Request) -> None:
+    """Take a loop to its next iteration, with the changes that the user asks for."""
+    catch_up(loop)
+    configure(loop, request)
+    check_budget(loop, store.caller.host)
+    if loop.cap_used_up or loop.budget_spent:
+        limit = "cap" if loop.cap_used_up else "budget"
+        command = resume_command(loop, store.caller.host)
+        raise RalphError(f"That loop has used up its {limit}. Raise it: {command}")
+    loop.resume(time.time())
+    if store.caller.conversation or not loop.root.is_dir():
+        loop.root = store.root
+
+
+def steer_loop(store: Store, loop: Loop, request: Request) -> Started:
+    """Change a live loop from a terminal."""
+    if "fresh" in request.options and not loop.run:
+        raise RalphError(f"Loop {loop.id} is running in a chat. Cancel it before you add --fresh.")
+    if not request.text and request.options.keys() == {"resume"} and not loop.run:
+        raise RalphError(
+            f"Loop {loop.id} is running. Give an instruction or an option to change it. If its "
+            f"conversation is gone, first use: {terminal_command(f'cancel {loop.id}')}"
+        )
+    session = loop.session
+    prompt, check = loop.settings.prompt, loop.settings.completion_check
+    configure(loop, request)
+    check_budget(loop, session.host)
+    if "tasks" in request.options:
+        loop.plan = Plan()
+    if loop.settings.completion_check != check:
+        loop.current.check = None
+    session.steered = session.steered or loop.settings.prompt != prompt
+    session.told_to_wrap_up = session.told_to_wrap_up and loop.out_of_time
+    catch_up(loop)
+    store.save(loop)
+    notice = f"Ralph loop {loop.id} was changed. Its agent is told at its next iteration."
+    return Started(loop=loop, notice=notice, steered=True)
+
+
+# ===== Cancelling =================================================================================
+
+
+def cancel_loops(store: Store, target: str, *, after_turn: bool) -> str:
+    """End the loops that a caller means, and say so. `target` is an id, "--all" or empty."""
+    loops: list[Loop] = []
+    chosen: list[Loop] = []
+    faults: list[str] = []
+    if store.exists():
+        with store.lock():
+            loops, faults = store.all_loops()
+            chosen = loops_to_cancel(store, loops, target)
+            if len(chosen) > 1 and not target:
+                raise RalphError(cancel_choices(loops))
+            for loop in chosen:
+                cancel_loop(store, loop, after_turn=after_turn)
+    if target in ("", "--all"):
+        chosen += cancel_old_loops(store)
+    if chosen:
+        return join_lines(*(headline(loop) if loop.live else summary(loop) for loop in chosen))
+    if target not in ("", "--all", *(loop.id for loop in loops)):
+        raise RalphError(join_lines(f"There is no loop {shorten(target)}.", cancel_choices(loops)))
+    if faults:
+        raise RalphError(join_lines(*faults))
+    return join_lines("No Ralph loop to cancel here.", cancel_choices(loops))
+
+
+def loops_to_cancel(store: Store, loops: list[Loop], target: str) -> list[Loop]:
+    """Return the loops that a caller means, of those that are live or that "continue" revives."""
+    loops = [loop for loop in loops if loop.live or loop.continuable]
+    if target not in ("", "--all"):
+        return [loop for loop in loops if loop.id == target]
+    here = [loop for loop in loops if store.is_here(loop)]
+    if target == "--all":
+        return here
+    if not store.caller.conversation:
+        return [loop for loop in here if loop.live] or latest_ended(here)[:1]
+    own = [loop for loop in (store.own_loop(), store.terminal_loop()) if loop]
+    return [loop for loop in here if loop.id in [other.id for other in own]][:1]
+
+
+def cancel_loop(store: Store, loop: Loop, *, after_turn: bool = False) -> None:
+    """Cancel a loop now, or when its turn ends if one is under way."""
+    if after_turn and loop.status == "running" and (loop.session.owner or loop.run == "sent"):
+        loop.session.cancel_after_turn = True
+    else:
+        catch_up(loop)
+        verdict = CANCELLED if loop.live else ("cancelled", f"by the user, after {loop.reason}")
+        loop.end(verdict, time.time())
+    store.publish(loop)
+
+
+def cancel_choices(loops: list[Loop]) -> str:
+    """List the live loops, if there are any."""
+    lines = [list_line(loop) for loop in loops if loop.live]
+    heading = "These loops are running. Cancel one by its id, or all here with --all:"
+    return join_lines(heading, *lines) if lines else ""
+
+
+# ===== What the user is told ======================================================================
+
+SCREEN_LINES = 24
+
+# ----- Notices
+
+
+def start_notice(loop: Loop, news: str, width: int) -> str:
+    """Show a loop that is starting, and how to reach it while its chat is busy."""
+    watch = f"Watch:   {terminal_command('status')}"
+    stop = f"Stop:    {terminal_command(f'cancel {loop.id}')}"
+    return join_lines(news, terms(loop, width), watch, stop, *warnings(loop))
+
+
+def terms(loop: Loop, width: int) -> str:
+    """Show a loop's prompt and what ends it, as Ralph understood them."""
+    settings = loop.settings
+    tasks = tasks_line(loop, width)
+    done = [promise_tags(settings) or "never: with no promise, it runs until a limit"]
+    if settings.promise_case_insensitive:
+        done.append("in any case")
+    if settings.completion_check:
+        done.append(f"after `{settings.completion_check}` passes")
+    cap = settings.max_iterations
+    limits = [plural(cap, "iteration") if cap else "unlimited iterations"]
+    if settings.max_tokens:
+        limits.append(f"{format_count(settings.max_tokens)} tokens")
+    if settings.max_duration:
+        limits.append(format_duration(settings.max_duration))
+    if settings.stall_limit not in (0, DEFAULT_STALL_LIMIT):
+        limits.append(f"{settings.stall_limit} idle in a row")
+    return join_lines(
+        f"Prompt:  {shorten(settings.prompt, width)}",
+        f"Tasks:   {tasks}" if tasks else None,
+        f"Done:    {', '.join(done)}",
+        f"Limits:  {', '.join(limits)}",
+    )
+
+
+def warnings(loop: Loop) -> list[str]:
+    """Point out what may not work as the user expects, in a loop that is starting."""
+    settings = loop.settings
+    lines = []
+    tags = re.findall(r"<promise> ?([^<>\n]{1,80}?) ?</promise>", settings.prompt)
+    chosen = settings.completion_regex or settings.completion_promise not in (None, DEFAULT_PROMISE)
+    if tags and not chosen and settings.completion_promise not in tags:
+        promise = tags[-1] if re.fullmatch(r"\w+", tags[-1]) else f'"{tags[-1]}"'
+        lines.append(
+            f"The tag in the prompt does not end the loop. For that, add --promise {promise}"
+        )
+    iterations_left = settings.max_iterations - loop.iteration + 1
+    if settings.max_iterations and len(loop.plan.open) > iterations_left:
+        lines.append(
+            f"There are {len(loop.plan.open)} open tasks, but the cap allows only "
+            f"{plural(iterations_left, 'iteration')}. Raise it with --max-iterations."
+        )
+    if not settings.max_tokens and re.search(r"max-tokens[= ]+[0-9]", settings.prompt):
+        lines.append("No budget is set. --max-tokens counts only at the start or end of a line.")
+    unquoted = re.sub(r"""'[^']*'|"[^"]*"|\|\|""", "", settings.completion_check or "")
+    if "|" in unquoted and "pipefail" not in unquoted:
+        lines.append("The check has a pipe, so only the last command in the pipe counts.")
+    if re.search(r"(\|\||;)\s*(true|:|echo\b[^;&|]*)$", settings.completion_check or ""):
+        lines.append("The check ends in a command that always passes, and only that one counts.")
+    return [f"Note:    {line}" for line in lines]
+
+
+def iteration_notice(loop: Loop, problem: str | None) -> str:
+    """Tell the user, on one line, that the next iteration begins."""
+    line = f"Ralph: {format_position(loop)}"
+    if loop.totals.tokens_known:
+        line += f", {tokens_spent(loop)}"
+    if loop.settings.tasks:
+        line += f", {tasks_line(loop, 50)}"
+    if loop.previous.refusal:
+        line += f"; promise refused: {loop.previous.refusal}"
+    return f"{line}; {problem}" if problem else line
+
+
+def waiting_notice(loop: Loop) -> Reply:
+    """Tell the user what a loop waits for."""
+    return Reply(notice=f"Ralph: waiting after {format_position(loop)}: {loop.reason}")
+
+
+def summary(loop: Loop) -> str:
+    """Say why a loop ended, how far it got, and how to go on."""
+    tasks = f", {tasks_done(loop.plan)}" if loop.settings.tasks else ""
+    lines = [headline(loop), f"Ended at {progress(loop)}{tasks}."]
+    if loop.status != "completed":
+        lines.append(f"To go on: {resume_command(loop, loop.session.host)}")
+    return join_lines(*lines)
+
+
+def headline(loop: Loop) -> str:
+    """Name a loop, and say how it stands."""
+    host = f" ({loop.session.host})" if loop.session.host else ""
+    status, reason = standing(loop)
+    line = f"Ralph loop {loop.id}{host} {status}"
+    return f"{line}: {reason}" if reason else line
+
+
+def standing(loop: Loop) -> tuple[str, str | None]:
+    """Return a loop's status and the reason, as the user should see them."""
+    session = loop.session
+    if loop.live and session.dialog:
+        since = format_duration(time.time() - session.dialog_at)
+        return "waiting", f"a dialog has been open for {since}: {session.dialog}"
+    if loop.live and session.cancel_after_turn:
+        return loop.status, "it will be cancelled when this turn ends"
+    return loop.status, loop.reason
+
+
+def progress(loop: Loop) -> str:
+    """Say how far a loop has got."""
+    totals = loop.totals
+    parts = [format_position(loop), format_duration(totals.seconds)]
+    if totals.commits_known or totals.commits:
+        parts.append(plural(totals.commits, "commit"))
+    if totals.files:  # Ralph cannot see the edits of shell commands, so it never says "0 files".
+        parts.append(f"{plural(len(totals.files), 'file')} edited")
+    if totals.tokens_known:
+        parts.append(tokens_spent(loop))
+    return ", ".join(parts)
+
+
+def format_position(loop: Loop) -> str:
+    """Return "iteration 3 of 20"."""
+    return f"iteration {loop.iteration} of {loop.settings.max_iterations or 'unlimited'}"
+
+
+# ----- What to type
+
+
+def next_steps(loop: Loop, host: str | None, *, by_id: bool) -> list[str]:
+    """Say what the user can do next. A busy chat takes no commands, so those are a terminal's."""
+    session = loop.session
+    if loop.status == "completed":
+        return []
     if not loop.live:
-        return apply_after_end(loop, caller, event, facts)
-    if loop.run in ("judged", "failed"):
-        return apply_between_runs(loop, caller, event, facts)
-    unclaimed = not loop.session.owner
-    if loop.run == "sent":
-        loop.join(caller)
-    elif unclaimed:
-        loop.bind(caller)
-        loop.update_task(facts.task)
-    if facts.foreign:
-        loop.mark_foreign()
-    loop.touch(facts.now)
-    loop.observe(caller, event, facts.worktree)
-    loop.record_commits(facts.reflog)
-    loop.record_tokens(facts.reading)
-    loop.record_tasks(facts.tasks, facts.tasks_problem)
-    if unclaimed and isinstance(event, Prompt):
-        return None if loop.run else "claimed"  # A run's prompt is its briefing.
-    return apply_to_live_loop(loop, caller, event, facts)
+        resume = resume_command(loop, host, by_id=by_id)
+        return [resume, "and then start your shell loop again"] if loop.run else [resume]
+    if session.dialog:
+        first = "answer the dialog in its chat, unless you have already"
+    elif loop.run:
+        first = f"if its shell loop is not running: {shell_loop(session.host)}"
+    elif not session.conversation:
+        first = "send your agent any message in this project"
+        if loop.settings.max_tokens:
+            first += ", on a host where Ralph can count tokens"
+    elif not session.owner:
+        first = "no hook has seen it yet, so check that Ralph's hooks are loaded"
+    else:
+        used_up = loop.cap_used_up or loop.budget_spent
+        words = resume_command(loop, session.host) if used_up else "continue"
+        first = f'if the agent has stopped, type "{words}" in its chat'
+    return [
+        first,
+        f"to steer it: {terminal_command(f'setup --resume {loop.id} TEXT')}",
+        f"to stop it:  {terminal_command(f'cancel {loop.id}')}",
+    ]
 
 
-# ===== The store ==================================================================================
+def resume_command(loop: Loop, host: str | None, *, by_id: bool = False) -> str:
+    """Return what to type to resume a loop."""
+    words = [command_for(None if loop.run else host, "loop"), "--resume"]
+    if by_id:
+        words.append(loop.id)
+    if loop.status == "blocked" and not loop.plan.deleted:
+        words.append("YOUR ANSWER")
+    if loop.cap_used_up:
+        words.append(f"--max-iterations {loop.iteration * 2}")
+    if loop.budget_spent:
+        words.append(f"--max-tokens {format_count(loop.totals.tokens.spent * 2)}")
+    return " ".join(words)
+
+
+def command_for(host: str | None, command: str) -> str:
+    """Return what a user types for a command, in a host or else in a terminal."""
+    if host in HOSTS:
+        return HOSTS[host].command_prefix + HOSTS[host].commands[command]
+    return terminal_command("setup" if command == "loop" else command)
+
+
+def terminal_command(arguments: str) -> str:
+    """Return a command line that runs this script from the current folder, wherever it is kept."""
+    python = "python" if os.name == "nt" else Path(sys.executable).stem
+    script = SCRIPT.name if SCRIPT.parent == resolve(Path()) else str(SCRIPT)
+    if re.search(r'["$`!]', script):
+        script = "'" + script.replace("'", "'\\''") + "'"
+    elif re.search(r"[^\w./-]", script):
+        script = f'"{script}"'
+    return f"{python} {script} {arguments}"
+
+
+# ----- Status
+
+
+def current_loops(store: Store) -> tuple[list[Loop], list[str]]:
+    """Return all loops as they stand this moment, and what could not be read. Save nothing."""
+    loops, faults = store.all_loops()
+    for loop in loops:
+        transcript = loop.session.transcript if loop.status == "running" else None
+        error = host_named(loop.session.host).last_error(str(transcript)) if transcript else None
+        if error:
+            loop.wait(error.reason, run=loop.run)
+        if loop.live:
+            catch_up(loop)
+    return loops, faults
+
+
+def status_text(store: Store, loops: list[Loop], id: str | None) -> str:
+    """Describe one loop in full, or else as much of the recent loops as fits on a screen."""
+    host = store.caller.host
+    if id:
+        loop = loop_with_id(loops, id)
+        return describe_in_full(loop, store.journal(loop), host)
+    here = list(filter(store.is_here, loops))
+    shown = [loop for loop in here if loop.live] + latest_ended(here)[:1]
+    footer = [
+        f"In {loop.root}: {list_line(loop)}" for loop in loops if loop.live and loop not in here
+    ]
+    footer.append(f"(ralph.py {__version__})")
+    if not shown:
+        return join_lines("No Ralph loop to show here.", *footer)
+    text = join_lines("\n\n".join(describe(loop, host, KEPT_LINES) for loop in shown), *footer)
+    others = [f"{headline(loop)} ({shorten(loop.settings.prompt, 40)})" for loop in shown[1:]]
+    for rows in range(KEPT_LINES, -1, -1):
+        if len(text.splitlines()) > SCREEN_LINES:
+            text = join_lines(describe(shown[0], host, rows), *others, *footer)
+    return text
+
+
+def describe(loop: Loop, host: str | None, rows: int) -> str:
+    """Describe a loop on part of a screen, with this many of its latest iterations."""
+    lines = overview(loop)
+    if rows and loop.totals.history:
+        lines += [f"Recent iterations (for all: status {loop.id}):", *loop.totals.history[-rows:]]
+    steps = next_steps(loop, host or loop.session.host, by_id=False)
+    return join_lines(*lines, *labelled("Next", *steps))
+
+
+def describe_in_full(loop: Loop, journal: list[Json], host: str | None) -> str:
+    """Describe a loop and all of its iterations."""
+    lines = overview(loop)
+    details = {
+        "Folder": str(loop.work_folder),
+        "Branch": loop.totals.branch,
+        "Diff": diff_command(loop.totals),
+        "Chat": loop.session.conversation,
+    }
+    for label, text in details.items():
+        lines += labelled(label, text) if text else []
+    # The first release kept no journal, only a line for each recent iteration.
+    recorded = {str(record.get("iteration")) for record in journal}
+    lines += [line for line in loop.totals.history if line[:5].strip() not in recorded]
+    steps = labelled("Next", *next_steps(loop, host or loop.session.host, by_id=True))
+    parts = [join_lines(*lines), *map(describe_iteration, journal), join_lines(*steps)]
+    return "\n\n".join(part for part in parts if part)
+
+
+def overview(loop: Loop) -> list[str]:
+    """Return the lines of `status` that say how a loop stands and what it has done."""
+    totals = loop.totals
+    lines = [headline(loop), f"{progress_bar(loop)} {progress(loop)}", terms(loop, 70)]
+    lines += labelled("Active", f"{format_duration(time.time() - loop.updated_at)} ago")
+    if totals.tokens_known:
+        tokens = totals.tokens
+        spent = f"{format_count(tokens.input)} in, {format_count(tokens.output)} out"
+        lines += labelled(
+            "Tokens", f"{spent}, and {format_count(tokens.cache_read)} read from cache"
+        )
+    if totals.commits:
+        lines += labelled("Commits", format_list(totals.recent_commits[::-1][:3], 3))
+    if totals.files:
+        lines += labelled("Edited", format_list(totals.files, 5))
+    if loop.later_refusal:
+        lines += labelled("Since", f"a new loop was refused: {loop.later_refusal}")
+    return lines
+
+
+def list_line(loop: Loop) -> str:
+    """Describe a loop on one line of a list."""
+    status, _ = standing(loop)
+    return f"{loop.id}  {status}  {format_position(loop)}  {shorten(loop.settings.prompt, 40)}"
+
+
+def progress_bar(loop: Loop) -> str:
+    """Return "[#####---------------]"."""
+    done, total = loop.iteration, loop.settings.max_iterations
+    if loop.plan.tasks:
+        done, total = loop.plan.done, len(loop.plan.tasks)
+    filled = min(20, 20 * done // total) if total else 0
+    if loop.status == "completed":
+        filled = 20
+    return f"[{'#' * filled:-<20}]"
+
+
+def labelled(label: str, *lines: str) -> list[str]:
+    """Return lines of `status`, with a label before the first."""
+    return [f"{label + ':' if number == 0 else '':9}{line}" for number, line in enumerate(lines)]
+
+
+def status_json(loop: Loop) -> Json:
+    """Describe a loop to a program."""
+    settings = loop.settings
+    status, reason = standing(loop)
+    tasks = {"done": loop.plan.done, "total": len(loop.plan.tasks)}
+    return {
+        "id": loop.id,
+        "host": loop.session.host,
+        "status": status,
+        "reason": reason,
+        "iteration": loop.iteration,
+        "max_iterations": settings.max_iterations,
+        "max_duration": settings.max_duration,
+        "max_tokens": settings.max_tokens,
+        "stall_limit": settings.stall_limit,
+        "completion_promise": settings.completion_promise,
+        "completion_regex": settings.completion_regex,
+        "promise_case_insensitive": settings.promise_case_insensitive,
+        "completion_check": settings.completion_check,
+        "prompt": settings.prompt,
+        "prompt_file": settings.prompt_file,
+        "seconds": loop.totals.seconds,
+        "tokens": tokens_json(loop),
+        "tasks": tasks if settings.tasks else None,
+        "fresh": settings.fresh,
+        "commits": loop.totals.commits,
+        "recent_commits": loop.totals.recent_commits,
+        "files": loop.totals.files,
+        "started_at": format_time(loop.started_at),
+        "updated_at": format_time(loop.updated_at),
+    }
+
+
+def full_status_json(loop: Loop, journal: list[Json]) -> Json:
+    """Describe a loop and all of its iterations to a program."""
+    return status_json(loop) | {
+        "conversation": loop.session.conversation,
+        "branch": loop.totals.branch,
+        "base_commit": loop.totals.base_commit,
+        "iterations": journal,
+    }
+
+
+# ----- The exit code
+
+
+def latest_loop(store: Store, loops: list[Loop]) -> Loop | None:
+    """Return which of these loops was started or resumed last in this worktree."""
+    return max(filter(store.is_here, loops), key=lambda loop: loop.resumed_at, default=None)
+
+
+def is_success(loop: Loop | None) -> bool:
+    """Tell whether a loop completed, and no later one has been refused."""
+    return loop is not None and loop.status == "completed" and not loop.later_refusal
+
+
+def record_refusal(store: Store, error: Exception) -> None:
+    """Make sure that an earlier loop's success does not pass for that of a refused one."""
+    if is_success(latest_loop(store, store.all_loops()[0])):
+        with store.lock():
+            latest = latest_loop(store, store.all_loops()[0])
+            if latest and is_success(latest):
+                latest.later_refusal = shorten(str(error), 200)
+                store.save(latest)
+
+
+# ===== The journal and the log ====================================================================
+
+LOG_VARIABLE = "RALPH_LOG_FILE"
+KEPT_LINES = 8  # of recent iterations, and of recent commits
+KEPT_MESSAGE_LENGTH = 2_000  # of an iteration's closing message
+
+
+def record_iteration(loop: Loop) -> None:
+    """Add the iteration that has just been closed to the recent ones, and to the journal."""
+    closed = loop.previous
+    seconds = max(0.0, loop.updated_at - closed.started_at)
+    deeds = shorten(list_deeds(closed, count_actions=loop.session.watched), 140)
+    line = f"{loop.iteration:5} {format_duration(seconds):>5}  {deeds}"
+    loop.totals.history = [*loop.totals.history, line][-KEPT_LINES:]
+    closed.message = cut_middle(closed.message.strip(), KEPT_MESSAGE_LENGTH)
+    record: Json = {
+        "iteration": loop.iteration,
+        "started_at": format_time(closed.started_at),
+        "seconds": round(seconds, 1),
+        "actions": closed.actions,
+        "commits": closed.commits,
+        "files": closed.edited,
+        "check": closed.check,
+        "refusal": closed.refusal,
+        "tokens": vars(closed.tokens) if loop.totals.tokens_known else None,
+        "message": closed.message,
+    }
+    loop.unjournaled.append(record)
+
+
+def list_deeds(iteration: Iteration, *, count_actions: bool) -> str:
+    """Return what happened in an iteration, on one line."""
+    parts = []
+    if count_actions:
+        parts.append(plural(iteration.actions, "action"))
+    if iteration.commits:
+        parts.append(plural(iteration.commits, "commit"))
+    if iteration.edited:
+        parts.append(f"edited {format_list(iteration.edited, 2)}")
+    if iteration.refusal:
+        parts.append(f"promise refused: {iteration.refusal}")
+    elif iteration.check:
+        parts.append(f"check {iteration.check}")
+    if iteration.message and not iteration.refusal:
+        parts.append(f'"{shorten(iteration.message, 50)}"')
+    return ", ".join(parts)
+
+
+def describe_iteration(record: Json) -> str:
+    """Describe one line of a journal. The agent's text is set off, so it cannot pass for ours."""
+    parts = [
+        format_duration(count_at(record, "seconds")),
+        plural(count_at(record, "actions"), "action"),
+    ]
+    if record.get("commits"):
+        parts.append(plural(count_at(record, "commits"), "commit"))
+    if record.get("tokens"):
+        spent = count_at(record, "tokens", "input") + count_at(record, "tokens", "output")
+        parts.append(f"{format_count(spent)} tokens")
+    lines = [f"Iteration {record.get('iteration')}, {record.get('started_at')}: {', '.join(parts)}"]
+    details = {
+        "Edited": ", ".join(map(str, list_at(record, "files"))),
+        "Check": text_at(record, "check"),
+        "Promise refused": text_at(record, "refusal"),
+    }
+    lines += [f"  {label}: {squeeze(text)}" for label, text in details.items() if text]
+    lines += [f"  | {line}".rstrip() for line in text_at(record, "message").splitlines()]
+    return join_lines(*lines)
+
+
+def log(loop: Loop, event: str) -> None:
+    """Note an event for the user's log, which gets it once the loop is saved."""
+    record: Json = {"event": event, "iteration": loop.iteration, "id": loop.id}
+    if event == "loop_started":
+        record.update(host=loop.session.host or "", max_iterations=loop.settings.max_iterations)
+    if event == "loop_ended":
+        record.update(status=loop.status, summary=summary(loop))
+    if event != "loop_started":
+        record["tokens"] = tokens_json(loop)
+    loop.unlogged.append(record | {"time": format_time(time.time())})
+
+
+def log_file(loop: Loop) -> Path | None:
+    """Return the user's log, if there is one."""
+    name = os.environ.get(LOG_VARIABLE)
+    return resolve(loop.root, name) if name else None
+
+
+# ===== Older tools and releases ===================================================================
+
+# ----- The state files of the tools that Ralph replaces
+
+OLD_KEYS = {"current_iteration": "iteration", "original_prompt": "prompt"}
+
+
+def find_old_loop(store: Store, event: Event, now: float) -> Loop | None:
+    """Return the older tool's loop that this conversation should take over."""
+    host = store.host
+    is_turn_end = isinstance(event, TurnEnd)  # Only then is a broken file worth a notice.
+    path = find_old_file(store, host, event, strict=is_turn_end)
+    try:
+        loop = convert_old_state(store, path, now) if path else None
+    except FileNotFoundError:
+        return None
+    except RalphError as error:
+        if is_turn_end:
+            raise RalphError(f"Cannot take over {path}: {error}") from None
+        return None
+    return loop if loop and host.continues_old_loop(event, loop.settings.task) else None
+
+
+def find_old_file(
+    store: Store, host: Host, event: Event | None, *, strict: bool = False
+) -> Path | None:
+    """Return an older tool's file that has a loop of the caller's. If strict, name a broken one."""
+    if not host.old_state_file:
+        return None
+    for folder in dict.fromkeys((store.caller.home, store.root)):
+        path = folder / host.old_state_file
+        try:
+            saved_at = path.stat().st_mtime
+            wanted = is_callers_old_loop(store.caller, parse_old_state(read_text(path)), saved_at)
+        except OSError:  # There is none, or another hook has just taken it over.
+            continue
+        except RalphError:
+            wanted = strict and time.time() - saved_at < CLAIM_SECONDS
+        if wanted and not may_have_come_with_clone(store, path, event):
+            return path
+    return None
+
+
+def is_callers_old_loop(caller: Caller, fields: dict[str, str], saved_at: float) -> bool:
+    """Tell whether an older tool's loop is active, and is not another conversation's or stale."""
+    if fields.get("active", "true").lower() != "true":
+        return False
+    if fields.get("session_id"):
+        return caller.conversation in (fields["session_id"], None)
+    started = fields.get("started_at", "")
+    if not re.fullmatch(r"\d{4}-[\d-]+T[\d:.]+(Z|\+00:?00)", started):
+        started = format_time(saved_at)
+    return started > format_time(time.time() - CLAIM_SECONDS)
+
+
+def may_have_come_with_clone(store: Store, path: Path, event: Event | None) -> bool:
+    """Tell whether git tracks an older tool's file, and nothing shows that it is the caller's."""
+    caller = store.caller
+    if isinstance(event, Action) and not event.failure:
+        edited = [resolve(caller.cwd, name) for name in event.edited]
+        redirected = re.search(rf">\s*\S*{re.escape(path.name)}", event.command or "")
+        if resolve(path) in edited or redirected:
+            return False
+    # Once the conversation has had a loop, a checkout may have brought that loop's file back.
+    if caller.conversation and not store.own_loop():
+        names_caller = rf"session_id\W+{re.escape(caller.conversation)}\W"
+        if re.search(names_caller, decode(read_bytes(path))):
+            return False
+    return is_tracked(path)
+
+
+def convert_old_state(store: Store, path: Path, now: float) -> Loop:
+    """Return the loop in an older tool's file. It has the same id each time the file is read."""
+    fingerprint = int(digest(f"{path} {path.stat().st_mtime_ns}"), 16)
+    fields = parse_old_state(read_text(path))
+    request = Request(text=fields.get("prompt", "").strip())
+    for option in OPTIONS:
+        value = fields.get(option.field)
+        if value and option.value not in (None, "FILE"):
+            request.add(option.flag, value)
+    if fields.get("promise_case_insensitive", "").lower() == "true":
+        request.add("--promise-case-insensitive")
+    iteration = max(1, parse_count("iteration", fields.get("iteration", "1")))
+    id = f"{fingerprint % (2**32 - 5):08x}"
+    loop = new_loop(store, request, id=id, now=now, iteration=iteration)
+    launch(loop, Caller(home=store.caller.home, cwd=store.caller.cwd, host=store.caller.host), now)
+    return loop
+
+
+def parse_old_state(text: str) -> dict[str, str]:
+    """Return the fields of a JSON object, or of Markdown with front matter, as text."""
+    state = parse_object(text)
+    if state is not None:
+        return {OLD_KEYS.get(key, key): str(state[key]) for key in state if state[key] is not None}
+    parts = re.split(r"(?m)^---[ \t]*$", text.lstrip(), maxsplit=2)
+    if len(parts) != 3 or parts[0]:
+        raise RalphError("It is neither a JSON object nor front matter between two --- lines.")
+    fields = {}
+    for line in parts[1].split("\n"):
+        key, _, value = line.partition(":")
+        fields[key.strip()] = parse_front_matter_value(value.strip())
+    return fields | {"prompt": parts[2]}
+
+
+def parse_front_matter_value(text: str) -> str:
+    """Return a value as the older tools, or an agent that imitates them, meant it."""
+    quoted = re.fullmatch(r"""(["'])(.*)\1(?: +#.*)?""", text)
+    if not quoted:
+        return "" if text in ("null", "~") else text.partition(" #")[0].strip()
+    if '\\"' in text:
+        return re.sub(r'\\(["\\])', r"\1", quoted[2])
+    return quoted[2].replace("''", "'")
+
+
+def put_away(store: Store, path: Path, loop: Loop) -> None:
+    """Move an older tool's file into the store, so that nothing starts its loop again."""
+    (store.folder / f"{loop.id}.old").write_bytes(read_bytes(path))
+    discard(path)
+
+
+def cancel_old_loops(store: Store) -> list[Loop]:
+    """Cancel the older tools' loops that a hook would take over, and return them."""
+    cancelled = []
+    for host in HOSTS.values():
+        path = find_old_file(store, host, None) if store.caller.host in (None, host.name) else None
+        if path:
+            loop = convert_old_state(store, path, time.time())
+            with store.lock():
+                cancel_loop(store, loop)
+                put_away(store, path, loop)
+            cancelled.append(loop)
+    return cancelled
+
+
+# ----- State that earlier releases wrote
 
 # Format 1 had one flat object. These are its keys, under the part of a loop that now has them.
 FORMAT_1_KEYS = {
@@ -2725,38 +3088,55 @@ def migrate_format_1(old: Json) -> Json:
     return parts.pop("loop") | parts
 
 
-def read_loop(path: Path, base: Path) -> Loop | None:
-    """Return the loop in a state file, or None if the file is missing. Refuse a damaged one."""
-    saved = parse_object(decode(read_bytes(path)))
-    if saved is None and not os.path.exists(path):
-        return None
-    version = count_at(saved, "version")
-    settings = value_at(saved, "settings")
-    # A setting that this release does not know may be a limit, and a loop never runs without one.
-    in_use = [name for name in settings if settings[name]] if isinstance(settings, dict) else []
-    if version > STATE_FORMAT or not Settings.__annotations__.keys() >= set(in_use):
-        raise RalphError(f"{path} was written by a newer ralph.py. Update this copy.")
-    loop = Loop(id="", root=base)
-    try:
-        loop.load(migrate_format_1(saved) if saved and version == 1 else saved, base)
-        whole = version > 0 and loop.id.isalnum() and loop.status in LIVE + ENDED
-    except (KeyError, ValueError):
-        whole = False
-    if not whole:
-        raise RalphError(f"{path} is damaged. Repair or delete it, or start a new loop.")
-    loop.expire(time.time())
-    return loop
-
-
-def latest_ended(loops: list[Loop]) -> list[Loop]:
-    """Return the loops that have ended, the latest first."""
-    ended = [loop for loop in loops if not loop.live]
-    return sorted(ended, key=lambda loop: loop.updated_at, reverse=True)
+def migrate_release_1_5(loop: Loop, saved: object) -> None:
+    """Fill in what a loop that was saved by release 1.5 or earlier held in another form."""
+    if not loop.live and not value_at(saved, "session", "just_ended"):
+        loop.session.tie = "released"
+    elif value_at(saved, "session", "other_prompt"):
+        loop.session.tie = "diverted"
 
 
 def is_in_slot(path: Path) -> bool:
     """Tell whether a state file is one that the first release drives, which it called a slot."""
     return path.name.startswith("slot-")
+
+
+def without_twins(loops: list[Loop], sources: dict[str, set[Path]]) -> list[Loop]:
+    """Drop the loops that the first release started beside ours, when both are wired."""
+    slotted = [loop for loop in loops if all(map(is_in_slot, sources[loop.id]))]
+    kept = [loop for loop in loops if loop not in slotted]
+    bound = [loop for loop in kept if loop.live and loop.session.conversation]
+    live = {(loop.session.host, loop.session.conversation): loop for loop in bound}
+    for loop in slotted:
+        ours = live.get((loop.session.host, loop.session.conversation))
+        if ours and (loop.live or loop.resumed_at > ours.resumed_at):
+            sources[ours.id] |= sources[loop.id]  # Saving ours deletes the twin.
+        else:
+            kept.append(loop)
+    return kept
+
+
+def script_version(path: Path) -> str | None:
+    """Return the version of a copy of this script, or None if the file is no such copy."""
+    text = decode(read_bytes(path))
+    if BRIEFING_MARK not in text:
+        return None
+    line = re.search(r'(?m)^__version__ = "(.+)"', text)
+    return line[1] if line else "1.0.0"  # The first release did not state its version.
+
+
+def is_older(version: str, other: str) -> bool:
+    """Tell whether one version comes before another: 1.9.0 is older than 1.10.0."""
+    left, right = ([int(part) for part in re.findall("[0-9]+", text)] for text in (version, other))
+    return left < right
+
+
+# ===== The store ==================================================================================
+
+STATE_FORMAT = 2
+GIT_STATE_FOLDER = "ralph-loop"  # in git's common folder
+LOCAL_FOLDER = ".ralph-loop"  # in the working tree
+KEPT_LOOPS = 20  # that have ended, in each worktree
 
 
 class Store:
@@ -2777,6 +3157,7 @@ class Store:
 
     def __init__(self, caller: Caller, root: Path) -> None:
         self.caller = caller
+        self.host = host_named(caller.host)
         self.root = root
         self.common = common_git_folder(root)
         self.worktrees = all_worktrees(self.common) if self.common else []
@@ -2893,22 +3274,8 @@ class Store:
                 copies.append(loop)
         # Of two copies of a loop, the ended one wins, unless the other has been resumed since.
         copies.sort(key=lambda loop: (loop.resumed_at, not loop.live, loop.updated_at))
-        loops = self.without_twins(list({loop.id: loop for loop in copies}.values()))
+        loops = without_twins(list({loop.id: loop for loop in copies}.values()), self.sources)
         return sorted(loops, key=lambda loop: (not loop.live, -loop.resumed_at)), faults
-
-    def without_twins(self, loops: list[Loop]) -> list[Loop]:
-        """Drop the loops that the first release started beside ours, when both are wired."""
-        slotted = [loop for loop in loops if all(map(is_in_slot, self.sources[loop.id]))]
-        kept = [loop for loop in loops if loop not in slotted]
-        bound = [loop for loop in kept if loop.live and loop.session.conversation]
-        live = {(loop.session.host, loop.session.conversation): loop for loop in bound}
-        for loop in slotted:
-            ours = live.get((loop.session.host, loop.session.conversation))
-            if ours and (loop.live or loop.resumed_at > ours.resumed_at):
-                self.sources[ours.id] |= self.sources[loop.id]  # Saving ours deletes the twin.
-            else:
-                kept.append(loop)
-        return kept
 
     def own_loop(self, *, strict: bool = False) -> Loop | None:
         """Return the latest loop of the caller's conversation. If strict, refuse a damaged one."""
@@ -2987,12 +3354,25 @@ class Store:
             (self.folder / "clock").write_bytes(b"\n")
             return (self.folder / "clock").stat().st_mtime
 
+    def publish(self, loop: Loop) -> None:
+        """Save a loop, and only then record what has happened to it."""
+        self.save(loop)
+        for record in loop.unjournaled:
+            append_record(self.folder / f"{loop.id}.journal", record)
+        path = log_file(loop)
+        if path:
+            for record in loop.unlogged:
+                append_record(path, record)
+        if not loop.live:
+            self.retire(loop)
+
     def save(self, loop: Loop) -> None:
         """Write a loop's state file, and delete its copies in other places."""
         path = self.folder / f"{loop.id}.json"
         copies = self.sources.get(loop.id, set()) - {path}
         if any(map(is_in_slot, copies)):
             self.write_note(self.note_for(loop), [loop.id])
+        loop.release = __version__
         saved = {"version": STATE_FORMAT} | loop.as_json(self.base(self.folder))
         write_text(path, json.dumps(saved) + "\n")
         for copy in copies:
@@ -3022,14 +3402,36 @@ class Store:
         self.write_note(note, ids)
 
 
-def project_roots(folder: Path) -> list[Path]:
-    """Return the projects that hold a folder, the nearest first. With none, it is its own."""
-    roots = [
-        above
-        for above in (folder, *folder.parents)
-        if os.path.exists(above / ".git") or os.path.exists(above / LOCAL_FOLDER)
-    ]
-    return roots or [folder]
+def read_loop(path: Path, base: Path) -> Loop | None:
+    """Return the loop in a state file, or None if the file is missing. Refuse a damaged one."""
+    saved = parse_object(decode(read_bytes(path)))
+    if saved is None and not os.path.exists(path):
+        return None
+    version = count_at(saved, "version")
+    settings = value_at(saved, "settings")
+    # A setting that this release does not know may be a limit, and a loop never runs without one.
+    in_use = [name for name in settings if settings[name]] if isinstance(settings, dict) else []
+    if version > STATE_FORMAT or not Settings.__annotations__.keys() >= set(in_use):
+        raise RalphError(f"{path} was written by a newer ralph.py. Update this copy.")
+    loop = Loop(id="", root=base)
+    try:
+        saved = migrate_format_1(saved) if saved and version == 1 else saved
+        loop.load(saved, base)
+        whole = version > 0 and loop.id.isalnum() and loop.status in LIVE + ENDED
+    except (KeyError, ValueError):
+        whole = False
+    if not whole:
+        raise RalphError(f"{path} is damaged. Repair or delete it, or start a new loop.")
+    if not loop.release:
+        migrate_release_1_5(loop, saved)
+    loop.expire(time.time())
+    return loop
+
+
+def latest_ended(loops: list[Loop]) -> list[Loop]:
+    """Return the loops that have ended, the latest first."""
+    ended = [loop for loop in loops if not loop.live]
+    return sorted(ended, key=lambda loop: loop.updated_at, reverse=True)
 
 
 def find_store(callers: list[Caller]) -> Store:
@@ -3049,6 +3451,16 @@ def find_store(callers: list[Caller]) -> Store:
         if waiting and waiting.live:
             return store
     return nearest[0]
+
+
+def project_roots(folder: Path) -> list[Path]:
+    """Return the projects that hold a folder, the nearest first. With none, it is its own."""
+    roots = [
+        above
+        for above in (folder, *folder.parents)
+        if os.path.exists(above / ".git") or os.path.exists(above / LOCAL_FOLDER)
+    ]
+    return roots or [folder]
 
 
 # ===== Hosts ======================================================================================
@@ -3152,8 +3564,14 @@ class Host:
         """Return the folders in which the host may have been started, likeliest first."""
         return [text_at(payload, "cwd")]
 
+    def read_callers(self, payload: Json) -> list[Caller]:
+        """Return who sent a payload, as seen from each of those folders."""
+        folders = [resolve(Path(), name) for name in self.folders(payload) if name]
+        homes = [folder for folder in dict.fromkeys(folders) if os.path.isdir(folder)]
+        return [self.read_caller(payload, home) for home in homes or [resolve(Path())]]
+
     def read_caller(self, payload: Json, home: Path) -> Caller:
-        """Return who sent a payload."""
+        """Return who sent a payload, if the host was started in this folder."""
         subagent = text_at(payload, "agent_id") or None
         transcript = text_at(payload, "transcript_path")
         return Caller(
@@ -3361,7 +3779,7 @@ class Claude(Host):
             f"No loop was started. These hooks are for Claude Code, and cannot tell in {host} "
             "whether a command passed. `ralph.py install --help` lists the hosts that it runs in."
         )
-        return Command(name="refuse", text=reason)
+        return Command(name="loop", refusal=reason)
 
     def read_prompt(self, payload: Json) -> Event:
         """Return a prompt or a command. A pasted one arrives between marks."""
@@ -4042,1563 +4460,541 @@ def host_named(name: str | None) -> Host:
     return HOSTS.get(name or "", DEFAULT_HOST)
 
 
-def guess_host(payload: Json) -> Host:
-    """Return the host that sent a payload, for a hook that was wired with no --host."""
-    for host in HOSTS.values():
-        if host is not DEFAULT_HOST and host.recognises(payload):
-            return host
-    return DEFAULT_HOST
-
-
-# ===== Counting tokens ============================================================================
-# No payload has a count, so Ralph reads the transcripts. It keeps a bookmark in each one, so that
-# a hook's time does not depend on their size.
-
-KEPT_REQUESTS = 50  # whose ids are remembered, since a transcript has several lines for a request
-KEPT_TRANSCRIPTS = 50  # that are still read although the conversation no longer names them
-
-
-def count_new_lines(host: Host, path: Path, offset: int, bookmarks: Bookmarks) -> Tokens:
-    """Return the tokens in a transcript after an offset, and move its bookmark to the end."""
-    total = Tokens()
-    with path.open("rb") as file:
-        file.seek(offset)
-        for line in file:
-            is_whole = line.endswith(b"\n")
-            entry = parse_object(decode(line)) if b"tokens" in line or not is_whole else None
-            if not is_whole and entry is None:
-                break  # The host is still writing it.
-            offset += len(line)
-            request = host.read_usage(entry) if entry else None
-            if request:
-                request_id, tokens = request
-                total += uncounted(request_id or f"{path.name} {offset}", tokens, bookmarks)
-    bookmarks.offsets[str(path)] = offset
-    return total
-
-
-def uncounted(request_id: str, tokens: Tokens, bookmarks: Bookmarks) -> Tokens:
-    """Return what a line adds to the earlier lines for its request, and remember the new count."""
-    before = bookmarks.counted.pop(request_id, [0, 0, 0])
-    after = list(map(max, before, (tokens.input, tokens.output, tokens.cache_read)))
-    bookmarks.counted[request_id] = after
-    if len(bookmarks.counted) > KEPT_REQUESTS:
-        del bookmarks.counted[next(iter(bookmarks.counted))]
-    added = [new - old for new, old in zip(after, before)]
-    return Tokens(input=added[0], output=added[1], cache_read=added[2])
-
-
-def transcript_offsets(session: Session, transcript: Path, others: list[Path]) -> dict[Path, int]:
-    """Return each transcript that may have grown, and how far it has been read."""
-    offsets = {Path(name): offset for name, offset in session.bookmarks.offsets.items()}
-    former_folder = (session.transcript or transcript).parent
-    named = {}
-    for path in (transcript, *others):
-        # A host moves the files when the conversation enters a worktree.
-        former = former_folder / path.relative_to(transcript.parent)
-        named[path] = offsets.pop(path if path in offsets else former, 0)
-    # Those that are not named now are kept, the one that the main agent writes longest.
-    unnamed = sorted(offsets, key=lambda path: path == session.transcript)[-KEPT_TRANSCRIPTS:]
-    return {path: offsets[path] for path in unnamed} | named
-
-
-def read_tokens(loop: Loop, caller: Caller | None = None) -> Reading:
-    """Return the tokens that the loop has used since the last look."""
-    session = loop.session
-    source = caller or session
-    host = host_named(source.host)
-    transcript = source.transcript or session.transcript
-    if not host.counts_tokens or not transcript:
-        return Reading(tokens=Tokens(), bookmarks=session.bookmarks, found=False)
-    counting = session.bookmarks.placed and loop.owns_turn
-    bookmarks = Bookmarks()
-    bookmarks.placed = True
-    bookmarks.counted = dict(session.bookmarks.counted)
-    total = Tokens()
-    subagents = host.subagent_transcripts(transcript, source.conversation or "")
-    for path, offset in transcript_offsets(session, transcript, subagents).items():
-        bookmarks.offsets[str(path)] = offset
-        try:
-            size = path.stat().st_size
-            if counting and size > offset:
-                total += count_new_lines(host, path, offset, bookmarks)
-            else:
-                bookmarks.offsets[str(path)] = size
-        except (OSError, ValueError):  # It is not there yet, or cannot be read just now.
-            continue
-    found = os.path.isfile(transcript) and os.access(transcript, os.R_OK)
-    return Reading(tokens=total, bookmarks=bookmarks, found=found)
-
-
-# ===== What the agent is told =====================================================================
-
-NOBODY_IS_WATCHING = (
-    "Nobody is watching, so ask no questions; if only the user can unblock you, end with "
-    "<blocked>what you need</blocked> on its own line."
-)
-FRESH_CONTEXT = (
-    "Your context is fresh: you have no history. Read the files and the git log to see how far "
-    "the work has got, and leave your progress there."
-)
-TIME_IS_UP = (
-    "The Ralph loop has reached its time limit. Start nothing new. Commit the work that you have, "
-    "say what is left, and end your turn."
-)
-WAITING_HINT = (
-    "To wait for a background task to finish, end your message with <waiting>what for</waiting> "
-    "on a line of its own. Never wait for a server or anything else that does not end."
-)
-NOTHING_TO_WAIT_FOR = (
-    "Your <waiting> tag did nothing, because nothing in the background will wake you. To wait for "
-    "something elsewhere, run `sleep` in the shell and then look again."
-)
-
-
-def format_position(loop: Loop) -> str:
-    """Return "iteration 3 of 20"."""
-    return f"iteration {loop.iteration} of {loop.settings.max_iterations or 'unlimited'}"
-
-
-def tasks_done(plan: Plan) -> str:
-    """Return "7 of 12 tasks"."""
-    return f"{plan.done} of {plural(len(plan.tasks), 'task')}"
-
-
-def promise_tags(settings: Settings) -> str:
-    """Return the tags that complete a loop, or nothing if it has no promise."""
-    tags = []
-    if settings.completion_promise:
-        tags.append(f"<promise>{settings.completion_promise}</promise>")
-    if settings.completion_regex:
-        tags.append(f"<promise>text that matches /{settings.completion_regex}/</promise>")
-    return " or ".join(tags)
-
-
-def rules(loop: Loop) -> str:
-    """Tell the agent how the loop ends."""
-    settings = loop.settings
-    if not settings.goal:
-        return "This loop has no promise: it goes on until a limit or the user ends it."
-    work = "every task" if settings.tasks else "the task"
-    lines = [
-        f"When {work} is completely done, end with {promise_tags(settings)} on its own line. "
-        "Never say it falsely, even if you are stuck."
-    ]
-    if settings.completion_check:
-        command = host_named(loop.session.host).check_command(settings.completion_check)
-        in_place = loop.session.cwd == loop.work_folder and loop.folder == "."
-        folder = "the project's folder" if in_place else loop.work_folder
-        lines.append(
-            f"Before you promise, run exactly `{command}` in {folder}: by itself, in the "
-            "foreground, and as your last action. It must pass."
-        )
-    return join_lines(*lines)
-
-
-def next_task(loop: Loop) -> str:
-    """Tell the agent where it stands in the task list, if there is one."""
-    plan = loop.plan
-    name = loop.settings.tasks
-    if not name:
-        return ""
-    lines = []
-    if plan.problem:
-        lines.append(f"{plan.problem} Restore it first.")
-    elif plan.open:
-        lines.append(f"{tasks_done(plan)} in {name} are done. Do only the next one: {plan.open[0]}")
-        when = ", before any run of the check" if loop.settings.completion_check else ""
-        lines.append(f"Mark it done in that file{when}. Then end your turn.")
-    else:
-        lines.append(f"{tasks_done(plan)} in {name} are done.")
-    if plan.deleted:
-        lines.append(f"Put back the open tasks that were deleted: {format_list(plan.deleted, 5)}")
-    return printable(join_lines(*lines))
-
-
-def recap(loop: Loop) -> str:
-    """Tell an agent that has no history where the last iteration left off."""
-    previous = loop.previous
-    lines = [FRESH_CONTEXT]
-    if loop.settings.completion_check and loop.iteration > 1:
-        lines.append(f"In the last iteration, the check {previous.check or 'was not run'}.")
-    if previous.message:
-        lines.append("The last iteration ended with this message:")
-        lines += [f"> {line}" for line in printable(previous.message).splitlines()]
-    return join_lines(*lines)
-
-
-def advice(loop: Loop, event: Event | None) -> str:
-    """Tell the agent what it may have forgotten, and what applies after the turn that ended."""
-    previous = loop.previous
-    lines = []
-    if loop.totals.commits and not loop.run:
-        lines.append(f"Recent commits: {format_list(loop.totals.recent_commits[::-1][:3], 3)}")
-    if previous.edited and not loop.run:
-        lines.append(f"Edited in the last iteration: {format_list(previous.edited, 5)}")
-    if previous.refusal:
-        lines.append(f"Your promise was not accepted: {previous.refusal}.")
-    if previous.refusal and loop.settings.completion_check:  # A pass lasts for one iteration.
-        lines.append("Run the check again as your last action.")
-    if isinstance(event, TurnEnd) and (event.background_work or event.scheduled):
-        lines.append(WAITING_HINT)
-    elif isinstance(event, TurnEnd) and claims(previous.message, "waiting"):
-        lines.append(NOTHING_TO_WAIT_FOR)
-    return join_lines(*lines)
-
-
-def task_text(loop: Loop, room: int, *, name_file: bool = False) -> str:
-    """Return the prompt if there is room for it. Otherwise write it to a file, and name that."""
-    prompt = loop.settings.prompt
-    fits = host_named(loop.session.host).size(prompt) <= room
-    if fits and not name_file:
-        return prompt
-    path = loop.root / LOCAL_FOLDER / f"{loop.id}.md"  # A sandboxed agent can read it there.
-    make_ignored_folder(path.parent)
-    write_text(path, prompt)
-    if loop.settings.prompt_file and not loop.settings.instructions:
-        path = resolve(loop.root, loop.settings.prompt_file)  # which git does not ignore
-    pointer = (
-        f"The exact text of your task is in {path} (if your file tool refuses it, use the shell)."
-    )
-    return f"{pointer}\n\n{prompt}" if fits else pointer
-
-
-def briefing_for(loop: Loop, task: str, *, hints: str = "", fresh: bool = False) -> str:
-    """Return all that the agent needs for an iteration, even if it has no other context."""
-    name = f", loop {loop.id}" if loop.run else ""  # by which a run's conversation is recognised
-    parts = [
-        f"[Ralph loop {format_position(loop)}{name}]",
-        task,
-        recap(loop) if fresh else "",
-        join_lines(hints, next_task(loop), rules(loop), NOBODY_IS_WATCHING),
-    ]
-    return "\n\n".join(part for part in parts if part)
-
-
-def order_to_stop(loop: Loop) -> str:
-    """Tell the agent to stop, for a host that does not let a hook stop it."""
-    return (
-        f"The Ralph loop has ended ({loop.status}: {loop.reason}). Make no more tool calls in this "
-        "turn, and end it now."
-    )
-
-
-# ===== What the user is told ======================================================================
-
-
-def terminal_command(arguments: str) -> str:
-    """Return a command line that runs this script from the current folder, wherever it is kept."""
-    python = "python" if os.name == "nt" else Path(sys.executable).stem
-    script = SCRIPT.name if SCRIPT.parent == resolve(Path()) else str(SCRIPT)
-    if re.search(r'["$`!]', script):
-        script = "'" + script.replace("'", "'\\''") + "'"
-    elif re.search(r"[^\w./-]", script):
-        script = f'"{script}"'
-    return f"{python} {script} {arguments}"
-
-
-def command_for(host: str | None, command: str) -> str:
-    """Return what a user types for a command, in a host or else in a terminal."""
-    if host in HOSTS:
-        return HOSTS[host].command_prefix + HOSTS[host].commands[command]
-    return terminal_command("setup" if command == "loop" else command)
-
-
-def shell_loop(host: str | None) -> str:
-    """Return the shell loop that runs a loop with --fresh."""
-    return f"while prompt=$({terminal_command('next')}); do {host_named(host).headless}; done"
-
-
-def usage(host: str | None) -> str:
-    """Return the help for the loop command."""
-    loop = command_for(host, "loop")
-    rows = [f"  {option.form:28}{option.help}" for option in OPTIONS]
-    return f"""\
-Usage: {loop} PROMPT [options]
-
-Gives the agent the same prompt each time it stops, until it is done or a limit is reached.
-
-{join_lines(*rows)}
-
-Example: {loop} Fix the failing tests --completion-check "make test" --max-iterations 20
-See also: {command_for(host, "status")}, {command_for(host, "cancel")}"""
-
-
-def terms(loop: Loop, width: int) -> str:
-    """Show a loop's prompt and what ends it, as Ralph understood them."""
-    settings = loop.settings
-    tasks = tasks_line(loop, width)
-    done = [promise_tags(settings) or "never: with no promise, it runs until a limit"]
-    if settings.promise_case_insensitive:
-        done.append("in any case")
-    if settings.completion_check:
-        done.append(f"after `{settings.completion_check}` passes")
-    cap = settings.max_iterations
-    limits = [plural(cap, "iteration") if cap else "unlimited iterations"]
-    if settings.max_tokens:
-        limits.append(f"{format_count(settings.max_tokens)} tokens")
-    if settings.max_duration:
-        limits.append(format_duration(settings.max_duration))
-    if settings.stall_limit not in (0, DEFAULT_STALL_LIMIT):
-        limits.append(f"{settings.stall_limit} idle in a row")
-    return join_lines(
-        f"Prompt:  {shorten(settings.prompt, width)}",
-        f"Tasks:   {tasks}" if tasks else None,
-        f"Done:    {', '.join(done)}",
-        f"Limits:  {', '.join(limits)}",
-    )
-
-
-def tasks_line(loop: Loop, width: int) -> str | None:
-    """Say how far the task list has got, and what is next."""
-    plan = loop.plan
-    if not loop.settings.tasks:
-        return None
-    if plan.problem or not plan.open:
-        return plan.problem or tasks_done(plan)
-    return f"{tasks_done(plan)}; next: {shorten(plan.open[0], width)}"
-
-
-def warnings(loop: Loop) -> list[str]:
-    """Point out what may not work as the user expects, in a loop that is starting."""
-    settings = loop.settings
-    lines = []
-    tags = re.findall(r"<promise> ?([^<>\n]{1,80}?) ?</promise>", settings.prompt)
-    chosen = settings.completion_regex or settings.completion_promise not in (None, DEFAULT_PROMISE)
-    if tags and not chosen and settings.completion_promise not in tags:
-        promise = tags[-1] if re.fullmatch(r"\w+", tags[-1]) else f'"{tags[-1]}"'
-        lines.append(
-            f"The tag in the prompt does not end the loop. For that, add --promise {promise}"
-        )
-    iterations_left = settings.max_iterations - loop.iteration + 1
-    if settings.max_iterations and len(loop.plan.open) > iterations_left:
-        lines.append(
-            f"There are {len(loop.plan.open)} open tasks, but the cap allows only "
-            f"{plural(iterations_left, 'iteration')}. Raise it with --max-iterations."
-        )
-    if not settings.max_tokens and re.search(r"max-tokens[= ]+[0-9]", settings.prompt):
-        lines.append("No budget is set. --max-tokens counts only at the start or end of a line.")
-    unquoted = re.sub(r"""'[^']*'|"[^"]*"|\|\|""", "", settings.completion_check or "")
-    if "|" in unquoted and "pipefail" not in unquoted:
-        lines.append("The check has a pipe, so only the last command in the pipe counts.")
-    if re.search(r"(\|\||;)\s*(true|:|echo\b[^;&|]*)$", settings.completion_check or ""):
-        lines.append("The check ends in a command that always passes, and only that one counts.")
-    return [f"Note:    {line}" for line in lines]
-
-
-def start_notice(loop: Loop, news: str, width: int) -> str:
-    """Show a loop that is starting, and how to reach it while its chat is busy."""
-    watch = f"Watch:   {terminal_command('status')}"
-    stop = f"Stop:    {terminal_command(f'cancel {loop.id}')}"
-    return join_lines(news, terms(loop, width), watch, stop, *warnings(loop))
-
-
-def launch_notice(loop: Loop) -> str:
-    """Say that a loop has started or resumed."""
-    if loop.iteration > 1:
-        return f"Ralph loop {loop.id} resumed at {format_position(loop)}."
-    return f"Ralph loop {loop.id} started."
-
-
-def tokens_spent(loop: Loop) -> str:
-    """Return "120k tokens", or "120k of 500k tokens"."""
-    budget = f" of {format_count(loop.settings.max_tokens)}" if loop.settings.max_tokens else ""
-    return f"{format_count(loop.totals.tokens.spent)}{budget} tokens"
-
-
-def progress(loop: Loop) -> str:
-    """Say how far a loop has got."""
-    totals = loop.totals
-    parts = [format_position(loop), format_duration(totals.seconds)]
-    if totals.commits_known or totals.commits:
-        parts.append(plural(totals.commits, "commit"))
-    if totals.files:  # Ralph cannot see the edits of shell commands, so it never says "0 files".
-        parts.append(f"{plural(len(totals.files), 'file')} edited")
-    if totals.tokens_known:
-        parts.append(tokens_spent(loop))
-    return ", ".join(parts)
-
-
-def iteration_notice(loop: Loop, problem: str | None) -> str:
-    """Tell the user, on one line, that the next iteration begins."""
-    line = f"Ralph: {format_position(loop)}"
-    if loop.totals.tokens_known:
-        line += f", {tokens_spent(loop)}"
-    if loop.settings.tasks:
-        line += f", {tasks_line(loop, 50)}"
-    if loop.previous.refusal:
-        line += f"; promise refused: {loop.previous.refusal}"
-    return f"{line}; {problem}" if problem else line
-
-
-def resume_command(loop: Loop, host: str | None, *, by_id: bool = False) -> str:
-    """Return what to type to resume a loop."""
-    words = [command_for(None if loop.run else host, "loop"), "--resume"]
-    if by_id:
-        words.append(loop.id)
-    if loop.status == "blocked" and not loop.plan.deleted:
-        words.append("YOUR ANSWER")
-    if loop.cap_used_up:
-        words.append(f"--max-iterations {loop.iteration * 2}")
-    if loop.budget_spent:
-        words.append(f"--max-tokens {format_count(loop.totals.tokens.spent * 2)}")
-    return " ".join(words)
-
-
-def next_steps(loop: Loop, host: str | None, *, by_id: bool) -> list[str]:
-    """Say what the user can do next. A busy chat takes no commands, so those are a terminal's."""
-    session = loop.session
-    if loop.status == "completed":
-        return []
-    if not loop.live:
-        resume = resume_command(loop, host, by_id=by_id)
-        return [resume, "and then start your shell loop again"] if loop.run else [resume]
-    if session.dialog:
-        first = "answer the dialog in its chat, unless you have already"
-    elif loop.run:
-        first = f"if its shell loop is not running: {shell_loop(session.host)}"
-    elif not session.conversation:
-        first = "send your agent any message in this project"
-        if loop.settings.max_tokens:
-            first += ", on a host where Ralph can count tokens"
-    elif not session.owner:
-        first = "no hook has seen it yet, so check that Ralph's hooks are loaded"
-    else:
-        used_up = loop.cap_used_up or loop.budget_spent
-        words = resume_command(loop, session.host) if used_up else "continue"
-        first = f'if the agent has stopped, type "{words}" in its chat'
-    return [
-        first,
-        f"to steer it: {terminal_command(f'setup --resume {loop.id} TEXT')}",
-        f"to stop it:  {terminal_command(f'cancel {loop.id}')}",
-    ]
-
-
-def standing(loop: Loop) -> tuple[str, str | None]:
-    """Return a loop's status and the reason, as the user should see them."""
-    session = loop.session
-    if loop.live and session.dialog:
-        since = format_duration(time.time() - session.dialog_at)
-        return "waiting", f"a dialog has been open for {since}: {session.dialog}"
-    if loop.live and session.cancel_after_turn:
-        return loop.status, "it will be cancelled when this turn ends"
-    return loop.status, loop.reason
-
-
-def headline(loop: Loop) -> str:
-    """Name a loop, and say how it stands."""
-    host = f" ({loop.session.host})" if loop.session.host else ""
-    status, reason = standing(loop)
-    line = f"Ralph loop {loop.id}{host} {status}"
-    return f"{line}: {reason}" if reason else line
-
-
-def summary(loop: Loop) -> str:
-    """Say why a loop ended, how far it got, and how to go on."""
-    tasks = f", {tasks_done(loop.plan)}" if loop.settings.tasks else ""
-    lines = [headline(loop), f"Ended at {progress(loop)}{tasks}."]
-    if loop.status != "completed":
-        lines.append(f"To go on: {resume_command(loop, loop.session.host)}")
-    return join_lines(*lines)
-
-
-def list_line(loop: Loop) -> str:
-    """Describe a loop on one line of a list."""
-    status, _ = standing(loop)
-    return f"{loop.id}  {status}  {format_position(loop)}  {shorten(loop.settings.prompt, 40)}"
-
-
-def progress_bar(loop: Loop) -> str:
-    """Return "[#####---------------]"."""
-    done, total = loop.iteration, loop.settings.max_iterations
-    if loop.plan.tasks:
-        done, total = loop.plan.done, len(loop.plan.tasks)
-    filled = min(20, 20 * done // total) if total else 0
-    if loop.status == "completed":
-        filled = 20
-    return f"[{'#' * filled:-<20}]"
-
-
-def labelled(label: str, *lines: str) -> list[str]:
-    """Return lines of `status`, with a label before the first."""
-    return [f"{label + ':' if number == 0 else '':9}{line}" for number, line in enumerate(lines)]
-
-
-def overview(loop: Loop) -> list[str]:
-    """Return the lines of `status` that say how a loop stands and what it has done."""
-    totals = loop.totals
-    lines = [headline(loop), f"{progress_bar(loop)} {progress(loop)}", terms(loop, 70)]
-    lines += labelled("Active", f"{format_duration(time.time() - loop.updated_at)} ago")
-    if totals.tokens_known:
-        tokens = totals.tokens
-        spent = f"{format_count(tokens.input)} in, {format_count(tokens.output)} out"
-        lines += labelled(
-            "Tokens", f"{spent}, and {format_count(tokens.cache_read)} read from cache"
-        )
-    if totals.commits:
-        lines += labelled("Commits", format_list(totals.recent_commits[::-1][:3], 3))
-    if totals.files:
-        lines += labelled("Edited", format_list(totals.files, 5))
-    if loop.later_refusal:
-        lines += labelled("Since", f"a new loop was refused: {loop.later_refusal}")
-    return lines
-
-
-def describe(loop: Loop, host: str | None, rows: int) -> str:
-    """Describe a loop on part of a screen, with this many of its latest iterations."""
-    lines = overview(loop)
-    if rows and loop.totals.history:
-        lines += [f"Recent iterations (for all: status {loop.id}):", *loop.totals.history[-rows:]]
-    steps = next_steps(loop, host or loop.session.host, by_id=False)
-    return join_lines(*lines, *labelled("Next", *steps))
-
-
-def describe_iteration(record: Json) -> str:
-    """Describe one line of a journal. The agent's text is set off, so it cannot pass for ours."""
-    parts = [
-        format_duration(count_at(record, "seconds")),
-        plural(count_at(record, "actions"), "action"),
-    ]
-    if record.get("commits"):
-        parts.append(plural(count_at(record, "commits"), "commit"))
-    if record.get("tokens"):
-        spent = count_at(record, "tokens", "input") + count_at(record, "tokens", "output")
-        parts.append(f"{format_count(spent)} tokens")
-    lines = [f"Iteration {record.get('iteration')}, {record.get('started_at')}: {', '.join(parts)}"]
-    details = {
-        "Edited": ", ".join(map(str, list_at(record, "files"))),
-        "Check": text_at(record, "check"),
-        "Promise refused": text_at(record, "refusal"),
-    }
-    lines += [f"  {label}: {squeeze(text)}" for label, text in details.items() if text]
-    lines += [f"  | {line}".rstrip() for line in text_at(record, "message").splitlines()]
-    return join_lines(*lines)
-
-
-def diff_command(totals: Totals) -> str | None:
-    """Return the git command that shows what a loop has committed."""
-    if not totals.base_commit or not totals.recent_commits:
-        return None
-    latest = totals.recent_commits[-1][:7]
-    is_first_ever = not totals.base_commit.strip("0")
-    return f"git log -p {latest}" if is_first_ever else f"git diff {totals.base_commit}..{latest}"
-
-
-def describe_in_full(loop: Loop, journal: list[Json], host: str | None) -> str:
-    """Describe a loop and all of its iterations."""
-    lines = overview(loop)
-    details = {
-        "Folder": str(loop.work_folder),
-        "Branch": loop.totals.branch,
-        "Diff": diff_command(loop.totals),
-        "Chat": loop.session.conversation,
-    }
-    for label, text in details.items():
-        lines += labelled(label, text) if text else []
-    # The first release kept no journal, only a line for each recent iteration.
-    recorded = {str(record.get("iteration")) for record in journal}
-    lines += [line for line in loop.totals.history if line[:5].strip() not in recorded]
-    steps = labelled("Next", *next_steps(loop, host or loop.session.host, by_id=True))
-    parts = [join_lines(*lines), *map(describe_iteration, journal), join_lines(*steps)]
-    return "\n\n".join(part for part in parts if part)
-
-
-# ===== Gathering facts ============================================================================
-# These functions read what a loop needs to know from outside its state file.
-
-
-def log_file(loop: Loop) -> Path | None:
-    """Return the user's log, if there is one."""
-    name = os.environ.get(LOG_VARIABLE)
-    return resolve(loop.root, name) if name else None
-
-
-def read_reflog(loop: Loop, folder: Path) -> Reflog:
-    """Return the commits in a folder's worktree that the loop has not counted yet."""
-    return Reflog(folder, marks=loop.totals.reflog_marks, since=loop.updated_at)
-
-
-def reread_prompt_file(loop: Loop) -> tuple[str | None, str | None]:
-    """Return the prompt file's text as it now stands, or else what is wrong with it."""
-    name = loop.settings.prompt_file
-    path = resolve(loop.root, name or "")
-    if not name or not path.is_relative_to(loop.root) or not path.exists():
-        return None, None
-    try:
-        return read_prompt_file(path).text, None
-    except (RalphError, OSError) as error:
-        return None, f"{name} was not read again: {error}"
-
-
-def reread_tasks(loop: Loop, worktree: Path | None) -> tuple[dict[str, bool] | None, str | None]:
-    """Return the task list as it now stands where the agent works, or else what is wrong."""
-    if not loop.settings.tasks:
-        return None, None
-    path = (worktree or loop.root) / loop.settings.tasks
-    try:  # A new worktree does not have a file that was never committed.
-        return read_tasks(path if os.path.exists(path) else loop.root / loop.settings.tasks), None
-    except (RalphError, OSError) as error:
-        return None, str(error)
-
-
-def gives_promise(settings: Settings, message: str) -> bool:
-    """Tell whether a message gives the loop's promise."""
-    ignore_case = settings.promise_case_insensitive
-    promise = settings.completion_promise or ""
-    for text in claims(message, "promise"):
-        if text == promise or (ignore_case and text.casefold() == promise.casefold()):
-            return True
-        pattern = settings.completion_regex
-        if pattern and compile_ere(pattern, ignore_case=ignore_case).search(text):
-            return True
-    return False
-
-
-def is_earlier_loops_turn(store: Store) -> bool:
-    """Tell whether the caller's agent is still in a turn that its earlier loop began."""
-    earlier = store.own_loop()
-    if not earlier or earlier.live or not earlier.session.just_ended:
-        return False
-    return is_loops_turn(earlier, store.caller) or earlier.halting
-
-
-def add_action_facts(store: Store, loop: Loop, event: Action, facts: Facts) -> None:
-    """Find which files an action edited, and what it means for the check."""
-    folder = action_folder(loop, store.caller, event, facts.worktree)
-    if not event.failure:
-        paths = [resolve(folder, name) for name in event.edited]
-        facts.edited = [relative_name(path, facts.worktree) for path in paths]
-    attempt = judge_attempt(loop, store.caller, event, facts.worktree)
-    facts.check = check_after(loop, event, attempt, facts.now)
-    if attempt == facts.check == PASSED:
-        facts.file_time = store.file_time()
-
-
-def add_turn_end_facts(store: Store, loop: Loop, event: TurnEnd, facts: Facts) -> None:
-    """Find whether a turn gave the promise, and whether the check still stands if it did."""
-    facts.promised = gives_promise(loop.settings, loop.last_message(event))
-    facts.check = loop.current.check
-    if facts.promised and not event.agents_at_work:
-        skipped = [path for path in (*store.worktrees, log_file(loop)) if path]
-        facts.check = check_at_promise(loop, facts.worktree, skipped)
-
-
-def gather_facts(store: Store, loop: Loop, event: Event, now: float) -> Facts:
-    """Read all that is needed to apply an event to a loop."""
-    caller = store.caller
-    unclaimed = not loop.session.owner
-    facts = Facts(
-        now=now,
-        worktree=conversation_worktree(loop, caller, event),
-        reflog=read_reflog(loop, loop.session.cwd if caller.subagent else caller.cwd),
-        reading=read_tokens(loop, caller),
-    )
-    if isinstance(event, (Prompt, TurnEnd)) or unclaimed:
-        facts.task, facts.problem = reread_prompt_file(loop)
-        facts.tasks, facts.tasks_problem = reread_tasks(loop, facts.worktree)
-    if isinstance(event, (Message, TurnEnd)) and unclaimed and not loop.session.host:
-        facts.foreign = is_earlier_loops_turn(store)
-    if isinstance(event, Action):
-        add_action_facts(store, loop, event, facts)
-    if isinstance(event, TurnEnd):
-        add_turn_end_facts(store, loop, event, facts)
-    return facts
-
-
-def catch_up(loop: Loop) -> None:
-    """Count what a loop's agent has done since the last hook."""
-    if loop.live:
-        loop.record_commits(read_reflog(loop, loop.session.cwd))
-        loop.record_tasks(*reread_tasks(loop, loop.session.worktree))
-    if loop.owns_turn:
-        loop.record_tokens(read_tokens(loop))
-
-
-# ===== Saving and logging =========================================================================
-
-
-def tokens_json(loop: Loop) -> Json | None:
-    """Return a loop's tokens for a program, or None if they are unknown."""
-    return vars(loop.totals.tokens) if loop.totals.tokens_known else None
-
-
-def log_record(loop: Loop, event: str, iteration: int) -> Json:
-    """Return the log's line for an event."""
-    record: Json = {"event": event, "iteration": iteration, "id": loop.id}
-    if event == "loop_started":
-        record.update(host=loop.session.host or "", max_iterations=loop.settings.max_iterations)
-    if event == "loop_ended":
-        record.update(status=loop.status, summary=summary(loop))
-    if event != "loop_started":
-        record["tokens"] = tokens_json(loop)
-    return record | {"time": format_time(time.time())}
-
-
-def publish(store: Store, loop: Loop) -> None:
-    """Save a loop, and only then record what has happened to it."""
-    store.save(loop)
-    for record in loop.unjournaled:
-        append_record(store.folder / f"{loop.id}.journal", record)
-    log = log_file(loop)
-    if log:
-        for event, iteration in loop.unlogged:
-            append_record(log, log_record(loop, event, iteration))
-    if not loop.live:
-        store.retire(loop)
-
-
-def end_loop(store: Store, loop: Loop, status: str, reason: str) -> None:
-    """End a loop from outside its turn."""
-    catch_up(loop)
-    loop.end(status, reason, time.time())
-    publish(store, loop)
-
-
-# ===== Starting and resuming ======================================================================
-
-
-# A task that is really one of the other commands, as in "/ralph-loop cancel --all".
-COMMAND_AS_TASK = r"""(?xi)
-    (?P<name> cancel | stop | status | help | resume )
-    (?P<rest> (?: \s+ (?: --[a-z-]+ | [0-9a-f]{8} ) )* )
-"""
-
-
-def expand_prompt_file(store: Store, request: Request) -> Request:
-    """Return a request with its prompt file read. The file's text becomes the option `task`."""
-    options = dict(request.options)
-    if "prompt_file" not in options:
-        return request
-    path = resolve(store.caller.cwd, str(options.pop("prompt_file")))
-    saved = read_prompt_file(path)
-    options = saved.options | options
-    if path.name.endswith(ARGUMENTS_FILE):  # It holds just what the user typed.
-        text = f"{saved.text}\n\n{request.text}".strip()
-        return expand_prompt_file(store, Request(text=text, options=options))
-    if not saved.text and not saved.options:
-        raise RalphError(f"{path} is empty. Write the prompt in it.")
-    if saved.text:
-        in_project = path.is_relative_to(store.root)  # Only such a file is read again.
-        options["task"] = saved.text
-        options["prompt_file"] = relative_name(path, store.root) if in_project else None
-    return Request(text=request.text, options=options)
-
-
-def locate_tasks(store: Store, request: Request) -> Request:
-    """Return a request with its task list named from the top of its worktree. Refuse a bad list."""
-    if "tasks" not in request.options:
-        return request
-    path = resolve(store.caller.cwd, str(request.options["tasks"]))
-    read_tasks(path)
-    here = worktree_of(store.caller.cwd)
-    name = relative_name(path, here if here in store.worktrees else store.root)
-    return Request(text=request.text, options=request.options | {"tasks": name})
-
-
-def interpret(store: Store, request: Request) -> Request | Command:
-    """Return a request with its prompt file read, or the command that stands in place of a task."""
-    request = locate_tasks(store, expand_prompt_file(store, request))
-    word = re.fullmatch(COMMAND_AS_TASK, request.text)
-    if not word or "task" in request.options or "resume" in request.options:
-        return request
-    name = word["name"].lower()
-    if name == "resume":
-        return Request(text=word["rest"].strip(), options=request.options | {"resume": True})
-    return Command(name="cancel" if name == "stop" else name, text=word["rest"].strip())
-
-
-def cap_for(host: str | None, request: Request) -> int:
-    """Return the cap of a loop for which the user gave none."""
-    chosen = os.environ.get(CAP_VARIABLE, "").strip()
-    if chosen and "max_iterations" not in request.options:
-        return parse_count(CAP_VARIABLE, chosen)
-    return host_named(host).default_cap
-
-
-def new_loop(store: Store, request: Request) -> Loop:
-    """Return a new loop, which is not saved yet."""
-    loop = Loop(
-        id=os.urandom(4).hex(),
-        root=store.root,
-        folder=store.start_folder,
-        max_iterations=cap_for(store.caller.host, request),
-        now=time.time(),
-    )
-    loop.configure(request)
-    check_budget(loop, store.caller.host)
-    return loop
-
-
-class Started:
-    """The result of the loop command."""
-
-    def __init__(
-        self, *, loop: Loop, notice: str, steered: bool = False, moved: bool = False
-    ) -> None:
-        self.loop = loop
-        self.notice = notice
-        self.steered = steered  # The loop was live already, and stays with its conversation.
-        self.moved = moved  # It was resumed in another conversation than its last.
-
-
-def loop_with_id(loops: list[Loop], id: str) -> Loop:
-    """Return the loop that has an id."""
-    for loop in loops:
-        if loop.id == id:
-            return loop
-    raise RalphError(f"There is no loop {shorten(id)}. `status` shows the ids.")
-
-
-def loop_to_resume(store: Store, id: str | None) -> Loop:
-    """Return the loop that `--resume` means. It is live only if it is the caller's, or to steer."""
-    loops, _ = store.all_loops()
-    candidates = [loop_with_id(loops, id)] if id else list(filter(store.is_here, loops))
-    unfinished = [loop for loop in candidates if loop.status != "completed"]
-    choices = list(filter(store.is_own, unfinished)) or latest_ended(unfinished)
-    if choices:
-        return choices[0]
-    if len(unfinished) == 1 and not store.caller.is_hook and (id or not store.caller.host):
-        return unfinished[0]
-    lines = ["There is no unfinished loop to resume here."]
-    for loop in unfinished:
-        cancel = f"{command_for(store.caller.host, 'cancel')} {loop.id}"
-        lines.append(f"{loop.id} is running. If its conversation is gone, first use: {cancel}")
-    if len(unfinished) > 1:
-        lines.append("To steer one from a terminal, put its id after --resume.")
-    raise RalphError(join_lines(*lines))
-
-
-def split_id(request: Request) -> tuple[str | None, Request]:
-    """Return the loop's id that the text of a `--resume` starts with, if any, and the rest."""
-    id = re.match(r"[0-9a-f]{8}(?!\S)", request.text)
-    if not id:
-        return None, request
-    return id[0], Request(text=request.text[id.end() :].strip(), options=request.options)
-
-
-def check_budget(loop: Loop, host: str | None) -> None:
-    """Refuse a budget that a host could not keep."""
-    if loop.settings.max_tokens and host and not host_named(host).counts_tokens:
-        raise RalphError(
-            f"Ralph cannot count tokens on {host}, so it could not keep to --max-tokens. "
-            "Limit the loop with --max-iterations or --max-duration, and give --max-tokens 0."
-        )
-
-
-def steer_loop(store: Store, loop: Loop, request: Request) -> Started:
-    """Change a live loop from a terminal."""
-    if "fresh" in request.options and not loop.run:
-        raise RalphError(f"Loop {loop.id} is running in a chat. Cancel it before you add --fresh.")
-    if not request.text and request.options.keys() == {"resume"} and not loop.run:
-        raise RalphError(
-            f"Loop {loop.id} is running. Give an instruction or an option to change it. If its "
-            f"conversation is gone, first use: {terminal_command(f'cancel {loop.id}')}"
-        )
-    loop.steer(request)
-    check_budget(loop, loop.session.host)
-    catch_up(loop)
-    store.save(loop)
-    notice = f"Ralph loop {loop.id} was changed. Its agent is told at its next iteration."
-    return Started(loop=loop, notice=notice, steered=True)
-
-
-def resume_loop(store: Store, loop: Loop, request: Request) -> None:
-    """Take a loop to its next iteration, with the changes that the user asks for."""
-    catch_up(loop)
-    loop.configure(request)
-    check_budget(loop, store.caller.host)
-    if loop.cap_used_up or loop.budget_spent:
-        limit = "cap" if loop.cap_used_up else "budget"
-        command = resume_command(loop, store.caller.host)
-        raise RalphError(f"That loop has used up its {limit}. Raise it: {command}")
-    loop.resume(time.time())
-    if store.caller.conversation or not loop.root.is_dir():
-        loop.move_to(store.root)
-
-
-def has_other_owner(loop: Loop) -> bool:
-    """Tell whether another copy of this script drives a loop. A newer copy takes the loop over."""
-    owner = loop.session.owner
-    version = script_version(owner) if owner and owner != SCRIPT else None
-    return version is not None and not is_older(version, __version__)
-
-
-def is_twin(loop: Loop, caller: Caller) -> bool:
-    """Tell whether another copy of this script has just started a loop for the caller's prompt."""
-    session = loop.session
-    if not caller.is_hook or session.owner in (None, SCRIPT) or session.turn != caller.turn:
-        return False
-    untouched = loop.updated_at == loop.resumed_at
-    return loop.live and untouched and time.time() - loop.resumed_at < TWIN_SECONDS
-
-
-def make_way(store: Store, earlier: Loop) -> str | None:
-    """End the loop whose place a new one takes. Return a notice if the user should be told."""
-    if is_twin(earlier, store.caller):
-        store.delete(earlier)
-        return None
-    notice = None
-    catch_up(earlier)
-    if earlier.live:
-        earlier.end("interrupted", "a new loop took its place", time.time())
-        notice = headline(earlier)
-    earlier.let_go()
-    publish(store, earlier)
-    return notice
-
-
-def check_no_fresh_loop(store: Store, loop: Loop) -> None:
-    """Refuse a second live loop with --fresh in a worktree, since `next` names no loop."""
-    for other in store.all_loops()[0]:
-        if other.live and other.run and other.root == loop.root and other.id != loop.id:
-            raise RalphError(
-                f"Loop {other.id} is already running here with --fresh. To end it: "
-                f"{terminal_command(f'cancel {other.id}')}"
-            )
-
-
-def launch_loop(store: Store, loop: Loop, earlier: Loop | None) -> Started:
-    """Give a new or resumed loop to the caller, in place of its earlier one, and save it."""
-    caller = store.caller
-    moved = loop.iteration > 1 and not store.is_own(loop)
-    if loop.settings.fresh and not caller.host:
-        check_no_fresh_loop(store, loop)
-        earlier = None
-    replaced = make_way(store, earlier) if earlier and earlier.id != loop.id else None
-    task, problem = reread_prompt_file(loop)
-    loop.update_task(task)
-    loop.launch(caller, read_reflog(loop, caller.cwd), time.time())
-    if caller.is_hook:
-        prompt = Prompt(text=loop.settings.prompt)
-        loop.observe(caller, prompt, conversation_worktree(loop, caller, prompt))
-        loop.record_tokens(read_tokens(loop))
-    loop.record_tasks(*reread_tasks(loop, loop.session.worktree))
-    loop.accept_tasks()
-    store.assign(loop)
-    publish(store, loop)
-    notice = join_lines(replaced, problem, launch_notice(loop))
-    return Started(loop=loop, notice=notice, moved=moved)
-
-
-def start_loop(store: Store, request: Request) -> Started | None:
-    """Start, resume or steer a loop. Return None if another copy of this script has done it."""
-    caller = store.caller
-    loop = None if "resume" in request.options else new_loop(store, request)
-    if not loop and not store.exists():
-        raise RalphError("There is no unfinished loop to resume here.")
-    with store.lock():
-        earlier = store.own_loop() if caller.conversation else store.terminal_loop()
-        if earlier and is_twin(earlier, caller) and has_other_owner(earlier):
-            return None
-        if not loop:
-            id, request = split_id(request)
-            loop = loop_to_resume(store, id)
-            if loop.live and not store.is_own(loop):
-                return steer_loop(store, loop, request)
-            resume_loop(store, loop, request)
-        return launch_loop(store, loop, earlier)
-
-
-def latest_loop(store: Store, loops: list[Loop]) -> Loop | None:
-    """Return which of these loops was started or resumed last in this worktree."""
-    return max(filter(store.is_here, loops), key=lambda loop: loop.resumed_at, default=None)
-
-
-def is_success(loop: Loop | None) -> bool:
-    """Tell whether a loop completed, and no later one has been refused."""
-    return loop is not None and loop.status == "completed" and not loop.later_refusal
-
-
-def record_refusal(store: Store, error: Exception) -> None:
-    """Make sure that an earlier loop's success does not pass for that of a refused one."""
-    if is_success(latest_loop(store, store.all_loops()[0])):
-        with store.lock():
-            latest = latest_loop(store, store.all_loops()[0])
-            if latest and is_success(latest):
-                latest.note_refusal(shorten(str(error), 200))
-                store.save(latest)
-
-
-# ===== The older tools' state files ===============================================================
-
-OLD_KEYS = {"current_iteration": "iteration", "original_prompt": "prompt"}
-
-
-def parse_front_matter_value(text: str) -> str:
-    """Return a value as the older tools, or an agent that imitates them, meant it."""
-    quoted = re.fullmatch(r"""(["'])(.*)\1(?: +#.*)?""", text)
-    if not quoted:
-        return "" if text in ("null", "~") else text.partition(" #")[0].strip()
-    if '\\"' in text:
-        return re.sub(r'\\(["\\])', r"\1", quoted[2])
-    return quoted[2].replace("''", "'")
-
-
-def parse_old_state(text: str) -> dict[str, str]:
-    """Return the fields of a JSON object, or of Markdown with front matter, as text."""
-    state = parse_object(text)
-    if state is not None:
-        return {OLD_KEYS.get(key, key): str(state[key]) for key in state if state[key] is not None}
-    parts = re.split(r"(?m)^---[ \t]*$", text.lstrip(), maxsplit=2)
-    if len(parts) != 3 or parts[0]:
-        raise RalphError("It is neither a JSON object nor front matter between two --- lines.")
-    fields = {}
-    for line in parts[1].split("\n"):
-        key, _, value = line.partition(":")
-        fields[key.strip()] = parse_front_matter_value(value.strip())
-    return fields | {"prompt": parts[2]}
-
-
-def is_callers_old_loop(caller: Caller, fields: dict[str, str], saved_at: float) -> bool:
-    """Tell whether an older tool's loop is active, and is not another conversation's or stale."""
-    if fields.get("active", "true").lower() != "true":
-        return False
-    if fields.get("session_id"):
-        return caller.conversation in (fields["session_id"], None)
-    started = fields.get("started_at", "")
-    if not re.fullmatch(r"\d{4}-[\d-]+T[\d:.]+(Z|\+00:?00)", started):
-        started = format_time(saved_at)
-    return started > format_time(time.time() - CLAIM_SECONDS)
-
-
-def may_have_come_with_clone(store: Store, path: Path, event: Event | None) -> bool:
-    """Tell whether git tracks an older tool's file, and nothing shows that it is the caller's."""
-    caller = store.caller
-    if isinstance(event, Action) and not event.failure:
-        edited = [resolve(caller.cwd, name) for name in event.edited]
-        redirected = re.search(rf">\s*\S*{re.escape(path.name)}", event.command or "")
-        if resolve(path) in edited or redirected:
-            return False
-    # Once the conversation has had a loop, a checkout may have brought that loop's file back.
-    if caller.conversation and not store.own_loop():
-        names_caller = rf"session_id\W+{re.escape(caller.conversation)}\W"
-        if re.search(names_caller, decode(read_bytes(path))):
-            return False
-    return is_tracked(path)
-
-
-def find_old_file(
-    store: Store, host: Host, event: Event | None, *, strict: bool = False
-) -> Path | None:
-    """Return an older tool's file that has a loop of the caller's. If strict, name a broken one."""
-    if not host.old_state_file:
-        return None
-    for folder in dict.fromkeys((store.caller.home, store.root)):
-        path = folder / host.old_state_file
-        try:
-            saved_at = path.stat().st_mtime
-            wanted = is_callers_old_loop(store.caller, parse_old_state(read_text(path)), saved_at)
-        except OSError:  # There is none, or another hook has just taken it over.
-            continue
-        except RalphError:
-            wanted = strict and time.time() - saved_at < CLAIM_SECONDS
-        if wanted and not may_have_come_with_clone(store, path, event):
-            return path
-    return None
-
-
-def convert_old_state(store: Store, path: Path, now: float) -> Loop:
-    """Return the loop in an older tool's file. It has the same id each time the file is read."""
-    fingerprint = int(digest(f"{path} {path.stat().st_mtime_ns}"), 16)
-    fields = parse_old_state(read_text(path))
-    request = Request(text=fields.get("prompt", "").strip())
-    for option in OPTIONS:
-        value = fields.get(option.field)
-        if value and option.value not in (None, "FILE"):
-            request.add(option.flag, value)
-    if fields.get("promise_case_insensitive", "").lower() == "true":
-        request.add("--promise-case-insensitive")
-    loop = Loop(
-        id=f"{fingerprint % (2**32 - 5):08x}",
-        root=store.root,
-        folder=store.start_folder,
-        max_iterations=cap_for(store.caller.host, request),
-        iteration=max(1, parse_count("iteration", fields.get("iteration", "1"))),
-        now=now,
-    )
-    loop.configure(request)
-    nobody = Caller(home=store.caller.home, cwd=store.caller.cwd, host=store.caller.host)
-    loop.launch(nobody, read_reflog(loop, nobody.cwd), now)
-    return loop
-
-
-def find_old_loop(store: Store, host: Host, event: Event, now: float) -> Loop | None:
-    """Return the older tool's loop that this conversation should take over."""
-    is_turn_end = isinstance(event, TurnEnd)  # Only then is a broken file worth a notice.
-    path = find_old_file(store, host, event, strict=is_turn_end)
-    try:
-        loop = convert_old_state(store, path, now) if path else None
-    except FileNotFoundError:
-        return None
-    except RalphError as error:
-        if is_turn_end:
-            raise RalphError(f"Cannot take over {path}: {error}") from None
-        return None
-    return loop if loop and host.continues_old_loop(event, loop.settings.task) else None
-
-
-def put_away(store: Store, path: Path, loop: Loop) -> None:
-    """Move an older tool's file into the store, so that nothing starts its loop again."""
-    (store.folder / f"{loop.id}.old").write_bytes(read_bytes(path))
-    discard(path)
-
-
-# ===== Status and cancel ==========================================================================
-
-
-def status_json(loop: Loop) -> Json:
-    """Describe a loop to a program."""
-    settings = loop.settings
-    status, reason = standing(loop)
-    tasks = {"done": loop.plan.done, "total": len(loop.plan.tasks)}
-    return {
-        "id": loop.id,
-        "host": loop.session.host,
-        "status": status,
-        "reason": reason,
-        "iteration": loop.iteration,
-        "max_iterations": settings.max_iterations,
-        "max_duration": settings.max_duration,
-        "max_tokens": settings.max_tokens,
-        "stall_limit": settings.stall_limit,
-        "completion_promise": settings.completion_promise,
-        "completion_regex": settings.completion_regex,
-        "promise_case_insensitive": settings.promise_case_insensitive,
-        "completion_check": settings.completion_check,
-        "prompt": settings.prompt,
-        "prompt_file": settings.prompt_file,
-        "seconds": loop.totals.seconds,
-        "tokens": tokens_json(loop),
-        "tasks": tasks if settings.tasks else None,
-        "fresh": settings.fresh,
-        "commits": loop.totals.commits,
-        "recent_commits": loop.totals.recent_commits,
-        "files": loop.totals.files,
-        "started_at": format_time(loop.started_at),
-        "updated_at": format_time(loop.updated_at),
-    }
-
-
-def full_status_json(loop: Loop, journal: list[Json]) -> Json:
-    """Describe a loop and all of its iterations to a program."""
-    return status_json(loop) | {
-        "conversation": loop.session.conversation,
-        "branch": loop.totals.branch,
-        "base_commit": loop.totals.base_commit,
-        "iterations": journal,
-    }
-
-
-def current_loops(store: Store) -> tuple[list[Loop], list[str]]:
-    """Return all loops as they stand this moment, and what could not be read. Save nothing."""
-    loops, faults = store.all_loops()
-    for loop in loops:
-        transcript = loop.session.transcript if loop.status == "running" else None
-        error = host_named(loop.session.host).last_error(str(transcript)) if transcript else None
-        if error:
-            loop.set_live(error.reason)
-        if loop.live:
-            catch_up(loop)
-    return loops, faults
-
-
-def status_text(store: Store, loops: list[Loop], id: str | None) -> str:
-    """Describe one loop in full, or else as much of the recent loops as fits on a screen."""
-    host = store.caller.host
-    if id:
-        loop = loop_with_id(loops, id)
-        return describe_in_full(loop, store.journal(loop), host)
-    here = list(filter(store.is_here, loops))
-    shown = [loop for loop in here if loop.live] + latest_ended(here)[:1]
-    footer = [
-        f"In {loop.root}: {list_line(loop)}" for loop in loops if loop.live and loop not in here
-    ]
-    footer.append(f"(ralph.py {__version__})")
-    if not shown:
-        return join_lines("No Ralph loop to show here.", *footer)
-    text = join_lines("\n\n".join(describe(loop, host, KEPT_LINES) for loop in shown), *footer)
-    others = [f"{headline(loop)} ({shorten(loop.settings.prompt, 40)})" for loop in shown[1:]]
-    for rows in range(KEPT_LINES, -1, -1):
-        if len(text.splitlines()) > SCREEN_LINES:
-            text = join_lines(describe(shown[0], host, rows), *others, *footer)
-    return text
-
-
-def loops_to_cancel(store: Store, loops: list[Loop], target: str) -> list[Loop]:
-    """Return the loops that a caller means, of those that are live or that "continue" revives."""
-    loops = [loop for loop in loops if loop.live or loop.continuable]
-    if target not in ("", "--all"):
-        return [loop for loop in loops if loop.id == target]
-    here = [loop for loop in loops if store.is_here(loop)]
-    if target == "--all":
-        return here
-    if not store.caller.conversation:
-        return [loop for loop in here if loop.live] or latest_ended(here)[:1]
-    own = [loop for loop in (store.own_loop(), store.terminal_loop()) if loop]
-    return [loop for loop in here if loop.id in [other.id for other in own]][:1]
-
-
-def cancel_old_loops(store: Store) -> list[Loop]:
-    """Cancel the older tools' loops that a hook would take over, and return them."""
-    cancelled = []
-    for host in HOSTS.values():
-        path = find_old_file(store, host, None) if store.caller.host in (None, host.name) else None
-        if path:
-            loop = convert_old_state(store, path, time.time())
-            with store.lock():
-                end_loop(store, loop, *CANCELLED)
-                put_away(store, path, loop)
-            cancelled.append(loop)
-    return cancelled
-
-
-def cancel_loop(store: Store, loop: Loop, *, after_turn: bool) -> None:
-    """Cancel a loop now, or when its turn ends if one is under way."""
-    if after_turn and loop.status == "running" and (loop.session.owner or loop.run == "sent"):
-        loop.cancel_after_turn()
-        store.save(loop)
-    elif loop.live:
-        end_loop(store, loop, *CANCELLED)
-    else:
-        end_loop(store, loop, "cancelled", f"by the user, after {loop.reason}")
-
-
-def cancel_choices(loops: list[Loop]) -> str:
-    """List the live loops, if there are any."""
-    lines = [list_line(loop) for loop in loops if loop.live]
-    heading = "These loops are running. Cancel one by its id, or all here with --all:"
-    return join_lines(heading, *lines) if lines else ""
-
-
-def cancel_loops(store: Store, target: str, *, after_turn: bool) -> str:
-    """End the loops that a caller means, and say so. `target` is an id, "--all" or empty."""
-    loops: list[Loop] = []
-    chosen: list[Loop] = []
-    faults: list[str] = []
-    if store.exists():
-        with store.lock():
-            loops, faults = store.all_loops()
-            chosen = loops_to_cancel(store, loops, target)
-            if len(chosen) > 1 and not target:
-                raise RalphError(cancel_choices(loops))
-            for loop in chosen:
-                cancel_loop(store, loop, after_turn=after_turn)
-    if target in ("", "--all"):
-        chosen += cancel_old_loops(store)
-    if chosen:
-        return join_lines(*(headline(loop) if loop.live else summary(loop) for loop in chosen))
-    if target not in ("", "--all", *(loop.id for loop in loops)):
-        raise RalphError(join_lines(f"There is no loop {shorten(target)}.", cancel_choices(loops)))
-    if faults:
-        raise RalphError(join_lines(*faults))
-    return join_lines("No Ralph loop to cancel here.", cancel_choices(loops))
-
-
-# ===== Commands in a chat =========================================================================
-
-
-def announce(
-    host: Host, loop: Loop, news: str, *, typed: bool = False, fresh: bool = False
-) -> Reply:
-    """Tell the user and the agent that a loop begins with this prompt."""
-    task = "" if typed else task_text(loop, host.context_room, name_file=True)
-    return Reply(
-        notice=start_notice(loop, news, 200), context=briefing_for(loop, task, fresh=fresh)
-    )
-
-
-def forget_turn(store: Store) -> None:
-    """Let the caller's loop go on in the next turn, since a host counts a command as a new one."""
-    if store.own_loop():
-        with store.lock():
-            loop = store.own_loop()
-            if loop and loop.live and not is_loops_turn(loop, store.caller):
-                loop.forget_turn()
-                store.save(loop)
-
-
-def run_loop_command(store: Store, host: Host, command: Command) -> Reply:
-    """Start or resume a loop from a chat."""
-    try:
-        if command.name == "refuse":
-            raise RalphError(command.text)
-        if command.text.split(maxsplit=1)[:1] == ["--fresh"]:
-            raise RalphError(
-                "--fresh needs a terminal, where your shell starts each conversation:\n"
-                f"{terminal_command('setup --fresh PROMPT [options]')} || exit\n"
-                f"{shell_loop(host.name)}\n{terminal_command('status --exit-code')}"
-            )
-        request = interpret(store, parse_text(command.text))
-        if isinstance(request, Command):
-            return run_command(store, host, request)
-        started = start_loop(store, request)
-    except RalphError as error:
-        record_refusal(store, error)
-        raise
-    if not started:
-        return Reply()
-    typed = request.text == started.loop.settings.prompt
-    return announce(host, started.loop, started.notice, typed=typed, fresh=started.moved)
-
-
-def run_command(store: Store, host: Host, command: Command) -> Reply:
-    """Carry out one of Ralph's commands. Only a loop that starts costs a model request."""
-    if command.name in ("loop", "refuse") and command.text not in ("-h", "--help"):
-        return run_loop_command(store, host, command)
-    if command.name == "cancel":
-        target = command.text.replace("--after-turn", "").strip()
-        return Reply(answer=cancel_loops(store, target, after_turn=target != command.text))
-    forget_turn(store)
-    if command.name == "status":
-        loops, faults = current_loops(store)
-        id = command.text if re.fullmatch("[0-9a-f]{8}", command.text) else None
-        return Reply(answer=join_lines(status_text(store, loops, id), *faults))
-    return Reply(answer=usage(host.name))
-
-
-def answer_command(store: Store, host: Host, command: Command) -> Reply:
-    """Carry out a command, and answer in a way that does not stop a loop which is to go on."""
-    try:
-        reply = run_command(store, host, command)
-    except RalphError as error:
-        reply = Reply(answer=f"Ralph: {error}")
-    own = store.own_loop() if reply.answer and host.answer_ends_turn else None
-    if own and own.live and is_loops_turn(own, store.caller):
-        context = "Ralph has answered that command, so ignore it and go on with your task."
-        return Reply(notice=reply.answer, context=context)
-    return reply
-
-
-# ===== The hook ===================================================================================
-
-
-# The head of a briefing from `next`: "[Ralph loop iteration 3 of 50, loop 1a2b3c4d]".
-RUN_BRIEFING = (
-    r"\[Ralph loop iteration (?P<iteration>[0-9]{1,9}) of \w+, loop (?P<id>[0-9a-f]{8})\]"
-)
-
-
-def may_claim(loop: Loop, host: Host, event: Event) -> bool:
-    """Tell whether an event gives its conversation a loop that waits for one."""
-    if not loop.live or loop.session.host not in (None, host.name):
-        return False
-    if loop.settings.max_tokens and not host.counts_tokens:
-        return False
-    if isinstance(event, Action):
-        # An agent that ran `setup` with no name for its conversation reports that action next.
-        return loop.session.host is not None
-    return isinstance(event, (Prompt, Message, TurnEnd))
-
-
-def find_run(store: Store, event: Event) -> Loop | None:
-    """Return the loop with --fresh whose latest briefing a prompt holds."""
-    head = re.search(RUN_BRIEFING, event.text) if isinstance(event, Prompt) else None
-    loop = store.loop_with_id(head["id"]) if head else None
-    if head and loop and loop.run == "sent" and loop.iteration == int(head["iteration"]):
-        return loop
-    return None
-
-
-def find_loop(store: Store, host: Host, event: Event, now: float) -> Loop | None:
-    """Return the loop that an event concerns: the caller's own, or one that waits to be taken."""
-    run = find_run(store, event)
-    if run:
-        return run
-    own = store.own_loop(strict=True)
-    if own and own.live and own.owns_turn:
-        return None if has_other_owner(own) else own
-    waiting = store.terminal_loop()
-    if waiting and may_claim(waiting, host, event):
-        return waiting
-    old = find_old_loop(store, host, event, now)
-    if old and not (own and own.id == old.id):
-        return old
-    return own if own and own.session.just_ended and not has_other_owner(own) else None
-
-
-def await_message(store: Store, host: Host, event: Event, now: float) -> None:
-    """Give the turn's last message a moment to arrive, if the host reports it separately."""
-    if not isinstance(event, TurnEnd) or not event.message_id or event.error:
-        return
-    deadline = time.monotonic() + MESSAGE_SECONDS
-    while time.monotonic() < deadline:
-        loop = find_loop(store, host, event, now)
-        if not loop or not loop.live or loop.current.message_id == event.message_id:
-            return
-        time.sleep(0.02)
-
-
-def reply_for(host: Host, loop: Loop, event: Event, change: str | None, facts: Facts) -> Reply:
-    """Return what the user and the agent are told of a change."""
-    if change == "continued":
-        is_altered = host.escapes_refeed and bool(re.search("[<>&]", loop.settings.prompt))
-        task = task_text(loop, host.refeed_room, name_file=is_altered)
-        text = briefing_for(loop, task, hints=advice(loop, event), fresh=host.clears_context)
-        return Reply(notice=iteration_notice(loop, facts.problem), briefing=text)
-    if change == "woken":
-        text = briefing_for(loop, task_text(loop, host.context_room), hints=advice(loop, event))
-        return Reply(notice=iteration_notice(loop, facts.problem), context=text)
-    if change == "resumed":
-        return announce(host, loop, join_lines(facts.problem, launch_notice(loop)))
-    if change == "waiting":
-        return Reply(notice=f"Ralph: waiting after {format_position(loop)}: {loop.reason}")
-    if change == "ended":  # The bell is for a user who is away, and did not end it.
-        return Reply(notice=summary(loop), bell=isinstance(event, (TurnEnd, Question)))
-    if change == "halted" and isinstance(event, ActionStart):
-        return Reply(denial=order_to_stop(loop))
-    if change == "halted":
-        return Reply(halt=summary(loop), context=order_to_stop(loop), bell=loop.budget_spent)
-    if change == "too late":
-        return Reply(answer=summary(loop))
-    if change == "out of time":
-        return Reply(context=TIME_IS_UP)
-    if change == "asked":
-        return Reply(denial=f"{NOBODY_IS_WATCHING} Otherwise decide for yourself, and go on.")
-    return Reply(bell=change == "held up")
-
-
-def apply_event(store: Store, host: Host, loop: Loop, event: Event, facts: Facts) -> Reply:
-    """Advance a loop and save it. If it cannot be saved, the agent is not sent on."""
-    # If the loop did not come from this file, an older tool is running a twin of it from there.
-    old_file = find_old_file(store, host, event) if loop.live else None
-    unclaimed = loop.live and not loop.session.owner
-    news = None
-    if unclaimed and not loop.run:
-        origin = "a terminal" if loop.id in store.sources else old_file
-        news = join_lines(f"Ralph loop {loop.id}, from {origin}, runs here.", facts.problem)
-    before = loop.as_json(store.root)
-    change = advance(loop, store.caller, event, facts)
-    if unclaimed:
-        store.assign(loop)
-    if loop.as_json(store.root) != before:
-        publish(store, loop)
-    if old_file:
-        put_away(store, old_file, loop)
-    if news and change == "claimed":
-        return announce(host, loop, news, fresh=loop.iteration > 1)
-    reply = reply_for(host, loop, event, change, facts)
-    reply.notice = join_lines(printable(news or ""), reply.notice)
-    return reply
-
-
-def handle(store: Store, host: Host, event: Event) -> Reply:
-    """Answer an event. If it concerns no loop, nothing is locked and nothing is written."""
-    if isinstance(event, Command):
-        return answer_command(store, host, event)
-    now = time.time()
-    seen = find_loop(store, host, event, now)
-    if seen:
-        await_message(store, host, event, now)
-    while seen:
-        facts = gather_facts(store, seen, event, now)  # before the lock: it can be slow
-        with store.lock():
-            loop = find_loop(store, host, event, now)
-            if loop and loop.as_json(store.root) == seen.as_json(store.root):
-                return apply_event(store, host, loop, event, facts)
-        if loop and isinstance(event, TurnEnd) and loop.totals.history != seen.totals.history:
-            break  # A duplicate of this hook has judged the turn.
-        seen = loop  # Another process has changed the loop, so the facts may be out of date.
-    return Reply()
+def read_payload() -> Json:
+    """Return what the host has sent to the hook."""
+    payload = parse_object(decode(sys.stdin.buffer.read()))
+    if payload is None:
+        raise RalphError("The hook's input is not a JSON object. Only a host should run it.")
+    return payload
 
 
 def wired_host(args: list[str], payload: Json) -> Host:
     """Return the host that a hook's arguments name. Hosts share event names, so this is trusted."""
-    if not args:
-        return guess_host(payload)
+    if not args:  # It was wired by hand.
+        others = [host for host in HOSTS.values() if host is not DEFAULT_HOST]
+        return next((host for host in others if host.recognises(payload)), DEFAULT_HOST)
     name = " ".join(args).removeprefix("--host").strip(" =")
     if name not in HOSTS:
         raise RalphError(f"A hook takes only --host {'|'.join(HOSTS)}. Run install again.")
     return HOSTS[name]
 
 
-def read_callers(host: Host, payload: Json) -> list[Caller]:
-    """Return the caller as seen from each folder in which the host may have been started."""
-    folders = [resolve(Path(), name) for name in host.folders(payload) if name]
-    homes = [folder for folder in dict.fromkeys(folders) if os.path.isdir(folder)]
-    return [host.read_caller(payload, home) for home in homes or [resolve(Path())]]
+# ===== Options ====================================================================================
+
+MAX_PROMPT_BYTES = 1024 * 1024
+MAX_VALUE_LENGTH = 2_000  # of an option's value
+ARGUMENTS_FILE = ".ralph-args.txt"  # written by an agent whose prompt hook did not run
 
 
-def run_hook(args: list[str]) -> int:
-    """Read one payload and print one reply. Always return 0: other codes can make a host loop."""
-    host = DEFAULT_HOST
-    payload: Json = {}
-    event = None
-    reply = Reply()
+class Option:
+    """One option of the loop command. The parser, the help and the near misses all use these.
+
+    Prompts often mention flags, so `place` says where a flag is an option and not prose:
+
+        anywhere    even in the middle of a sentence
+        edge        at the start of the text, at the end of a line, or beside another option
+        line        with a value, among the options at the start or the end of a line
+        first       as the first word
+        terminal    like edge, but only on a terminal's command line
+    """
+
+    def __init__(self, form: str, *, place: str, help: str, alias: str | None = None) -> None:
+        flag, _, value = form.partition(" ")
+        self.form = form
+        self.flag = flag
+        self.value = value or None  # its placeholder, which also selects its parser
+        self.place = place
+        self.help = help
+        self.names = [flag, alias] if alias else [flag]
+        self.field = flag[2:].replace("-", "_")  # its name in a loop's settings
+
+
+OPTIONS = [
+    Option(
+        "--completion-check CMD",
+        place="anywhere",
+        help="Done only if CMD has passed, and no file has changed since",
+    ),
+    Option(
+        "--completion-promise TEXT",
+        alias="--promise",
+        place="anywhere",
+        help="Done when the agent says <promise>TEXT</promise> (or --promise)",
+    ),
+    Option("--completion-regex ERE", place="anywhere", help="Done when that tag's text matches"),
+    Option("--promise-case-insensitive", place="edge", help="Ignore case in both"),
+    Option(
+        "--max-iterations N",
+        place="anywhere",
+        help="At most N turns (default 50, on Gemini 5; 0 is unlimited)",
+    ),
+    Option("--unlimited", place="edge", help="Drop the default cap"),
+    Option(
+        "--max-tokens AMOUNT",
+        place="line",
+        help="Stop the agent after this many, such as 500k or 2M",
+    ),
+    Option(
+        "--max-duration TIME",
+        place="anywhere",
+        help="No new iteration after this long, such as 90m or 8h",
+    ),
+    Option(
+        "--stall-limit N",
+        place="anywhere",
+        help="End after N idle iterations in a row (default 5; 0 is off)",
+    ),
+    Option(
+        "--prompt-file FILE",
+        place="anywhere",
+        help="Read the prompt from a file; edit it to steer the loop",
+    ),
+    Option(
+        "--tasks FILE",
+        place="line",
+        help="Work through a Markdown checklist or a prd.json, one task a turn",
+    ),
+    Option("--fresh", place="terminal", help="In a terminal: a new conversation for each turn"),
+    Option("--resume", place="first", help="As the first word: continue an unfinished loop"),
+]
+OPTION_NAMED = {name: option for option in OPTIONS for name in option.names}
+
+IF_PROSE = "If it is part of the task, put it in `backticks`."
+UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600}
+DURATION_PART = r"([0-9]{1,6}(?:\.[0-9]+)?)([smh])"  # 1.5h
+
+# A number of tokens: 200000, 200,000 or 0.2m.
+AMOUNT = r"""(?x)
+    (?P<whole> [0-9]{1,12} | [0-9]{1,3} (?: [,_][0-9]{3} ){1,3} )
+  | (?P<number> [0-9]{1,6} (?: \.[0-9]{1,3} )? ) (?P<unit> [km] )
+"""
+
+POSIX_CLASSES = {
+    "alnum": r"[^\W_]",
+    "alpha": r"[^\W\d_]",
+    "blank": r"[ \t]",
+    "cntrl": r"[\x00-\x1f\x7f]",
+    "digit": "[0-9]",
+    "graph": r"[^\x00-\x20\x7f]",
+    "print": r"[^\x00-\x1f\x7f]",
+    "punct": r"[!-/:-@\[-`{-~]",
+    "space": r"\s",
+    "xdigit": "[0-9A-Fa-f]",
+}
+POSIX_CLASS = r"\[:(\w+):\]"  # [:digit:]
+WORD_EDGES = {r"\<": r"\b(?=\w)", r"\>": r"\b(?<=\w)"}
+
+# The parts of a pattern that Python reads differently from `grep -E`, such as \< or [^[:digit:]x].
+ERE_PART = r"""(?x)
+    \\.
+  | \[ (?P<negated> \^? )
+       (?P<members> \]? (?: \[:\w+:\] | (?! \[:\w+:\] ) [^\]] )* )
+    \]
+"""
+
+
+def translate_class(name: str) -> str:
+    """Return Python's form of a POSIX class. Python has none for the letters of one case."""
+    if name not in ("upper", "lower"):
+        return POSIX_CLASSES[name]
+    has_case = str.isupper if name == "upper" else str.islower
+    return f"[{''.join(filter(has_case, map(chr, range(0x20000))))}]"
+
+
+def translate_ere_part(part: re.Match[str]) -> str:
+    """Return Python's form of one escape or bracket expression."""
+    members = part["members"]
+    if members is None:
+        return WORD_EDGES.get(part[0], part[0])
+    choices = [translate_class(name) for name in re.findall(POSIX_CLASS, members)]
+    literals = re.sub(POSIX_CLASS, "", members)
+    if literals:
+        choices.append("[" + re.escape(literals).replace(r"\-", "-") + "]")
+    lookahead = "?!" if part["negated"] else "?="
+    return f"(?:({lookahead}{'|'.join(choices)}).)"
+
+
+def compile_ere(pattern: str, *, ignore_case: bool = False) -> re.Pattern[str]:
+    """Compile a pattern that is written as for `grep -E`."""
     try:
-        received = parse_object(decode(sys.stdin.buffer.read()))
-        if received is None:
-            raise RalphError("The hook's input is not a JSON object. Only a host should run it.")
-        payload = received
-        host = wired_host(args, payload)
-        event = host.read(payload)
-        if event:
-            reply = handle(find_store(read_callers(host, payload)), host, event)
-    except Exception as error:  # Even after a bug, the host must get a reply that it can read.
-        foreseen = isinstance(error, (RalphError, OSError))
-        text = f"Ralph: {error}" if foreseen else f"Ralph: {error!r}"
-        say(text, error=True)  # A host that shows no notice may still log this.
-        is_command = isinstance(event, Command)
-        reply = Reply(answer=text) if is_command else Reply(notice=shorten(text, 500))
-    print(json.dumps(host.write(payload, reply)), flush=True)
-    return 0
+        translated = re.sub(ERE_PART, translate_ere_part, pattern)
+        return re.compile(translated, re.IGNORECASE if ignore_case else 0)
+    except (re.error, KeyError, OverflowError, RecursionError) as error:
+        raise RalphError(f"--completion-regex is not a valid pattern ({error}). Fix it.") from None
 
 
-# ===== Fresh contexts =============================================================================
-# Ralph starts no process, so the user's shell starts each run, with the prompt that `next` prints.
+def parse_count(name: str, text: str) -> int:
+    """Return a whole number. `name` says in the refusal what the number was for."""
+    if not re.fullmatch("[0-9]{1,9}", text):
+        raise RalphError(f"{name} takes a whole number such as 20, not '{shorten(text, 40)}'.")
+    return int(text)
 
 
-def wait_to_retry(store: Store) -> None:
-    """Wait after a run that had a temporary error, unless the loop ends meanwhile."""
-    pause = 2
-    for number in range(RETRY_SECONDS // pause):
-        loop = store.fresh_loop()
-        loop.touch(time.time())  # only to see whether a time limit has passed; it is not saved
-        if not loop.live or loop.run != "failed" or decide_next(loop):
+def parse_duration(text: str) -> int:
+    """Return the seconds in a time such as 90m or 1h30m."""
+    if not re.fullmatch(f"0|(?:{DURATION_PART}){{1,3}}", text.lower()):
+        raise RalphError(f"--max-duration takes a time such as 90m or 8h, not '{shorten(text)}'.")
+    parts = re.findall(DURATION_PART, text.lower())
+    seconds = sum(float(number) * UNIT_SECONDS[unit] for number, unit in parts)
+    return max(1, round(seconds)) if seconds else 0
+
+
+def parse_amount(text: str) -> int:
+    """Return a number of tokens such as 500k, 1.5M or 200,000."""
+    amount = re.fullmatch(AMOUNT, text.lower())
+    if not amount:
+        raise RalphError(
+            f"--max-tokens takes an amount such as 500k or 2M, not '{shorten(text)}'. {IF_PROSE}"
+        )
+    if amount["whole"]:
+        return int(re.sub("[,_]", "", amount["whole"]))
+    return round(float(amount["number"]) * (1_000 if amount["unit"] == "k" else 1_000_000))
+
+
+def parse_value(flag: str, text: str) -> str | int:
+    """Return the value of an option as the settings hold it. Refuse a bad one."""
+    kind = OPTION_NAMED[flag].value
+    if kind == "TEXT":
+        text = squeeze(re.sub("</?promise>", "", text))
+    if not 0 < len(text.strip()) <= MAX_VALUE_LENGTH:
+        raise RalphError(
+            f"{flag} needs a value, of up to {MAX_VALUE_LENGTH} characters. {IF_PROSE}"
+        )
+    if kind == "N":
+        return parse_count(flag, text)
+    if kind == "AMOUNT":
+        return parse_amount(text)
+    if kind == "TIME":
+        return parse_duration(text)
+    if kind == "ERE":
+        compile_ere(text)  # A bad pattern is refused now, while the user is still there.
+        return text
+    return text.strip()
+
+
+def check_prompt_size(size: int, *, limit: int = MAX_PROMPT_BYTES) -> None:
+    """Refuse a prompt that has more bytes than the limit."""
+    if size > limit:
+        raise RalphError("The prompt is over 1 MB. Shorten it, and let it name files to read.")
+
+
+class Request:
+    """What a user asked for with the loop command: some text, and options by their field names."""
+
+    def __init__(self, *, text: str = "", options: Json | None = None, file_text: str = "") -> None:
+        self.text = text
+        self.options = options or {}
+        self.file_text = file_text  # the prompt in its --prompt-file, once that has been read
+
+    def add(self, flag: str, text: str = "") -> None:
+        """Add an option, with the text of its value if it takes one."""
+        option = OPTION_NAMED[flag]
+        value = parse_value(flag, text) if option.value else True
+        if self.options.setdefault(option.field, value) != value:
+            raise RalphError(f"{flag} has two values. {IF_PROSE}")
+
+
+# ===== Typed text =================================================================================
+# What a user types in a chat is prose with options in it. No shell reads it, and everything
+# except the options reaches the agent unchanged. But people paste lines that were written for a
+# shell, so around the options, quotes and backslashes mean what they would there.
+
+QUOTES = {'"': '"', "'": "'", "\u201c": "\u201d", "\u2018": "\u2019"}
+FLAG = r"[-\u2013\u2014]{1,3}[A-Za-z][A-Za-z0-9_-]*"  # Editors turn -- into a long dash.
+ESCAPED_QUOTES = {'"': '\\"', "'": "'\\''"}  # how a shell writes a quote inside the same quotes
+CONTINUATION = r"\\[ \t]*\n"  # a backslash at the end of a line
+GAP = rf"(?:[ \t]|{CONTINUATION})*"  # between two words of one line
+
+# The next flag, or the next piece of code, in which flags are prose: `solve --max-iterations 9`.
+CODE_OR_FLAG = rf"""(?x)
+    ``` [\s\S]*? ```
+  | `{{1,2}} [^`\n]+ `{{1,2}}
+  | (?<!\S) {FLAG}
+"""
+
+# The end of a line, or the start of an option even if it is misspelt: " --max-iter".
+END_OF_PROSE = r"""(?x)
+    [ \t]* (?: \\ [ \t]* )?
+    (?: \n | $ | (?: -- | [\u2013\u2014] ) (?: max | unli | prom | comp | stal | tasks | fresh ) )
+"""
+
+# What follows a flag that has a value: ' 500k' or '="my plan.md"'.
+VALUE = r"""(?x:
+    (?: = | [ \t]+ ) (?: "[^"\n]*" | '[^'\n]*' | \u201c[^\u201d\n]*\u201d | (?! --[a-z] ) \S+ )
+)"""
+
+OPTION_WORD = "|".join(flag[2:] for flag in OPTION_NAMED)
+
+# A value and then only Ralph's options, to the end of the line: " 500k --unlimited".
+VALUE_AT_LINE_END = rf"""(?x)
+    {VALUE}
+    (?: [ \t]+ (?: -- | [\u2013\u2014] ) (?: {OPTION_WORD} ) {VALUE}? ){{0,12}}
+    [ \t]* \\? [ \t]* (?: \n | $ )
+"""
+
+# An option that Ralph does not have, with its value if it has one: --model "big one".
+UNKNOWN_OPTION = r"""(?x)
+    (?P<flag> --? [A-Za-z] [\w-]* )
+    (?: [=\s] \s* (?: "[^"]*" | '[^']*' | (?! --?[A-Za-z] ) \S+ ) )?
+"""
+MONEY = r"(?i:(?<![a-z])(?:budget|cost|dollar|spend|usd)s?(?![a-z]))|Budget|Cost"  # --max-cost
+
+# A whole prompt with which a shell would read a file: "$(cat plan/job.md)".
+FILE_SUBSTITUTION = r"""(?x)
+    (?P<quote> "? ) \$\( \s* (?: cat \s | < ) \s*
+    (?P<path> "[^"]+" | '[^']+' | (?: \\[ ] | [^\s()|;&] )+ )
+    \s* \) (?P=quote)
+"""
+
+
+def within_edits(word: str, other: str, edits: int) -> bool:
+    """Tell whether this many added, dropped or changed letters turn one word into the other."""
+    if word == other:
+        return True
+    if edits == 0 or abs(len(word) - len(other)) > edits:
+        return False
+    if word[:1] == other[:1]:
+        return within_edits(word[1:], other[1:], edits)
+    shorter = [(word[1:], other[1:]), (word[1:], other), (word, other[1:])]
+    return any(within_edits(left, right, edits - 1) for left, right in shorter)
+
+
+def is_near_miss(word: str, flag: str) -> bool:
+    """Tell whether a word is probably this flag, misspelt or cut short."""
+    # The shorter a name, the sooner a change makes another word of it: --profile, or --tests.
+    new_letters = 2 if len(flag) >= 10 else 1
+    edits = 2 if len(flag) >= 8 else 1
+    if len(set(word) - set(flag)) > new_letters:
+        return False
+    return within_edits(word, flag, edits) or (len(word) > 4 and flag.startswith(word))
+
+
+def places_of_flag(before: str, after: str, *, at_edge: bool, first: bool) -> list[str]:
+    """Return the places (see Option) that a flag is in.
+
+    `before` is the prose before it on its line, and `after` is the text that follows it.
+    """
+    places = ["anywhere"]
+    if at_edge:
+        places.append("edge")
+    if at_edge and first:
+        places.append("first")
+    words = before.lower().split()
+    is_named = len(words) > 1 and words[-1] in ("a", "an", "the")  # as in "add a --tasks flag"
+    if not is_named and re.match(VALUE_AT_LINE_END if words else VALUE, after):
+        places.append("line")
+    return places
+
+
+def match_flag(word: str, places: list[str]) -> str | None:
+    """Return the flag that a word is, or None if the word is prose. Refuse a near miss."""
+    flags = [flag for flag, option in OPTION_NAMED.items() if option.place in places]
+    spelling = re.sub("^-?[\u2013\u2014]+-?", "--", word)
+    if spelling in flags:
+        return spelling
+    meant = [flag for flag in flags if is_near_miss(spelling.lower(), flag)]
+    if meant:
+        raise RalphError(f"{word} is not an option. Did you mean {' or '.join(meant)}? {IF_PROSE}")
+    return None
+
+
+def refuse_unknown_options(prompt: str, after_quotes: str) -> None:
+    """Refuse an option that Ralph does not have, where it cannot be meant as part of the task.
+
+    `after_quotes` is the text that follows a quoted prompt, if the prompt opens with quotes.
+    """
+    option = re.match(UNKNOWN_OPTION, after_quotes.lstrip()) or re.fullmatch(UNKNOWN_OPTION, prompt)
+    if option:
+        raise RalphError(f"Ralph does not understand {option['flag']} there. {IF_PROSE}")
+    ending = prompt[-200:]
+    for option in reversed(list(re.finditer(UNKNOWN_OPTION, ending))):
+        if ending[option.end() :].strip() or ending[: option.start()][-1:].strip():
             return
-        if number == 0:
-            say(f"{headline(loop)}. Waiting {format_duration(RETRY_SECONDS)}.", error=True)
-        time.sleep(pause)
+        if re.search(MONEY, option["flag"]):
+            raise RalphError(
+                f"Ralph has no {option['flag']}, and would not keep to it. "
+                f"Limit the loop with --max-tokens or --max-iterations. {IF_PROSE}"
+            )
+        ending = ending[: option.start()]
 
 
-def start_run(store: Store, ending: Verdict | None) -> tuple[Loop, str | None]:
-    """Count the next run, or end the loop. Return the loop, and what is wrong with its prompt."""
-    with store.lock():
-        loop = store.fresh_loop()
-        if not loop.live:
-            return loop, None
-        catch_up(loop)
-        loop.touch(time.time())
-        ending = ending or decide_next(loop)
-        if ending:
-            loop.end(*ending, time.time())
-            publish(store, loop)
-            return loop, None
-        task, problem = reread_prompt_file(loop)
-        loop.update_task(task)
-        if loop.session.conversation:
-            store.unassign(loop)
-        loop.send_run(time.time())
-        publish(store, loop)
-        return loop, problem
+def unquote(quoted: str) -> str:
+    """Return the text between two quotes, with any escaped quotes in it restored."""
+    quote = quoted[0]
+    return quoted[1:-1].replace(ESCAPED_QUOTES.get(quote, quote), quote)
 
 
-def run_next(store: Store) -> int:
-    """Print the next run's briefing. Once the loop has ended, print nothing and return 1."""
-    ending = None
-    try:
-        wait_to_retry(store)
-    except KeyboardInterrupt:
-        ending = ("interrupted", "the user stopped the wait after an error")
-    loop, problem = start_run(store, ending)
-    if not loop.live:
-        say(summary(loop), error=True)
-        return 1
-    say(iteration_notice(loop, problem), error=True)
-    task = task_text(loop, COMMAND_LINE_ROOM)
-    text = briefing_for(loop, task, hints=advice(loop, None), fresh=True)
-    sys.stdout.buffer.write(f"{text}\n".encode("utf-8", "replace"))  # in any console's encoding
-    sys.stdout.flush()
-    return 0
+def bare_quote(quote: str) -> str:
+    """Return a pattern for a quote that is neither escaped nor an apostrophe within a word."""
+    if quote not in "'\u2019":
+        return rf"(?<!\\){quote}"
+    return rf"(?!(?<=\w){quote}\w)(?<!\\)(?<!\\'){quote}(?!\\'')"
+
+
+class TextParser:
+    """Splits typed text into the prompt and the options."""
+
+    def __init__(self, text: str) -> None:
+        text = text.replace("\r\n", "\n").strip()
+        self.text = re.sub(rf"^{CONTINUATION}\s*", "", text)
+        self.request = Request()
+
+    def match(self, pattern: str, position: int) -> re.Match[str] | None:
+        """Match a pattern at a position in the text."""
+        return re.compile(pattern).match(self.text, position)
+
+    def parse(self) -> Request:
+        """Return the options, with all the text around them as the prompt."""
+        pieces = []
+        kept = position = 0  # The text before `kept` is in `pieces`, or was an option.
+        quotation = None  # that the prose opens with; known once the first prose is reached
+        while True:
+            pattern = r"\S" if quotation is None else CODE_OR_FLAG
+            found = re.compile(pattern).search(self.text, position)
+            if not found:
+                break
+            start = found.start()
+            end = self.read_options(start)
+            if end > start:
+                prose = self.text[kept:start].rstrip(" \t")
+                pieces.append(re.sub(rf"{CONTINUATION}\Z", "", prose).rstrip(" \t"))
+                kept = position = self.skip_gap(end, after=pieces[-1])
+            elif quotation is None:
+                position = self.end_of_quotation(start)
+                quotation = self.text[start:position]
+            else:
+                position = found.end()
+        self.read_prompt(("".join(pieces) + self.text[kept:]).strip(), quotation or "")
+        return self.request
+
+    def read_prompt(self, prompt: str, quotation: str) -> None:
+        """Take the text that is left around the options as the prompt."""
+        file = re.fullmatch(FILE_SUBSTITUTION, prompt)
+        if file:
+            self.request.add("--prompt-file", file["path"].strip("\"'").replace("\\ ", " "))
+        elif quotation and prompt == quotation:
+            self.request.text = unquote(prompt).strip()
+        else:
+            after_quotes = prompt[len(quotation) :] if quotation else ""
+            refuse_unknown_options(prompt, re.sub(CONTINUATION, " ", after_quotes))
+            self.request.text = prompt
+
+    def skip_gap(self, position: int, *, after: str) -> int:
+        """Return where the prose goes on after some options, which leave no blank line behind."""
+        began_line = after == "" or after.endswith("\n")
+        gap = self.match(rf"{GAP}\n?" if began_line else rf"{GAP}\\(?=[ \t]*(?:\n|$))", position)
+        return gap.end() if gap else position
+
+    def end_of_quotation(self, start: int) -> int:
+        """Return the end of the quotation that opens at `start`, or `start` if there is none."""
+        closer = QUOTES.get(self.text[start])
+        if not closer:
+            return start
+        end = re.compile(bare_quote(closer)).search(self.text, start + 1)
+        if end and not self.match(r"\S", end.end()):
+            return end.end()
+        return start
+
+    def read_options(self, start: int) -> int:
+        """Read the run of options at `start`. Return its end, or `start` if the text is prose."""
+        before = self.text[max(0, start - 200) : start].rpartition("\n")[2]
+        end = start
+        while True:
+            word = self.match(rf"{GAP}({FLAG})", end)
+            if not word:
+                return end
+            stands_alone = not self.match(r"\S", word.end())
+            beside_options = end > start or bool(self.match(END_OF_PROSE, word.end()))
+            at_edge = stands_alone and (start == 0 or beside_options)
+            after = self.text[word.end() : word.end() + 3 * MAX_VALUE_LENGTH]
+            places = places_of_flag(before, after, at_edge=at_edge, first=end == 0)
+            flag = match_flag(word[1], places)
+            if not flag:
+                return end
+            value, end = self.read_value(flag, word.end())
+            self.request.add(flag, value)
+
+    def read_value(self, flag: str, start: int) -> tuple[str, int]:
+        """Return the value after a flag, and where it ends. A missing value is empty."""
+        kind = OPTION_NAMED[flag].value
+        word = self.match(rf"(?:=|(?:\s|{CONTINUATION})+)(\S+)", start)
+        if not kind or not word or re.match(r"(--|\u2014)[a-z]", word[1]):
+            return "", start
+        if word[1][0] in (*QUOTES, "`"):
+            return self.read_quoted_value(flag, word.start(1))
+        prompt_follows = self.match(rf"\s*[{''.join(QUOTES)}]", word.end())
+        ends_clearly = self.match(END_OF_PROSE, word.end()) or prompt_follows
+        if kind in ("TEXT", "ERE", "CMD") and not ends_clearly:
+            raise RalphError(f"It is unclear where the value of {flag} ends. Put it in quotes.")
+        return word[1], word.end()
+
+    def read_quoted_value(self, flag: str, start: int) -> tuple[str, int]:
+        """Return the value whose opening quote is at `start`, and where it ends."""
+        closer = QUOTES.get(self.text[start], "`")
+        # As in a shell, a backslash escapes the next character only between double quotes.
+        character = r"\\.|[^\\\n]" if closer == '"' else r"'\\''|(?!'\\'')."
+        quoted = self.match(rf".((?:{character})*?){closer}(?!\S)", start)
+        if not quoted:
+            raise RalphError(f"The value of {flag} has an unclosed quote. Close it on that line.")
+        inner_quotes = re.findall(bare_quote(closer), quoted[1])
+        if len(inner_quotes) % 2 or self.match(rf"{GAP}(?:&&|\|\|?|;)\s", quoted.end()):
+            raise RalphError(
+                f"It is unclear where the value of {flag} ends. Put all of it in one pair of "
+                "quotes, and use the other kind of quote inside."
+            )
+        return unquote(quoted[0]), quoted.end()
+
+
+def parse_text(text: str) -> Request:
+    """Return the prompt and the options in text that was typed in a chat or saved in a file."""
+    room_for_options = 5 * MAX_VALUE_LENGTH
+    size = len(text.encode("utf-8", "replace"))
+    check_prompt_size(size, limit=MAX_PROMPT_BYTES + room_for_options)
+    return TextParser(text).parse()
+
+
+def parse_words(words: list[str]) -> Request:
+    """Return the prompt and the options in words that a shell has already split."""
+    request = Request()
+    prose: list[str] = []
+    rest = list(words)
+    after_prose = False
+    while rest:
+        first = len(rest) == len(words)
+        word = rest.pop(0)
+        name, equals, value = word.partition("=")
+        flag = None
+        if re.fullmatch(FLAG, name):
+            line = [word.removeprefix(name), *rest[:30]]
+            after = " ".join(re.sub(r"[\s\"']", "_", part) for part in line)
+            at_edge = not equals and (not after_prose or bool(re.match(END_OF_PROSE, after)))
+            before = " ".join(prose[-2:])
+            places = places_of_flag(before, after, at_edge=at_edge, first=first)
+            flag = match_flag(name, [*places, "terminal"] if at_edge else places)
+        after_prose = flag is None
+        if flag is None:
+            prose.append(word)
+            continue
+        value_follows = rest and not equals and not re.fullmatch(r"--[a-z]\S*", rest[0])
+        if OPTION_NAMED[flag].value and value_follows:
+            value = rest.pop(0)
+        request.add(flag, value)
+    request.text = " ".join(prose).replace("\r\n", "\n").strip()
+    was_quoted = bool(prose) and len(prose[0].split()) > 1
+    if len(prose) > 1 or not was_quoted:
+        refuse_unknown_options(request.text, " ".join(prose[1:]) if was_quoted else "")
+    return request
+
+
+def read_prompt_file(path: Path) -> Request:
+    """Return the prompt and the options in a file."""
+    if not path.is_file():
+        raise RalphError(f"{path} is not a file. Check the path after --prompt-file.")
+    check_prompt_size(path.stat().st_size, limit=3 * MAX_PROMPT_BYTES)  # too long in any encoding
+    text = read_text(path)
+    if path.name.endswith(ARGUMENTS_FILE):
+        path.unlink()
+    return parse_text(text)
 
 
 # ===== Install ====================================================================================
@@ -5809,70 +5205,171 @@ def uninstall(hosts: list[Host]) -> None:
         say(f"Removed Ralph from {host.name}. ralph.py and the saved loops were kept.")
 
 
-# ===== The command line ===========================================================================
+# ===== Commands ===================================================================================
+
+# A task that is really one of the other commands, as in "/ralph-loop cancel --all".
+COMMAND_AS_TASK = r"""(?xi)
+    (?P<name> cancel | stop | status | help | resume )
+    (?P<rest> (?: \s+ (?: --[a-z-]+ | [0-9a-f]{8} ) )* )
+"""
 
 
-def shell_store() -> Store:
-    """Return the current folder's store, as an agent's shell or else a terminal sees it."""
-    here = resolve(Path())
-    for host in HOSTS.values():
-        if os.environ.get(host.shell_variable or ""):
-            conversation = os.environ.get(host.conversation_variable or "")
-            caller = Caller(home=here, cwd=here, host=host.name, conversation=conversation)
-            return find_store([caller])
-    return find_store([Caller(home=here, cwd=here)])
+def interpret(store: Store, request: Request) -> Request | Command:
+    """Return a request with its files read, or the command that stands in place of a task."""
+    request = expand_prompt_file(store, request)
+    if "tasks" in request.options:
+        path = resolve(store.caller.cwd, str(request.options["tasks"]))
+        read_tasks(path)  # A bad list is refused now, while the user is still there.
+        here = worktree_of(store.caller.cwd)
+        top = here if here in store.worktrees else store.root
+        request.options["tasks"] = relative_name(path, top)
+    word = re.fullmatch(COMMAND_AS_TASK, request.text)
+    if not word or request.file_text or "resume" in request.options:
+        return request
+    name = word["name"].lower()
+    if name == "resume":
+        return Request(text=word["rest"].strip(), options=request.options | {"resume": True})
+    return Command(name="cancel" if name == "stop" else name, text=word["rest"].strip())
 
 
-def run_setup(store: Store, words: list[str]) -> int:
-    """Start or resume a loop from a shell."""
-    if words in (["-h"], ["--help"]):
-        say(usage(store.caller.host))
-        return 0
+def expand_prompt_file(store: Store, request: Request) -> Request:
+    """Return a request with the text and the options of its prompt file added."""
+    options = dict(request.options)
+    if "prompt_file" not in options:
+        return request
+    path = resolve(store.caller.cwd, str(options.pop("prompt_file")))
+    saved = read_prompt_file(path)
+    options = saved.options | options
+    if path.name.endswith(ARGUMENTS_FILE):  # It holds just what the user typed.
+        text = f"{saved.text}\n\n{request.text}".strip()
+        return expand_prompt_file(store, Request(text=text, options=options))
+    if not saved.text and not saved.options:
+        raise RalphError(f"{path} is empty. Write the prompt in it.")
+    if saved.text:
+        in_project = path.is_relative_to(store.root)  # Only such a file is read again.
+        options["prompt_file"] = relative_name(path, store.root) if in_project else None
+    return Request(text=request.text, options=options, file_text=saved.text)
+
+
+def usage(host: str | None) -> str:
+    """Return the help for the loop command."""
+    loop = command_for(host, "loop")
+    rows = [f"  {option.form:28}{option.help}" for option in OPTIONS]
+    return f"""\
+Usage: {loop} PROMPT [options]
+
+Gives the agent the same prompt each time it stops, until it is done or a limit is reached.
+
+{join_lines(*rows)}
+
+Example: {loop} Fix the failing tests --completion-check "make test" --max-iterations 20
+See also: {command_for(host, "status")}, {command_for(host, "cancel")}"""
+
+
+# ----- In a chat
+
+
+def answer_command(store: Store, command: Command) -> Reply:
+    """Carry out a command, and answer in a way that does not stop a loop which is to go on."""
     try:
-        request = interpret(store, parse_words(words))
+        reply = run_command(store, command)
+    except RalphError as error:
+        reply = Reply(answer=f"Ralph: {error}")
+    own = store.own_loop() if reply.answer and store.host.answer_ends_turn else None
+    if own and own.live and is_loops_turn(own, store.caller):
+        context = "Ralph has answered that command, so ignore it and go on with your task."
+        return Reply(notice=reply.answer, context=context)
+    return reply
+
+
+def run_command(store: Store, command: Command) -> Reply:
+    """Carry out one of Ralph's commands. Only a loop that starts costs a model request."""
+    if command.name == "loop" and command.text not in ("-h", "--help"):
+        return run_loop_command(store, command)
+    if command.name == "cancel":
+        target = command.text.replace("--after-turn", "").strip()
+        return Reply(answer=cancel_loops(store, target, after_turn=target != command.text))
+    forget_turn(store)
+    if command.name == "status":
+        loops, faults = current_loops(store)
+        id = command.text if re.fullmatch("[0-9a-f]{8}", command.text) else None
+        return Reply(answer=join_lines(status_text(store, loops, id), *faults))
+    return Reply(answer=usage(store.caller.host))
+
+
+def run_loop_command(store: Store, command: Command) -> Reply:
+    """Start or resume a loop from a chat."""
+    try:
+        if command.refusal:
+            raise RalphError(command.refusal)
+        if command.text.split(maxsplit=1)[:1] == ["--fresh"]:
+            raise RalphError(
+                "--fresh needs a terminal, where your shell starts each conversation:\n"
+                f"{terminal_command('setup --fresh PROMPT [options]')} || exit\n"
+                f"{shell_loop(store.caller.host)}\n{terminal_command('status --exit-code')}"
+            )
+        request = interpret(store, parse_text(command.text))
         if isinstance(request, Command):
-            return run_mode([request.name, *request.text.split()])
-        if "fresh" in request.options:  # It belongs to no conversation, even in an agent's shell.
-            store = Store(Caller(home=store.caller.home, cwd=store.caller.cwd), store.root)
+            return run_command(store, request)
         started = start_loop(store, request)
     except RalphError as error:
         record_refusal(store, error)
         raise
-    if started and started.steered:
-        say(join_lines(started.notice, terms(started.loop, 70)))
-    elif started and started.loop.run:
-        say(start_notice(started.loop, started.notice, 70))
-        say(f"Run it with a shell loop such as: {shell_loop(None)}")
-    elif started:
-        loop = started.loop
-        say(start_notice(loop, started.notice, 70))
-        say("\n" + briefing_for(loop, task_text(loop, Host.refeed_room)))
-        if not store.caller.host:
-            say("\nWithin an hour, send your agent any message in this project to set it going.")
-    return 0
+    if not started:
+        return Reply()
+    typed = request.text == started.loop.settings.prompt
+    return announce(started.loop, started.notice, typed=typed, fresh=started.moved)
 
 
-def say_json(loops: list[Json]) -> None:
-    """Print the document of `status --json`."""
-    say(json.dumps({"version": __version__, "loops": loops}, indent=2))
+def forget_turn(store: Store) -> None:
+    """Let the caller's loop go on in the next turn, since a host counts a command as a new one."""
+    if store.own_loop():
+        with store.lock():
+            loop = store.own_loop()
+            if loop and loop.live and not is_loops_turn(loop, store.caller):
+                loop.session.turn = None
+                loop.session.followups = 0
+                store.save(loop)
 
 
-def run_status(store: Store, id: str | None, *, as_json: bool, exit_code: bool) -> int:
-    """Report on one loop or on this worktree's, and change nothing."""
-    loops, faults = current_loops(store)
-    named = loop_with_id(loops, id) if id else None
-    if not as_json:
-        say(status_text(store, loops, id))
-    elif named:
-        say_json([full_status_json(named, store.journal(named))])
+# ----- In a shell
+
+
+def main(args: list[str] | None = None) -> int:
+    """Run one mode, and return the exit code."""
+    if args is None:
+        args = sys.argv[1:]
+    if args[:1] in (["hook"], ["stop-hook"]):
+        return run_hook(args[1:])
+    try:
+        return run_mode(args)
+    except (RalphError, OSError) as error:
+        say(f"ralph: {error}", error=True)
+        return 1
+
+
+def run_mode(args: list[str]) -> int:
+    """Run one of the modes that a person or an agent types, and return the exit code."""
+    if args[:1] == ["setup"]:
+        return run_setup(shell_store(), args[1:])
+    try:
+        parsed = make_parser().parse_args(args or ["--help"])
+    except SystemExit as stop:
+        return 1 if stop.code else 0  # A host would take argparse's 2 to mean "keep going".
+    if parsed.mode == "status":
+        return run_status(shell_store(), parsed.id, as_json=parsed.json, exit_code=parsed.exit_code)
+    if parsed.mode == "next":
+        return run_next(shell_store())
+    if parsed.mode == "cancel":
+        target = parsed.id or ("--all" if parsed.all else "")
+        say(cancel_loops(shell_store(), target, after_turn=parsed.after_turn))
+    elif parsed.mode == "help":
+        say(usage(shell_store().caller.host))
+    elif parsed.remove:
+        uninstall([HOSTS[name] for name in parsed.hosts])
     else:
-        say_json([status_json(loop) for loop in loops if store.is_here(loop)])
-    if faults and not named:
-        raise RalphError(join_lines(*faults))
-    if not exit_code:
-        return 0
-    succeeded = named.status == "completed" if named else is_success(latest_loop(store, loops))
-    return 0 if succeeded else 1
+        install([HOSTS[name] for name in parsed.hosts], parsed.python)
+    return 0
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -5909,41 +5406,363 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def run_mode(args: list[str]) -> int:
-    """Run one of the modes that a person or an agent types, and return the exit code."""
-    if args[:1] == ["setup"]:
-        return run_setup(shell_store(), args[1:])
+def shell_store() -> Store:
+    """Return the current folder's store, as an agent's shell or else a terminal sees it."""
+    here = resolve(Path())
+    for host in HOSTS.values():
+        if os.environ.get(host.shell_variable or ""):
+            conversation = os.environ.get(host.conversation_variable or "")
+            caller = Caller(home=here, cwd=here, host=host.name, conversation=conversation)
+            return find_store([caller])
+    return find_store([Caller(home=here, cwd=here)])
+
+
+def run_setup(store: Store, words: list[str]) -> int:
+    """Start or resume a loop from a shell."""
+    if words in (["-h"], ["--help"]):
+        say(usage(store.caller.host))
+        return 0
     try:
-        parsed = make_parser().parse_args(args or ["--help"])
-    except SystemExit as stop:
-        return 1 if stop.code else 0  # A host would take argparse's 2 to mean "keep going".
-    if parsed.mode == "status":
-        return run_status(shell_store(), parsed.id, as_json=parsed.json, exit_code=parsed.exit_code)
-    if parsed.mode == "next":
-        return run_next(shell_store())
-    if parsed.mode == "cancel":
-        target = parsed.id or ("--all" if parsed.all else "")
-        say(cancel_loops(shell_store(), target, after_turn=parsed.after_turn))
-    elif parsed.mode == "help":
-        say(usage(shell_store().caller.host))
-    elif parsed.remove:
-        uninstall([HOSTS[name] for name in parsed.hosts])
-    else:
-        install([HOSTS[name] for name in parsed.hosts], parsed.python)
+        request = interpret(store, parse_words(words))
+        if isinstance(request, Command):
+            return run_mode([request.name, *request.text.split()])
+        if "fresh" in request.options:  # It belongs to no conversation, even in an agent's shell.
+            store = Store(Caller(home=store.caller.home, cwd=store.caller.cwd), store.root)
+        started = start_loop(store, request)
+    except RalphError as error:
+        record_refusal(store, error)
+        raise
+    if started and started.steered:
+        say(join_lines(started.notice, terms(started.loop, 70)))
+    elif started and started.loop.run:
+        say(start_notice(started.loop, started.notice, 70))
+        say(f"Run it with a shell loop such as: {shell_loop(None)}")
+    elif started:
+        loop = started.loop
+        say(start_notice(loop, started.notice, 70))
+        say("\n" + briefing(loop, prompt_text(loop, Host.refeed_room)))
+        if not store.caller.host:
+            say("\nWithin an hour, send your agent any message in this project to set it going.")
     return 0
 
 
-def main(args: list[str] | None = None) -> int:
-    """Run one mode, and return the exit code."""
-    if args is None:
-        args = sys.argv[1:]
-    if args[:1] in (["hook"], ["stop-hook"]):
-        return run_hook(args[1:])
+def run_status(store: Store, id: str | None, *, as_json: bool, exit_code: bool) -> int:
+    """Report on one loop or on this worktree's, and change nothing."""
+    loops, faults = current_loops(store)
+    named = loop_with_id(loops, id) if id else None
+    if as_json:
+        if named:
+            described = [full_status_json(named, store.journal(named))]
+        else:
+            described = [status_json(loop) for loop in loops if store.is_here(loop)]
+        say(json.dumps({"version": __version__, "loops": described}, indent=2))
+    else:
+        say(status_text(store, loops, id))
+    if faults and not named:
+        raise RalphError(join_lines(*faults))
+    if not exit_code:
+        return 0
+    succeeded = named.status == "completed" if named else is_success(latest_loop(store, loops))
+    return 0 if succeeded else 1
+
+
+# ===== Helpers ====================================================================================
+
+# ----- Text and JSON
+
+# Characters that can steer a terminal, such as the escape in "\x1b[2J" or a right-to-left mark.
+CONTROL_CHARACTER = "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
+
+
+def printable(text: str) -> str:
+    """Return the text with a question mark for each character that could steer a terminal."""
+    return re.sub(CONTROL_CHARACTER, "?", text)
+
+
+def say(text: str, *, error: bool = False) -> None:
+    """Print the text safely, in whatever encoding the console has."""
+    stream = sys.stderr if error else sys.stdout
+    data = printable(text).encode(stream.encoding, "backslashreplace")
+    print(data.decode(stream.encoding), file=stream, flush=True)
+
+
+def squeeze(text: str) -> str:
+    """Return the text with each run of whitespace reduced to one space."""
+    return " ".join(text.split())
+
+
+def shorten(text: str, width: int = 80) -> str:
+    """Return the text on one line, cut to fit the width."""
+    line = squeeze(text.lstrip()[: width * 10])
+    return line if len(line) <= width else line[: width - 3] + "..."
+
+
+def cut_middle(text: str, length: int) -> str:
+    """Return about this much of the text, from its start and its end."""
+    if len(text) <= length:
+        return text
+    return f"{text[: length // 2]} [...] {text[-length // 2 :]}"
+
+
+def join_lines(*lines: str | None) -> str:
+    """Join the lines that are not empty."""
+    return "\n".join(line for line in lines if line)
+
+
+def plural(number: int, noun: str) -> str:
+    """Return "1 commit" or "2 commits"."""
+    return f"1 {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def format_list(names: list[str], most: int) -> str:
+    """Return the first few names and a count of the rest: "a.py, b.py, 3 more"."""
+    shown = [shorten(name) for name in names[:most]]
+    if len(names) > most:
+        shown.append(f"{len(names) - most} more")
+    return ", ".join(shown)
+
+
+def format_duration(seconds: float) -> str:
+    """Return "45s", "12m", "2h" or "1h30m"."""
+    seconds = max(0, round(seconds))
+    hours, minutes = divmod(seconds // 60, 60)
+    if hours:
+        return f"{hours}h{minutes}m" if minutes else f"{hours}h"
+    return f"{minutes}m" if minutes else f"{seconds}s"
+
+
+def format_count(number: int) -> str:
+    """Return "950", "12.3k" or "2M"."""
+    for unit, size in (("M", 1_000_000), ("k", 1_000)):
+        if number >= size:
+            return f"{round(number / size, 1):g}{unit}"
+    return str(number)
+
+
+def format_time(seconds: float) -> str:
+    """Return a time in ISO 8601, in UTC."""
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
+
+
+def digest(text: str) -> str:
+    """Return a short fingerprint that is safe as a file name. Saved state depends on its value."""
+    number = int.from_bytes(text.encode("utf-8", "surrogatepass"), "big")
+    prime = 2**80 - 65
+    return f"{number % prime:020x}"
+
+
+def parse_object(text: str) -> Json | None:
+    """Return the JSON object in the text, or None if the text holds anything else."""
     try:
-        return run_mode(args)
-    except (RalphError, OSError) as error:
-        say(f"ralph: {error}", error=True)
-        return 1
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def value_at(value: object, *keys: str) -> object:
+    """Return the value under these keys of nested JSON objects, or None."""
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def text_at(value: object, *keys: str) -> str:
+    """Return the string under these keys, or an empty string."""
+    found = value_at(value, *keys)
+    return found if isinstance(found, str) else ""
+
+
+def list_at(value: object, *keys: str) -> list[object]:
+    """Return the list under these keys, or an empty list."""
+    found = value_at(value, *keys)
+    return found if isinstance(found, list) else []
+
+
+def number_at(value: object, *keys: str) -> float | None:
+    """Return the number under these keys, or None if it is missing, negative or absurdly large."""
+    found = value_at(value, *keys)
+    if isinstance(found, (int, float)) and 0 <= found < 1e11:
+        return found
+    return None
+
+
+def count_at(value: object, *keys: str) -> int:
+    """Return the whole number under these keys, or 0."""
+    return int(number_at(value, *keys) or 0)
+
+
+# ----- Files
+
+BUSY_SECONDS = 25  # how long to wait for a file that another process holds; a hook has 30
+BUSY_ERRORS = (PermissionError, FileExistsError) if os.name == "nt" else (BlockingIOError,)
+
+
+def resolve(folder: Path, path: str | Path = "") -> Path:
+    """Return the real path of `path` as seen from `folder`."""
+    name = os.path.expanduser(path)
+    if os.name == "nt":  # Cursor writes /c:/work, and Git Bash writes /c/work.
+        name = re.sub(r"^/([A-Za-z]):?/", r"\1:/", name)
+    return Path(os.path.realpath(folder / name))
+
+
+def relative_name(path: Path, folder: Path) -> str:
+    """Return the path from the folder if it lies inside it, and otherwise the whole path."""
+    return path.relative_to(folder).as_posix() if path.is_relative_to(folder) else str(path)
+
+
+def find_above(folder: Path, *names: str) -> Path | None:
+    """Return the nearest folder, from this one upward, that holds one of these names."""
+    for candidate in (folder, *folder.parents):
+        if any(os.path.exists(candidate / name) for name in names):
+            return candidate
+    return None
+
+
+def decode(data: bytes, errors: str = "replace") -> str:
+    """Decode UTF-8, or UTF-16 with a BOM. Return the text with no BOM and with Unix line ends."""
+    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8"
+    text = data.decode(encoding, errors).lstrip("\ufeff")
+    return text.replace("\r\n", "\n") if "\n" in text else text.replace("\r", "\n")
+
+
+def wait_if_busy(error: OSError, since: float) -> None:
+    """Pause before another try at a file that another process holds. Raise any other error."""
+    if not isinstance(error, BUSY_ERRORS):
+        raise error
+    waited = time.monotonic() - since
+    if waited > BUSY_SECONDS:
+        raise OSError(f"Another process holds on to Ralph's files ({error}). Try again.")
+    time.sleep(0.01 + waited / 20)  # A crowd that tries too often keeps the holder from its work.
+
+
+def read_bytes(path: Path, tail: int | None = None) -> bytes:
+    """Return a file's bytes, or only the last `tail` of them. A missing file has none."""
+    since = time.monotonic()
+    while os.path.isfile(path):
+        try:
+            with path.open("rb") as file:
+                if tail is not None:
+                    file.seek(max(0, file.seek(0, os.SEEK_END) - tail))
+                return file.read()
+        except FileNotFoundError:
+            break
+        except OSError as error:
+            wait_if_busy(error, since)
+    return b""
+
+
+def read_text(path: Path) -> str:
+    """Return the text of a file that a person saved. Refuse one in an unknown encoding."""
+    try:
+        text = decode(read_bytes(path), "strict")
+    except UnicodeError:
+        text = None
+    if text is None or "\0" in text:
+        raise RalphError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+    return text
+
+
+def last_lines(path: Path, size: int) -> list[bytes]:
+    """Return the lines in a file's last `size` bytes, newest first. An unreadable file has none."""
+    try:
+        return read_bytes(path, size).splitlines()[::-1]
+    except OSError:
+        return []
+
+
+def move(source: Path, target: Path) -> None:
+    """Rename a file in one step. Windows refuses while another process has either file open."""
+    since = time.monotonic()
+    while True:
+        try:
+            return os.replace(source, target)
+        except OSError as error:
+            wait_if_busy(error, since)
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replace a file completely or not at all, and keep its permissions."""
+    draft = path.with_name(path.name + ".ralph-tmp")
+    try:
+        with draft.open("wb") as file:
+            if path.is_file():
+                draft.chmod(path.stat().st_mode & 0o777)
+            file.write(text.encode("utf-8", "backslashreplace"))
+        move(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def append_record(path: Path, record: Json) -> None:
+    """Add a JSON line to a log. A failure is ignored, since it must never end a loop."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("a", encoding="ascii") as file:
+            file.write(json.dumps(record) + "\n")
+    except OSError:
+        return
+
+
+def discard(path: Path) -> None:
+    """Delete a file that is no longer needed, unless it is gone or may not be deleted."""
+    try:
+        path.unlink()
+    except OSError:
+        return
+
+
+def make_ignored_folder(folder: Path) -> None:
+    """Make a folder that git ignores. Raise OSError if it cannot be written."""
+    folder.mkdir(exist_ok=True)
+    with (folder / ".gitignore").open("ab") as file:
+        if file.tell() == 0:
+            file.write(b"*\n")
+
+
+def try_lock(path: Path) -> int:
+    """Take a lock that the system frees if its holder dies. Return its file descriptor."""
+    if sys.platform == "win32":
+        path.unlink(missing_ok=True)  # Windows refuses this while the holder has the file open.
+        return os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY)
+    descriptor = os.open(path, os.O_CREAT | os.O_WRONLY, 0o666)
+    try:
+        os.lockf(descriptor, os.F_TLOCK, 0)
+    except OSError as error:
+        os.close(descriptor)
+        if isinstance(error, PermissionError):  # POSIX allows this too for a lock that is taken.
+            raise BlockingIOError(*error.args) from None
+        raise
+    return descriptor
+
+
+class Lock:
+    """Holds the lock of each of some folders for the length of a `with` block."""
+
+    def __init__(self, folders: list[Path]) -> None:
+        self.folders = folders
+        self.descriptors: list[int] = []
+
+    def __enter__(self) -> None:
+        try:
+            for folder in self.folders:
+                self.descriptors.append(self.wait_for(folder / "lock"))
+        except OSError:
+            self.__exit__()
+            raise
+
+    def __exit__(self, *error: object) -> None:
+        for descriptor in self.descriptors:
+            os.close(descriptor)
+
+    def wait_for(self, path: Path) -> int:
+        """Take one lock as soon as it is free. Return its file descriptor."""
+        since = time.monotonic()
+        while True:
+            try:
+                return try_lock(path)
+            except OSError as error:
+                wait_if_busy(error, since)
 
 
 if __name__ == "__main__":

@@ -7,22 +7,30 @@ import ralph
 
 PROMISE, BLOCKED = "<promise>DONE</promise>", "<blocked>a key</blocked>"
 WAITING = "<waiting>the build</waiting>"
-ROWS = [  # status, what the loop holds, what the event holds
-    ("interrupted", {}, dict(turn="newer")),
-    ("completed", {}, dict(message=PROMISE)),
-    ("waiting", {}, dict(error=ralph.HostError(text="429", usage_limit=True))),
-    ("error", {}, dict(error=ralph.HostError(text="500"))),
-    ("error", dict(silent=2), {}),
+ROWS = [  # the verdict, what the loop holds, what the event holds
+    ("interrupted: a newer prompt", {}, dict(turn="newer")),
+    ("completed", dict(deleted=[]), dict(message=PROMISE, agents_at_work=False)),
+    ("cancelled", dict(cancel_after_turn=True), {}),
+    ("blocked: open tasks were deleted", dict(deleted=["A"]), dict(message=PROMISE)),
+    ("waiting: .*usage limit", {}, dict(error=ralph.HostError(text="429", usage_limit=True))),
+    ("error: .*500", {}, dict(error=ralph.HostError(text="500"))),
+    ("error: .*no text", dict(silent=2), {}),
+    ("error: .*no transcript", dict(max_tokens=10, found=False), {}),
+    ("max_tokens", dict(max_tokens=10, tokens=ralph.Tokens(input=10)), {}),
     ("max_iterations", dict(max_iterations=3), {}),
     ("max_duration", dict(max_duration=100), {}),
-    ("blocked", {}, dict(message=BLOCKED)),
-    ("waiting", {}, dict(background_work=True, message=WAITING)),
+    ("blocked: .*a key", {}, dict(message=BLOCKED)),
+    ("waiting: .*subagent", {}, dict(agents_at_work=True)),
+    ("waiting: .*the build", {}, dict(background_work=True, message=WAITING)),
     ("stalled", dict(idle=5), {}),
     ("running", {}, {}),
 ]
 NEAR_MISSES = [
     (dict(completion_check="make"), dict(message=PROMISE)),
+    (dict(deleted=["A"]), {}),
     (dict(silent=1), {}),
+    (dict(found=False), {}),
+    (dict(max_tokens=10, tokens=ralph.Tokens(input=9, cache_read=9)), {}),
     (dict(max_iterations=4), {}),
     (dict(max_duration=101), {}),
     ({}, dict(message=f"I am not {BLOCKED}")),
@@ -37,30 +45,30 @@ NEAR_MISSES = [
 
 def decide(fields, event):
     loop, event = ralph.Loop(id="a", root=Path(), iteration=3), dict(event)
-    usual = dict(turn="first", completion_promise="DONE", watched=True, updated_at=100)
+    usual = dict(turn="first", completion_promise="DONE", watched=True, found=True, updated_at=100)
+    parts = (loop, loop.settings, loop.session, loop.session.bookmarks, loop.totals, loop.plan)
     for name, value in (usual | fields).items():
-        (part,) = (p for p in (loop, loop.settings, loop.session) if hasattr(p, name))
+        (part,) = (part for part in parts if name in type(part).__annotations__)
         setattr(part, name, value)
     loop.current.message = event.get("message", "")
     caller = ralph.Caller(home=Path(), cwd=Path(), turn=event.pop("turn", "first"))
-    facts = ralph.Facts(now=100, worktree=Path(), reflog=None, reading=None)
-    facts.promised = PROMISE in loop.current.message
-    return ralph.decide_turn_end(loop, caller, ralph.TurnEnd(**event), facts)[0]
+    promised = PROMISE in loop.current.message
+    return ": ".join(ralph.decide_turn_end(loop, caller, ralph.TurnEnd(**event), promised))
 
 
 class Decision(unittest.TestCase):
     def test_each_row_of_the_decision_wins_over_the_rows_below(self):
-        for number, (status, loop, event) in enumerate(ROWS):
+        for number, (verdict, loop, event) in enumerate(ROWS):
             for _, lower_loop, lower_event in ROWS[number:]:
                 text = f"{event.get('message', '')}\n{lower_event.get('message', '')}"
                 both = {**lower_loop, **loop}, {**lower_event, **event, "message": text}
-                self.assertEqual(decide(*both), status, both)
+                self.assertRegex(decide(*both), f"^{verdict}", both)
 
     def test_a_subagent_at_work_defers_completion_but_no_limit(self):
         event = dict(message=PROMISE, agents_at_work=True)
-        self.assertEqual(decide({}, event), "waiting")
-        self.assertEqual(decide(dict(max_iterations=3), event), "max_iterations")
+        self.assertRegex(decide({}, event), "^waiting")
+        self.assertRegex(decide(dict(max_iterations=3), event), "^max_iterations")
 
     def test_a_turn_that_just_misses_a_row_goes_on(self):
         for row in NEAR_MISSES:
-            self.assertEqual(decide(*row), "running", row)
+            self.assertEqual(decide(*row), "running: ", row)

@@ -16,7 +16,7 @@ from .players import PLAYERS, Claude, Cursor
 from .support import DONE, REPO, STATE, ProjectTest, on_each_host, posix_only
 from .test_takeover import old_state
 
-GATHER_FACTS = ralph.gather_facts
+ADVANCE = ralph.advance
 FILE_CALLS = {"open", "write", "replace", "remove", "unlink", "mkdir", "lockf", "close", "__exit__"}
 
 
@@ -102,9 +102,9 @@ class Races(ProjectTest):
         def slowly(store, loop, event, now):
             while actions and isinstance(event, ralph.TurnEnd):
                 actions.pop()()
-            return GATHER_FACTS(store, loop, event, now)
+            return ADVANCE(store, loop, event, now)
 
-        self.patch(mock.patch("ralph.gather_facts", slowly))
+        self.patch(mock.patch("ralph.advance", slowly))
 
     @on_each_host
     def test_cancel_beats_a_hook_in_flight(self, chat):
@@ -158,10 +158,12 @@ class Races(ProjectTest):
             for chat in chats:
                 chat.start("Task --max-iterations 1")
             with mock.patch("ralph.read_loop", wraps=ralph.read_loop) as read_loop:
+                counts = []
                 for chat in chats:
                     read_loop.reset_mock()
                     chat.stop()
-            reads.append(read_loop.call_count)
+                    counts.append(read_loop.call_count)
+            reads.append(max(counts))
         self.assertEqual(reads[0], reads[1])
 
     def test_parallel_tool_hooks_lose_nothing(self):

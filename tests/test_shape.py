@@ -10,31 +10,50 @@ import ralph
 from .support import REPO, SCRIPT
 
 SOURCE = SCRIPT.read_text("utf-8")
-NODES = list(ast.walk(ast.parse(SOURCE, feature_version=(3, 9))))
+MODULES = {"argparse", "json", "re", "os", "sys", "time"}
+NAMES_FROM_MODULES = {("__future__", "annotations"), ("pathlib", "Path")}
+RUNS_TEXT = {"eval", "exec", "compile", "__import__", "__builtins__"}
+STARTS_A_PROCESS = r"system|popen|fork.*|exec[lv].*|spawn.*|posix_spawn.*|startfile|modules"
+
+
+def breaches(source):
+    """Return what a source has that could import another module, start a process or run text."""
+    nodes, found = list(ast.walk(ast.parse(source, feature_version=(3, 9)))), []
+    owners = {node.value for node in nodes if isinstance(node, ast.Attribute)}
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            found += [a.name for a in node.names if a.asname or a.name not in MODULES]
+        elif isinstance(node, ast.ImportFrom):
+            found += [a.name for a in node.names if (node.module, a.name) not in NAMES_FROM_MODULES]
+        elif isinstance(node, ast.Attribute) and re.fullmatch(STARTS_A_PROCESS, node.attr):
+            found.append(node.attr)
+        elif isinstance(node, ast.Name):
+            passes_a_module_on = node.id in MODULES and node not in owners
+            found += [node.id] if passes_a_module_on or node.id in RUNS_TEXT else []
+    return found
 
 
 class Shape(unittest.TestCase):
-    def test_only_the_allowed_modules_are_imported(self):
-        imported = {a.name for node in NODES if isinstance(node, ast.Import) for a in node.names}
-        imported |= {node.module for node in NODES if isinstance(node, ast.ImportFrom)}
-        allowed = {"__future__", "argparse", "json", "re", "pathlib", "os", "sys", "time"}
-        self.assertLessEqual(imported, allowed)
+    def test_nothing_imports_another_module_starts_a_process_or_runs_text(self):
+        self.assertEqual(breaches(SOURCE), [])
 
-    def test_nothing_starts_a_process_or_runs_text(self):
-        names = {node.id for node in NODES if isinstance(node, ast.Name)}
-        self.assertFalse(names & {"eval", "exec", "compile", "__import__"})
-        calls = re.findall(r"\bos\.(system|popen|fork|exec|spawn|posix_spawn|startfile)", SOURCE)
-        self.assertEqual(calls, [])
+    def test_each_way_to_break_that_is_seen(self):
+        for source in (
+            "import socket",
+            "from os import system",
+            "from os import *",
+            "import os as o",
+            "os.path.os.popen('id')",
+            "getattr(os, 'system')",
+            "sys.modules['os']",
+            "eval(text)",
+        ):
+            self.assertTrue(breaches(source), source)
 
-    def test_each_section_uses_only_those_above_it(self):
-        banners = [n for n, line in enumerate(SOURCE.split("\n")) if line.startswith("# =====")]
-        section = lambda node: sum(banner < node.lineno for banner in banners)  # noqa: E731
-        homes = {}
-        for node in ast.parse(SOURCE).body:
-            for target in getattr(node, "targets", [node]):
-                homes.setdefault(getattr(target, "name", getattr(target, "id", "")), section(node))
-        used = [node for node in NODES if isinstance(node, ast.Name)]
-        self.assertEqual([n.id for n in used if homes.get(n.id, 0) > section(n)], [])
+    def test_the_core_comes_first_and_can_be_read_in_one_sitting(self):
+        _, core, *_ = SOURCE.split("\n# ===== ")
+        self.assertTrue(core.startswith("The core "))
+        self.assertLess(core.count("\n"), 520)
 
     def test_the_plugin_files_have_not_drifted(self):
         generated = runpy.run_path(str(REPO / "plugin/build.py"))["generated"]()
