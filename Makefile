@@ -1,5 +1,6 @@
 PYTHON ?= python3
-TOOLS := $(CURDIR)/.tools
+# Relative, because make cannot take a space in a target's path.
+TOOLS := .tools
 CONDA := micromamba create -q -y -c conda-forge -p
 
 .PHONY: test demo lint test-hosts test-windows test-pythons bench plugin dist
@@ -20,9 +21,9 @@ test-hosts: $(TOOLS)/hosts/node_modules/.bin/codex $(TOOLS)/powershell/bin/pwsh
 	$(PYTHON) tests/run.py tests/hosts
 
 test-windows: $(TOOLS)/windows/python.exe $(TOOLS)/powershell/bin/pwsh
-	PATH="$(TOOLS)/powershell/powershell:$$PATH" $(PYTHON) tests/run.py tests.test_launchers
-	export WINEPREFIX="$(TOOLS)/wine" WINEDEBUG=-all; \
-	bash -o pipefail -c 'wine "$<" tests/run.py < /dev/null 2>&1 | cat'
+	PATH="$$PWD/$(TOOLS)/powershell/powershell:$$PATH" $(PYTHON) tests/run.py tests.test_launchers
+	export WINEPREFIX="$$PWD/$(TOOLS)/wine" WINEDEBUG=-all; \
+	timeout --verbose 1h bash -o pipefail -c 'wine $< tests/run.py < /dev/null 2>&1 | cat'
 
 test-pythons: $(TOOLS)/python3.9/bin/python $(TOOLS)/python3.15/bin/python
 	for python in $^; do $$python tests/run.py || exit 1; done
@@ -44,10 +45,10 @@ $(TOOLS)/hosts/node_modules/.bin/codex:
 	  @google/gemini-cli@0.72.0 @openai/codex@0.177.3 @github/copilot@1.0.102
 
 $(TOOLS)/windows/python.exe:
-	$(CONDA) $(TOOLS)/windows --platform win-64 python=3.11
+	$(CONDA) "$$PWD/$(TOOLS)/windows" --platform win-64 python=3.11
 
 $(TOOLS)/powershell/bin/pwsh:
-	$(CONDA) $(TOOLS)/powershell powershell
+	$(CONDA) "$$PWD/$(TOOLS)/powershell" powershell
 
 $(TOOLS)/python%/bin/python:
-	$(CONDA) $(TOOLS)/python$* python=$*
+	$(CONDA) "$$PWD/$(TOOLS)/python$*" python=$*

@@ -97,11 +97,16 @@ def handle(store: Store, event: Event) -> Reply:
         before = loop.snapshot()
         history = loop.totals.history
         reply = advance(store, loop, event, now)
-        with store.lock():
-            saved = find_loop(store, event, now)
-            if saved and saved.snapshot() == before:
-                save_changes(store, saved, loop, event)
-                return reply
+        try:
+            with store.lock():
+                saved = find_loop(store, event, now)
+                if saved and saved.snapshot() == before:
+                    save_changes(store, saved, loop, event)
+                    return reply
+        except OSError:
+            if not loop.halting:
+                raise  # The agent is not sent on,
+            return reply  # but it is stopped, even if the disk is full.
         if saved and isinstance(event, TurnEnd) and saved.totals.history != history:
             break  # A duplicate of this hook has judged the turn.
         loop = saved
@@ -145,8 +150,10 @@ def while_live(store: Store, loop: Loop, event: Event, now: float) -> Reply:
         return fail_run(loop, error, now)
     if isinstance(event, Prompt):
         return on_prompt(loop, caller, event, now)
-    if isinstance(event, Action):
-        return enforce_limits(loop, caller, now)
+    if isinstance(event, ActionStart):
+        note_command_start(loop, event, now)
+    if isinstance(event, (ActionStart, Action)):
+        return enforce_limits(loop, caller, event, now)
     if isinstance(event, TurnEnd):
         return on_turn_end(store, loop, event, now)
     if isinstance(event, Question):
@@ -158,8 +165,6 @@ def while_live(store: Store, loop: Loop, event: Event, now: float) -> Reply:
     elif isinstance(event, ConversationEnd):
         verdict = ("error", event.error.reason) if event.error else CONVERSATION_ENDED
         return finish(loop, verdict, now)
-    elif isinstance(event, ActionStart):
-        note_command_start(loop, event, now)
     elif isinstance(event, Message):
         loop.current.message = event.text
         loop.current.message_id = event.message_id
@@ -190,6 +195,8 @@ def on_turn_end(store: Store, loop: Loop, event: TurnEnd, now: float) -> Reply:
         session.idle = session.silent = 0
         return refeed(loop, event)
     promised = gives_promise(loop.settings, loop.current.message)
+    if promised and task_was_edited(loop):
+        session.steered = True
     if promised and not event.agents_at_work:
         loop.current.check = check_at_promise(store, loop)
     status, reason = decide_turn_end(loop, store.caller, event, promised)
@@ -212,7 +219,7 @@ def on_turn_end(store: Store, loop: Loop, event: TurnEnd, now: float) -> Reply:
 def decide_turn_end(loop: Loop, caller: Caller, event: TurnEnd, promised: bool) -> Verdict:
     """Return the loop's status after a turn. The first row that applies wins."""
     session = loop.session
-    needs = claims(loop.current.message, "blocked")
+    need = stated_need(loop.current)
     awaited = claims(loop.current.message, "waiting")
     limit = limit_reached(loop)
     if answers_newer_prompt(loop, caller, event):
@@ -233,9 +240,9 @@ def decide_turn_end(loop: Loop, caller: Caller, event: TurnEnd, promised: bool) 
     if loop.settings.max_tokens and not session.bookmarks.found:
         return "error", "the host keeps no transcript, so the token budget cannot be kept"
     if limit:
-        return limit
-    if needs:
-        return "blocked", f"the agent needs you: {shorten(needs[-1], 500)}"
+        return limit[0], f"{limit[1]}, and {need}" if need else limit[1]
+    if need:
+        return "blocked", need
     if event.agents_at_work:
         return "waiting", "a background subagent or workflow is at work"
     if awaited and (event.background_work or event.scheduled):
@@ -283,20 +290,23 @@ def wake(loop: Loop, now: float) -> Reply:
     return Reply(notice=iteration_notice(loop, problem), context=text)
 
 
-def enforce_limits(loop: Loop, caller: Caller, now: float) -> Reply:
+def enforce_limits(loop: Loop, caller: Caller, event: Event, now: float) -> Reply:
     """In mid-turn, halt an agent that has spent the budget, and warn one whose time is up."""
     limit = limit_reached(loop)
     if limit and loop.budget_spent:
         loop.end(limit, now)
-        return halt(loop)
-    if loop.out_of_time and not caller.subagent and not loop.session.told_to_wrap_up:
+        return halt(loop, event)
+    may_be_told = isinstance(event, Action) and not caller.subagent
+    if loop.out_of_time and may_be_told and not loop.session.told_to_wrap_up:
         loop.session.told_to_wrap_up = True
         return Reply(context=TIME_IS_UP)
     return Reply()
 
 
-def halt(loop: Loop) -> Reply:
-    """Stop the agent after an action. Where a hook cannot, the agent is told to stop."""
+def halt(loop: Loop, event: Event) -> Reply:
+    """Stop the agent at a tool call. Where a hook cannot, the call is denied or the agent told."""
+    if isinstance(event, ActionStart):
+        return Reply(halt=summary(loop), denial=order_to_stop(loop))
     return Reply(halt=summary(loop), context=order_to_stop(loop), bell=loop.budget_spent)
 
 
@@ -391,7 +401,7 @@ def judge_attempt(loop: Loop, action: Action, folder: Path) -> str | None:
     folder = resolve(folder, (cd[1] or "").strip("\"' ").replace("\\ ", " "))
     wanted = resolve(loop.work_folder)
     if folder != wanted:
-        return f"ran in another folder, {folder}, and it only counts in {wanted}"
+        return one_line(f"ran in another folder, {folder}, and it only counts in {wanted}")
     return action.failure or PASSED
 
 
@@ -418,12 +428,13 @@ def check_at_promise(store: Store, loop: Loop) -> str | None:
     if current.check != PASSED:
         return current.check
     if current.check_worktree not in (None, loop.worktree):
-        return f"ran in another folder, {current.check_worktree}, which the conversation has left"
+        left = one_line(current.check_worktree)
+        return f"ran in another folder, {left}, which the conversation has left"
     if current.check_ended_at == max([current.acted_at or 0, *loop.session.running.values()]):
         return PASSED  # It was the last action.
     skipped = [path for path in (*store.worktrees, log_file(loop)) if path]
     try:
-        return find_change(loop.worktree, current.check_file_time or 0, skipped) or PASSED
+        return one_line(find_change(loop.worktree, current.check_file_time or 0, skipped) or PASSED)
     except OSError as error:  # such as a file that was deleted during the search
         return f"was followed by other actions, and the search for changes failed ({error})"
 
@@ -673,6 +684,7 @@ class Loop(Saved):
             self.status = "interrupted"
             self.reason = "no conversation took it up within an hour"
             self.session.tie = "released"
+            log(self, "loop_ended")
 
     def resume(self, now: float) -> None:
         """Move on to the next iteration at the user's word, whatever became of this one."""
@@ -713,14 +725,28 @@ class Settings(Saved):
         self.instructions = []
 
     @property
-    def prompt(self) -> str:
-        """The task, and what the user has added to it."""
-        return "\n\nLater instruction from the user: ".join([self.task, *self.instructions])
+    def promise(self) -> str | None:
+        """The text of the promise. A check or a task list needs one, so there is a default."""
+        needs_default = (self.completion_check or self.tasks) and not self.completion_regex
+        return self.completion_promise or (DEFAULT_PROMISE if needs_default else None)
 
     @property
     def goal(self) -> str | None:
         """The promise or the pattern that completes the loop, if there is one."""
-        return self.completion_promise or self.completion_regex
+        return self.promise or self.completion_regex
+
+    @property
+    def default_task(self) -> str:
+        """What the options ask for, for a user who gave no task. It may be nothing."""
+        if self.tasks:
+            return f"Work through the tasks in {self.tasks}."
+        return f"Work until this promise is true: {self.goal}" if self.goal else ""
+
+    @property
+    def prompt(self) -> str:
+        """The task, and what the user has added to it."""
+        parts = [self.task or self.default_task, *self.instructions]
+        return "\n\nLater instruction from the user: ".join(parts)
 
 
 class Session(Saved):
@@ -1009,8 +1035,6 @@ MESSAGE_SECONDS = 2  # how long a turn's end waits for a last message that is re
 SCHEDULED_LENGTH = 200  # how much of a scheduled prompt is compared, since a host may shorten it
 CHANGES_FOLDER = r"(?i)\b(?:cd|chdir|pushd|popd|set-location|push-location)\b"  # "cd src"
 
-# The head of a briefing, which a host may send back as a prompt, after another hook's text.
-OWN_BRIEFING = r"^\[Ralph loop iteration|\[Ralph loop iteration [^\]\n]+\]\s*\n"
 
 # ----- Finding the loop
 
@@ -1030,7 +1054,9 @@ def find_loop(store: Store, event: Event, now: float) -> Loop | None:
     if old and not (own and own.id == old.id):
         return old
     just_ended = own and not own.live and own.session.tie != "released"
-    return own if own and just_ended and not has_other_owner(own) else None
+    if own and just_ended and not has_other_owner(own):
+        return own
+    return waiting if waiting and waiting.unlogged else None  # It has expired, which must be saved.
 
 
 def may_claim(loop: Loop, host: Host, event: Event) -> bool:
@@ -1079,7 +1105,7 @@ def save_changes(store: Store, saved: Loop, loop: Loop, event: Event) -> None:
     old_file = find_old_file(store, store.host, event) if saved.live else None
     if saved.live and not saved.session.owner:
         store.assign(loop)
-    if loop.snapshot() != saved.snapshot():
+    if loop.unlogged or loop.snapshot() != saved.snapshot():
         store.publish(loop)
     if old_file:  # The loop came from it, or an older tool runs a twin of the loop from it.
         put_away(store, old_file, loop)
@@ -1203,8 +1229,7 @@ def is_automatic(loop: Loop, event: Prompt) -> bool:
     """Tell whether the host or a hook sent a prompt. Only a person's interrupts a loop."""
     if event.automatic is not None:
         return event.automatic
-    scheduled = event.text[:SCHEDULED_LENGTH] in loop.session.scheduled
-    return scheduled or bool(re.search(OWN_BRIEFING, event.text))
+    return event.text[:SCHEDULED_LENGTH] in loop.session.scheduled
 
 
 def is_loops_turn(loop: Loop, caller: Caller) -> bool:
@@ -1227,10 +1252,8 @@ def after_end(store: Store, loop: Loop, event: Event, now: float) -> Reply:
     caller = store.caller
     if isinstance(event, Prompt):
         return on_prompt(loop, caller, event, now)
-    if isinstance(event, ActionStart) and loop.halting:
-        return Reply(denial=order_to_stop(loop))
-    if isinstance(event, Action) and loop.halting:
-        return halt(loop)
+    if isinstance(event, (ActionStart, Action)) and loop.halting:
+        return halt(loop, event)
     if isinstance(event, TurnEnd) and event.error and loop.reason == CONVERSATION_ENDED[1]:
         # The hook for the conversation's end has overtaken this one, which has the real cause.
         if temporary_error(loop, event):
@@ -1307,7 +1330,7 @@ END_OF_SENTENCE = r"\n|(?<!e\.g)[.!?][*_)]*\s|[\u3002\uff01]"
 def gives_promise(settings: Settings, message: str) -> bool:
     """Tell whether a message gives the loop's promise."""
     ignore_case = settings.promise_case_insensitive
-    promise = settings.completion_promise or ""
+    promise = settings.promise or ""
     for text in claims(message, "promise"):
         if text == promise or (ignore_case and text.casefold() == promise.casefold()):
             return True
@@ -1330,6 +1353,12 @@ def claims(message: str, tag: str) -> list[str]:
         if match[1].strip() and not is_mention(before, after):
             texts.append(squeeze(match[1]))
     return texts
+
+
+def stated_need(iteration: Iteration) -> str | None:
+    """Say what the agent needs from the user, if it ended an iteration with <blocked>."""
+    needs = claims(iteration.message, "blocked")
+    return f"the agent needs you: {shorten(needs[-1], 500)}" if needs else None
 
 
 def is_mention(before: str, after: str) -> bool:
@@ -1792,8 +1821,11 @@ def run_next(store: Store) -> int:
     say(notice, error=True)
     prompt = prompt_text(loop, COMMAND_LINE_ROOM)
     text = briefing(loop, prompt, hints=advice(loop, None), fresh=True)
-    sys.stdout.buffer.write(f"{text}\n".encode("utf-8", "replace"))  # in any console's encoding
-    sys.stdout.flush()
+    try:
+        sys.stdout.buffer.write(f"{text}\n".encode("utf-8", "replace"))  # in any console's encoding
+        sys.stdout.flush()
+    except BrokenPipeError:
+        drop_output(sys.stdout.fileno())
     return 0
 
 
@@ -1872,7 +1904,7 @@ def between_runs(store: Store, loop: Loop, event: Event, now: float) -> Reply:
         loop.go_on()
         loop.run = "joined"
     count_action(store, loop, event, now)
-    return enforce_limits(loop, store.caller, now)
+    return enforce_limits(loop, store.caller, event, now)
 
 
 def temporary_error(loop: Loop, event: Event) -> HostError | None:
@@ -1916,9 +1948,14 @@ COMMIT_ENTRY = r"""(?x)
 """
 
 
+def is_worktree(folder: Path) -> bool:
+    """Tell whether a folder is the top of a worktree. A sandbox may leave an empty `.git`."""
+    return os.path.exists(folder / ".git/HEAD") or read_bytes(folder / ".git").startswith(b"gitdir")
+
+
 def worktree_of(folder: Path) -> Path:
     """Return the top of the worktree that holds a folder. Outside git, return the folder."""
-    return find_above(folder, ".git") or folder
+    return next(filter(is_worktree, (folder, *folder.parents)), folder)
 
 
 def git_folder(folder: Path) -> Path:
@@ -1931,7 +1968,7 @@ def git_folder(folder: Path) -> Path:
 def common_git_folder(folder: Path) -> Path | None:
     """Return the git folder that all worktrees of a repository share, or None outside git."""
     own = git_folder(folder)
-    if not os.path.isdir(own):
+    if not os.path.exists(own / "HEAD"):
         return None
     return resolve(own, decode(read_bytes(own / "commondir")).strip())
 
@@ -2088,16 +2125,27 @@ def briefing(loop: Loop, prompt: str, *, hints: str = "", fresh: bool = False) -
 
 def refresh_prompt(loop: Loop) -> str | None:
     """Take the prompt file's latest text, as the agent is briefed. Return what is wrong with it."""
+    loop.settings.task, problem = latest_task(loop)
     loop.session.steered = False
-    name = loop.settings.prompt_file
+    return problem
+
+
+def latest_task(loop: Loop) -> tuple[str, str | None]:
+    """Return the task as the prompt file now has it, and what is wrong with that file."""
+    name, task = loop.settings.prompt_file, loop.settings.task
     path = resolve(loop.root, name or "")
     if not name or not path.is_relative_to(loop.root) or not path.exists():
-        return None
+        return task, None
     try:
-        loop.settings.task = read_prompt_file(path).text or loop.settings.task
+        return read_prompt_file(path).text or task, None
     except (RalphError, OSError) as error:
-        return f"{name} was not read again: {error}"
-    return None
+        return task, f"{name} was not read again: {error}"
+
+
+def task_was_edited(loop: Loop) -> bool:
+    """Tell whether the prompt file has changed since the agent was given it, ticks aside."""
+    given, latest = loop.settings.task, latest_task(loop)[0]
+    return re.sub(r"\[[ xX]\]", "", given).split() != re.sub(r"\[[ xX]\]", "", latest).split()
 
 
 def prompt_text(loop: Loop, room: int, *, name_file: bool = False) -> str:
@@ -2161,7 +2209,7 @@ def rules(loop: Loop) -> str:
     if settings.completion_check:
         command = host_named(loop.session.host).check_command(settings.completion_check)
         in_place = loop.session.cwd == loop.work_folder and loop.folder == "."
-        folder = "the project's folder" if in_place else loop.work_folder
+        folder = "the project's folder" if in_place else one_line(loop.work_folder)
         lines.append(
             f"Before you promise, run exactly `{command}` in {folder}: by itself, in the "
             "foreground, and as your last action. It must pass."
@@ -2172,8 +2220,8 @@ def rules(loop: Loop) -> str:
 def promise_tags(settings: Settings) -> str:
     """Return the tags that complete a loop, or nothing if it has no promise."""
     tags = []
-    if settings.completion_promise:
-        tags.append(f"<promise>{settings.completion_promise}</promise>")
+    if settings.promise:
+        tags.append(f"<promise>{settings.promise}</promise>")
     if settings.completion_regex:
         tags.append(f"<promise>text that matches /{settings.completion_regex}/</promise>")
     return " or ".join(tags)
@@ -2247,17 +2295,11 @@ def configure(loop: Loop, request: Request) -> None:
         settings.max_iterations = 0
     settings.load(settings.as_json(loop.root) | request.options, loop.root)
     settings.task = request.file_text or settings.task
-    if (settings.completion_check or settings.tasks) and not settings.goal:
-        settings.completion_promise = DEFAULT_PROMISE
-    if settings.task and request.text:
+    if request.text and (settings.task or "resume" in request.options):
         settings.instructions.append(request.text)
     elif request.text:
         settings.task = request.text
-    elif not settings.task and settings.tasks:
-        settings.task = f"Work through the tasks in {settings.tasks}."
-    elif not settings.task and settings.goal:
-        settings.task = f"Work until this promise is true: {settings.goal}"
-    if not settings.task:
+    if not settings.prompt:
         raise RalphError("There is no prompt. Say what the agent should do, before any options.")
     check_prompt_size(len(settings.prompt.encode("utf-8", "replace")))
 
@@ -2388,14 +2430,14 @@ def steer_loop(store: Store, loop: Loop, request: Request) -> Started:
             f"conversation is gone, first use: {terminal_command(f'cancel {loop.id}')}"
         )
     session = loop.session
-    prompt, check = loop.settings.prompt, loop.settings.completion_check
+    task, check = loop.settings.task, loop.settings.completion_check
     configure(loop, request)
     check_budget(loop, session.host)
     if "tasks" in request.options:
         loop.plan = Plan()
     if loop.settings.completion_check != check:
         loop.current.check = None
-    session.steered = session.steered or loop.settings.prompt != prompt
+    session.steered = session.steered or bool(request.text) or loop.settings.task != task
     session.told_to_wrap_up = session.told_to_wrap_up and loop.out_of_time
     catch_up(loop)
     store.save(loop)
@@ -2417,8 +2459,11 @@ def cancel_loops(store: Store, target: str, *, after_turn: bool) -> str:
             chosen = loops_to_cancel(store, loops, target)
             if len(chosen) > 1 and not target:
                 raise RalphError(cancel_choices(loops))
-            for loop in chosen:
-                cancel_loop(store, loop, after_turn=after_turn)
+            for loop in loops:
+                if loop in chosen:
+                    cancel_loop(store, loop, after_turn=after_turn)
+                elif loop.unlogged:  # It has expired.
+                    store.publish(loop)
     if target in ("", "--all"):
         chosen += cancel_old_loops(store)
     if chosen:
@@ -2507,8 +2552,8 @@ def warnings(loop: Loop) -> list[str]:
     lines = []
     tags = re.findall(r"<promise> ?([^<>\n]{1,80}?) ?</promise>", settings.prompt)
     chosen = settings.completion_regex or settings.completion_promise not in (None, DEFAULT_PROMISE)
-    if tags and not chosen and settings.completion_promise not in tags:
-        promise = tags[-1] if re.fullmatch(r"\w+", tags[-1]) else f'"{tags[-1]}"'
+    if tags and not chosen and settings.promise not in tags:
+        promise = shell_word(tags[-1])
         lines.append(
             f"The tag in the prompt does not end the loop. For that, add --promise {promise}"
         )
@@ -2628,7 +2673,7 @@ def resume_command(loop: Loop, host: str | None, *, by_id: bool = False) -> str:
     words = [command_for(None if loop.run else host, "loop"), "--resume"]
     if by_id:
         words.append(loop.id)
-    if loop.status == "blocked" and not loop.plan.deleted:
+    if (loop.status == "blocked" and not loop.plan.deleted) or stated_need(loop.previous):
         words.append("YOUR ANSWER")
     if loop.cap_used_up:
         words.append(f"--max-iterations {loop.iteration * 2}")
@@ -2648,11 +2693,14 @@ def terminal_command(arguments: str) -> str:
     """Return a command line that runs this script from the current folder, wherever it is kept."""
     python = "python" if os.name == "nt" else Path(sys.executable).stem
     script = SCRIPT.name if SCRIPT.parent == resolve(Path()) else str(SCRIPT)
-    if re.search(r'["$`!]', script):
-        script = "'" + script.replace("'", "'\\''") + "'"
-    elif re.search(r"[^\w./-]", script):
-        script = f'"{script}"'
-    return f"{python} {script} {arguments}"
+    return f"{python} {shell_word(script)} {arguments}"
+
+
+def shell_word(text: str) -> str:
+    """Return the text in the quotes that it needs for a shell to take it as it is."""
+    if re.search(r'["$`!]|\\$', text):
+        return "'" + text.replace("'", "'\\''") + "'"
+    return f'"{text}"' if re.search(r"[^\w./-]", text) else text
 
 
 # ----- Status
@@ -2680,7 +2728,9 @@ def status_text(store: Store, loops: list[Loop], id: str | None) -> str:
     here = list(filter(store.is_here, loops))
     shown = [loop for loop in here if loop.live] + latest_ended(here)[:1]
     footer = [
-        f"In {loop.root}: {list_line(loop)}" for loop in loops if loop.live and loop not in here
+        f"In {one_line(loop.root)}: {list_line(loop)}"
+        for loop in loops
+        if loop.live and loop not in here
     ]
     footer.append(f"(ralph.py {__version__})")
     if not shown:
@@ -2706,7 +2756,7 @@ def describe_in_full(loop: Loop, journal: list[Json], host: str | None) -> str:
     """Describe a loop and all of its iterations."""
     lines = overview(loop)
     details = {
-        "Folder": str(loop.work_folder),
+        "Folder": one_line(loop.work_folder),
         "Branch": loop.totals.branch,
         "Diff": diff_command(loop.totals),
         "Chat": loop.session.conversation,
@@ -2778,7 +2828,7 @@ def status_json(loop: Loop) -> Json:
         "max_duration": settings.max_duration,
         "max_tokens": settings.max_tokens,
         "stall_limit": settings.stall_limit,
-        "completion_promise": settings.completion_promise,
+        "completion_promise": settings.promise,
         "completion_regex": settings.completion_regex,
         "promise_case_insensitive": settings.promise_case_insensitive,
         "completion_check": settings.completion_check,
@@ -3094,6 +3144,12 @@ def migrate_release_1_5(loop: Loop, saved: object) -> None:
         loop.session.tie = "released"
     elif value_at(saved, "session", "other_prompt"):
         loop.session.tie = "diverted"
+    settings = loop.settings  # It stored the defaults as if the user had given them.
+    if settings.task == settings.default_task:
+        settings.task = ""
+    promise, settings.completion_promise = settings.completion_promise, None
+    if settings.promise != promise:
+        settings.completion_promise = promise
 
 
 def is_in_slot(path: Path) -> bool:
@@ -3164,6 +3220,9 @@ class Store:
         self.places = sorted({top / LOCAL_FOLDER for top in (root, *self.worktrees)})
         if self.common:
             self.places.insert(0, self.common / GIT_STATE_FOLDER)
+        else:  # Release 1.5 took an empty `.git` for a repository, and may have left loops in it.
+            strays = [above / ".git" / GIT_STATE_FOLDER for above in (root, *root.parents)]
+            self.places += filter(os.path.isdir, strays)
         self.folder = root / LOCAL_FOLDER  # where to write; `lock` may find a better place
         self.sources: dict[str, set[Path]] = {}  # the files that each loop was read from
 
@@ -3326,8 +3385,10 @@ class Store:
 
     def is_here(self, loop: Loop) -> bool:
         """Tell whether a loop was started, or now works, in the caller's worktree."""
-        if not self.common or self.is_own(loop):
+        if self.is_own(loop):
             return True
+        if not self.common:
+            return loop.work_folder.is_relative_to(self.root)
         folders = (loop.root, loop.work_folder, loop.session.cwd)
         return worktree_of(self.root) in map(worktree_of, folders)
 
@@ -3458,7 +3519,7 @@ def project_roots(folder: Path) -> list[Path]:
     roots = [
         above
         for above in (folder, *folder.parents)
-        if os.path.exists(above / ".git") or os.path.exists(above / LOCAL_FOLDER)
+        if is_worktree(above) or os.path.exists(above / LOCAL_FOLDER)
     ]
     return roots or [folder]
 
@@ -3994,6 +4055,8 @@ class Gemini(Host):
 
     # A command file's prompt, up to the typed line that follows: "[ralph:loop] ...\n\n/ralph:loop".
     EXPANDED_COMMAND = r"(?s)^\[(ralph:\S+)\] .*?(\n\r?\n/\S+|$)"
+    # A re-feed comes back as a prompt, perhaps after another hook's: "[Ralph loop iteration 2...".
+    BRIEFING_HEAD = r"\[Ralph loop iteration [^\]\n]+\]\s*\n"
     FAILURE_LINE = r"\n(Exit Code|Signal): (\S+)"
     ONLY_TRAILER_FOLLOWS = r"(?=(\n(Signal|Background PIDs): .*)*$)"
 
@@ -4003,7 +4066,12 @@ class Gemini(Host):
     def read_turn(self, payload: Json) -> str | None:
         """Gemini names no turn, but each turn's end repeats the user's last prompt."""
         prompt = text_at(payload, "prompt").strip()
-        return digest(prompt) if prompt and not re.search(OWN_BRIEFING, prompt) else None
+        return digest(prompt) if prompt and not self.is_refeed(payload) else None
+
+    def is_refeed(self, payload: Json) -> bool:
+        """Tell whether a new prompt holds a briefing. The turn's end shows if it was pasted."""
+        is_new = payload.get("hook_event_name") == "BeforeAgent"
+        return is_new and bool(re.search(self.BRIEFING_HEAD, text_at(payload, "prompt")))
 
     def continues_old_loop(self, event: Event, task: str) -> bool:
         """The older extensions name no conversation, and go on only while the prompt is theirs."""
@@ -4016,7 +4084,8 @@ class Gemini(Host):
         if name == "BeforeAgent":
             text = text_at(payload, "prompt").strip()
             typed = re.sub(self.EXPANDED_COMMAND, r"/\1 ", text, count=1)
-            return self.read_command(typed) or Prompt(text=text, may_be_from_hook=True)
+            prompt = Prompt(text=text, automatic=self.is_refeed(payload), may_be_from_hook=True)
+            return self.read_command(typed) or prompt
         if name == "BeforeTool" and payload.get("tool_name") == "ask_user":
             return self.read_question(payload)
         if name == "Notification" and payload.get("notification_type") == "ToolPermission":
@@ -4182,7 +4251,8 @@ The task, in the user's own words.
         message_id = text_at(payload, "generation_id") or "unknown"
         if name == "beforeSubmitPrompt":
             text = text_at(payload, "prompt").strip()
-            return self.read_command(text) or Prompt(text=text)
+            is_refeed = text.startswith(BRIEFING_MARK)  # If it was pasted, `loop_count` shows that.
+            return self.read_command(text) or Prompt(text=text, automatic=is_refeed)
         if name in ("postToolUse", "postToolUseFailure") and self.is_action(payload):
             return self.read_action(payload)
         if name == "afterAgentResponse":
@@ -4703,6 +4773,8 @@ QUOTES = {'"': '"', "'": "'", "\u201c": "\u201d", "\u2018": "\u2019"}
 FLAG = r"[-\u2013\u2014]{1,3}[A-Za-z][A-Za-z0-9_-]*"  # Editors turn -- into a long dash.
 ESCAPED_QUOTES = {'"': '\\"', "'": "'\\''"}  # how a shell writes a quote inside the same quotes
 CONTINUATION = r"\\[ \t]*\n"  # a backslash at the end of a line
+WORD_END = rf"(?=\s|$|{CONTINUATION})"
+BARE_WORD = rf"(?:{CONTINUATION}(?=[^\s-])|(?!{CONTINUATION})\S)+"  # A continuation may split it.
 GAP = rf"(?:[ \t]|{CONTINUATION})*"  # between two words of one line
 
 # The next flag, or the next piece of code, in which flags are prose: `solve --max-iterations 9`.
@@ -4891,7 +4963,7 @@ class TextParser:
         if not closer:
             return start
         end = re.compile(bare_quote(closer)).search(self.text, start + 1)
-        if end and not self.match(r"\S", end.end()):
+        if end and self.match(WORD_END, end.end()):
             return end.end()
         return start
 
@@ -4903,7 +4975,7 @@ class TextParser:
             word = self.match(rf"{GAP}({FLAG})", end)
             if not word:
                 return end
-            stands_alone = not self.match(r"\S", word.end())
+            stands_alone = bool(self.match(WORD_END, word.end()))
             beside_options = end > start or bool(self.match(END_OF_PROSE, word.end()))
             at_edge = stands_alone and (start == 0 or beside_options)
             after = self.text[word.end() : word.end() + 3 * MAX_VALUE_LENGTH]
@@ -4917,7 +4989,7 @@ class TextParser:
     def read_value(self, flag: str, start: int) -> tuple[str, int]:
         """Return the value after a flag, and where it ends. A missing value is empty."""
         kind = OPTION_NAMED[flag].value
-        word = self.match(rf"(?:=|(?:\s|{CONTINUATION})+)(\S+)", start)
+        word = self.match(rf"(?:=|(?:\s|{CONTINUATION})+)({BARE_WORD})", start)
         if not kind or not word or re.match(r"(--|\u2014)[a-z]", word[1]):
             return "", start
         if word[1][0] in (*QUOTES, "`"):
@@ -4926,14 +4998,14 @@ class TextParser:
         ends_clearly = self.match(END_OF_PROSE, word.end()) or prompt_follows
         if kind in ("TEXT", "ERE", "CMD") and not ends_clearly:
             raise RalphError(f"It is unclear where the value of {flag} ends. Put it in quotes.")
-        return word[1], word.end()
+        return re.sub(CONTINUATION, "", word[1]), word.end()
 
     def read_quoted_value(self, flag: str, start: int) -> tuple[str, int]:
         """Return the value whose opening quote is at `start`, and where it ends."""
         closer = QUOTES.get(self.text[start], "`")
         # As in a shell, a backslash escapes the next character only between double quotes.
         character = r"\\.|[^\\\n]" if closer == '"' else r"'\\''|(?!'\\'')."
-        quoted = self.match(rf".((?:{character})*?){closer}(?!\S)", start)
+        quoted = self.match(rf".((?:{character})*?){closer}{WORD_END}", start)
         if not quoted:
             raise RalphError(f"The value of {flag} has an unclosed quote. Close it on that line.")
         inner_quotes = re.findall(bare_quote(closer), quoted[1])
@@ -5253,7 +5325,7 @@ def expand_prompt_file(store: Store, request: Request) -> Request:
 
 def usage(host: str | None) -> str:
     """Return the help for the loop command."""
-    loop = command_for(host, "loop")
+    loop, cancel = command_for(host, "loop"), command_for(host, "cancel")
     rows = [f"  {option.form:28}{option.help}" for option in OPTIONS]
     return f"""\
 Usage: {loop} PROMPT [options]
@@ -5263,7 +5335,7 @@ Gives the agent the same prompt each time it stops, until it is done or a limit 
 {join_lines(*rows)}
 
 Example: {loop} Fix the failing tests --completion-check "make test" --max-iterations 20
-See also: {command_for(host, "status")}, {command_for(host, "cancel")}"""
+See also: {command_for(host, "status")} [ID], {cancel} [ID | --all] [--after-turn]"""
 
 
 # ----- In a chat
@@ -5284,13 +5356,14 @@ def answer_command(store: Store, command: Command) -> Reply:
 
 def run_command(store: Store, command: Command) -> Reply:
     """Carry out one of Ralph's commands. Only a loop that starts costs a model request."""
-    if command.name == "loop" and command.text not in ("-h", "--help"):
+    name = "help" if command.text in ("-h", "--help") else command.name
+    if name == "loop":
         return run_loop_command(store, command)
-    if command.name == "cancel":
+    if name == "cancel":
         target = command.text.replace("--after-turn", "").strip()
         return Reply(answer=cancel_loops(store, target, after_turn=target != command.text))
     forget_turn(store)
-    if command.name == "status":
+    if name == "status":
         loops, faults = current_loops(store)
         id = command.text if re.fullmatch("[0-9a-f]{8}", command.text) else None
         return Reply(answer=join_lines(status_text(store, loops, id), *faults))
@@ -5312,7 +5385,7 @@ def run_loop_command(store: Store, command: Command) -> Reply:
         if isinstance(request, Command):
             return run_command(store, request)
         started = start_loop(store, request)
-    except RalphError as error:
+    except (RalphError, OSError) as error:
         record_refusal(store, error)
         raise
     if not started:
@@ -5429,7 +5502,7 @@ def run_setup(store: Store, words: list[str]) -> int:
         if "fresh" in request.options:  # It belongs to no conversation, even in an agent's shell.
             store = Store(Caller(home=store.caller.home, cwd=store.caller.cwd), store.root)
         started = start_loop(store, request)
-    except RalphError as error:
+    except (RalphError, OSError) as error:
         record_refusal(store, error)
         raise
     if started and started.steered:
@@ -5471,7 +5544,7 @@ def run_status(store: Store, id: str | None, *, as_json: bool, exit_code: bool) 
 # ----- Text and JSON
 
 # Characters that can steer a terminal, such as the escape in "\x1b[2J" or a right-to-left mark.
-CONTROL_CHARACTER = "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
+CONTROL_CHARACTER = "[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]"
 
 
 def printable(text: str) -> str:
@@ -5479,11 +5552,24 @@ def printable(text: str) -> str:
     return re.sub(CONTROL_CHARACTER, "?", text)
 
 
+def one_line(text: object) -> str:
+    """Return a text whole, such as a path, in a form that cannot begin a line of its own."""
+    return printable(str(text)).replace("\n", "?")
+
+
 def say(text: str, *, error: bool = False) -> None:
     """Print the text safely, in whatever encoding the console has."""
     stream = sys.stderr if error else sys.stdout
     data = printable(text).encode(stream.encoding, "backslashreplace")
-    print(data.decode(stream.encoding), file=stream, flush=True)
+    try:
+        print(data.decode(stream.encoding), file=stream, flush=True)
+    except BrokenPipeError:
+        drop_output(stream.fileno())
+
+
+def drop_output(descriptor: int) -> None:
+    """Discard the rest of an output whose reader has gone, as `head -1` does."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
 
 
 def squeeze(text: str) -> str:
@@ -5492,8 +5578,8 @@ def squeeze(text: str) -> str:
 
 
 def shorten(text: str, width: int = 80) -> str:
-    """Return the text on one line, cut to fit the width."""
-    line = squeeze(text.lstrip()[: width * 10])
+    """Return the text on one printable line, cut to fit the width."""
+    line = printable(squeeze(text.lstrip()[: width * 10]))
     return line if len(line) <= width else line[: width - 3] + "..."
 
 
@@ -5609,14 +5695,6 @@ def resolve(folder: Path, path: str | Path = "") -> Path:
 def relative_name(path: Path, folder: Path) -> str:
     """Return the path from the folder if it lies inside it, and otherwise the whole path."""
     return path.relative_to(folder).as_posix() if path.is_relative_to(folder) else str(path)
-
-
-def find_above(folder: Path, *names: str) -> Path | None:
-    """Return the nearest folder, from this one upward, that holds one of these names."""
-    for candidate in (folder, *folder.parents):
-        if any(os.path.exists(candidate / name) for name in names):
-            return candidate
-    return None
 
 
 def decode(data: bytes, errors: str = "replace") -> str:

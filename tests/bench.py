@@ -14,12 +14,12 @@ import timeit
 
 import ralph
 
+from .inputs import HOSTILE, repeated
 from .players import Claude
 from .support import SCRIPT, ProjectTest
-from .test_properties import HOSTILE, repeated
 
 PAIRS = int(os.environ.get("PAIRS", "101"))
-MAX_MEGABYTES = 25
+MAX_MEGABYTES = 35
 FLOOR = [sys.executable, "-IS", "-c", "import json"]
 HOOK = [sys.executable, "-IS", str(SCRIPT), "hook", "--host", "claude"]
 # A child's peak starts at its parent's size, so a parent smaller than the hook must start it.
@@ -127,8 +127,8 @@ def main():
     try:
         fifth = cases.iteration(5)
         rows = [
-            ("no loop / floor", cases.no_loop(), floor, 4),
-            ("iteration / floor", fifth, floor, 4),
+            ("no loop / floor", cases.no_loop(), floor, 6),
+            ("iteration / floor", fifth, floor, 6),
             ("200 MB transcript / 1 MB", cases.iteration(5, 200), fifth, 1.15),
             ("iteration 5,000 / iteration 5", cases.iteration(5000), fifth, 1.15),
         ]

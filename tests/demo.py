@@ -55,6 +55,7 @@ def take_turn(root, chat, code, runs_check, message):
 
 def main(root):
     (root / ".git").mkdir(parents=True)
+    (root / ".git/HEAD").write_text("ref: refs/heads/main\n")
     (root / "check.py").write_text(TESTS)
     (root / "plan.md").write_text(PLAN)
     run(root, [sys.executable, SCRIPT, "install", "claude"], check=True)

@@ -12,10 +12,9 @@ PAYLOADS = Path(__file__).resolve().parent / "payloads"
 NUMBERS = itertools.count(1)
 
 
-def samples(name, prefix=""):
-    """Return the samples in a file, or those whose names have a prefix, without it."""
-    found = json.loads((PAYLOADS / f"{name}.json").read_text("utf-8"))
-    return {key.removeprefix(prefix): found[key] for key in found if key.startswith(prefix)}
+def samples(name):
+    """Return the samples in a file, by their names."""
+    return json.loads((PAYLOADS / f"{name}.json").read_text("utf-8"))
 
 
 class Answer(dict):
@@ -80,7 +79,7 @@ class Player:
 
 
 class Claude(Player):
-    name, samples = "claude", samples("claude") | samples("more", "claude.")
+    name, samples = "claude", samples("claude")
     commands = dict(
         loop="ralph-loop", status="ralph-status", cancel="cancel-ralph", help="ralph-help"
     )
@@ -137,7 +136,7 @@ class Claude(Player):
 
 
 class Gemini(Player):
-    name, samples = "gemini", samples("gemini") | samples("more", "gemini.")
+    name, samples = "gemini", samples("gemini")
 
     def common(self):
         return {"session_id": self.conversation, "cwd": str(self.cwd)}
@@ -205,7 +204,7 @@ class Gemini(Player):
 
 class Cursor(Player):
     name, commands = "cursor", Claude.commands
-    samples = samples("cursor-from-docs") | samples("more", "cursor-sdk.")
+    samples = samples("cursor-from-docs") | samples("cursor-from-sdk")
 
     def common(self):
         return {"conversation_id": self.conversation, "workspace_roots": [str(self.root)]}

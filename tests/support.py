@@ -30,9 +30,24 @@ posix_only = unittest.skipIf(os.name == "nt", "needs POSIX")
 windows_only = unittest.skipUnless(os.name == "nt", "needs Windows")
 
 
-def cases(name):
-    paths = sorted(TESTS.glob(f"cases/*{name}.json"))
-    return [case for path in paths for case in json.loads(path.read_text("utf-8"))["cases"]]
+def cases(*names):
+    tables = [json.loads((TESTS / f"cases/{name}.json").read_text("utf-8")) for name in names]
+    return [case for table in tables for case in table["cases"]]
+
+
+def is_in_a_project(folder):
+    above = (folder, *folder.parents)
+    return any((top / name).exists() for top in above for name in (".git", ".ralph-loop"))
+
+
+@functools.cache
+def scratch_parent():
+    """Return a temporary folder with no project above it, which Ralph would find and write to."""
+    folders = [Path(name).resolve() for name in (tempfile.gettempdir(), "/var/tmp", "/dev/shm")]
+    for folder in folders:
+        if os.access(folder, os.W_OK) and not is_in_a_project(folder):
+            return folder
+    raise OSError(f"{folders[0]} is in a repository. Set TMPDIR to a folder that is not.")
 
 
 def on_hosts(*players):
@@ -58,7 +73,7 @@ on_first_hosts = on_hosts(Claude, Gemini, Cursor)  # of the first release and of
 
 class ProjectTest(unittest.TestCase):
     def setUp(self):
-        self.scratch = Path(tempfile.mkdtemp(prefix="ralph-")).resolve()
+        self.scratch = Path(tempfile.mkdtemp(prefix="ralph-", dir=scratch_parent())).resolve()
         self.addCleanup(shutil.rmtree, self.scratch, ignore_errors=True)
         self.addCleanup(os.chdir, os.getcwd())
         self.patch(mock.patch.dict(os.environ, plain_environment(), clear=True))
@@ -73,12 +88,25 @@ class ProjectTest(unittest.TestCase):
 
     def new_project(self):
         self.root = Path(tempfile.mkdtemp(dir=self.scratch)) / "Ann's project"
-        (self.root / ".git").mkdir(parents=True)
+        self.fake_git()
         self.late = 0
+
+    def fake_git(self):
+        """Make the project look like a repository with no commit, for which git is not needed."""
+        self.write(".git/HEAD", "ref: refs/heads/main\n")
+
+    def leave_git(self):
+        shutil.rmtree(self.root / ".git")
 
     def later(self, seconds):
         """Move the clock of the calls made in this process."""
         self.late += seconds
+
+    def fake_sleep(self):
+        """Make Ralph's long waits move that clock, and take no time. Return the stand-in."""
+        sleep = mock.Mock(side_effect=lambda s: self.later(s) if s >= 1 else time.sleep(s))
+        self.patch(mock.patch("ralph.time", wraps=time, sleep=sleep))
+        return sleep
 
     def write(self, name, content):
         path = self.root / name

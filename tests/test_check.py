@@ -100,7 +100,7 @@ class Runs(CheckTest):
         chat = self.chat(Cursor)
         command = 'make test; echo "ralph-check=$?"'
         self.assertIn(f"`{command}`", chat.start(START).context)
-        for sample in samples("more", "cursor-sdk."):
+        for sample in samples("cursor-from-sdk"):
             chat.send(sample, tool_input={"command": command}, duration=0)
             self.assert_turned_back(chat, "printed no exit code")
         for output in ("ralph-check=0\nralph-check=1", "ralph-check=False"):

@@ -3,21 +3,11 @@
 import json
 import threading
 
+from .inputs import SAVED_FORMS, old_state
 from .players import Claude, Cursor
 from .support import SCRIPT, ProjectTest, on_first_hosts, windows_only
-from .test_takeover import old_state
 
 TEXT = "Répare 日本語 🙂"
-SAME = {
-    "BOM": lambda text: text.encode("utf-8-sig"),
-    "two BOMs": lambda text: ("\ufeff" + text).encode("utf-8-sig"),
-    "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
-    "CR": lambda text: text.replace("\n", "\r").encode(),
-    "UTF-16 LE": lambda text: ("\ufeff" + text.replace("\n", "\r\n")).encode("utf-16-le"),
-    "UTF-16 BE": lambda text: ("\ufeff" + text).encode("utf-16-be"),
-    "blank lines": lambda text: f"\n\n{text}\n\n".encode(),
-    "no last newline": lambda text: text.rstrip().encode(),
-}
 REFUSED = {
     "cp1252": lambda text: text.encode("cp1252", "replace"),
     "UTF-16 with no BOM": lambda text: text.encode("utf-16-le"),
@@ -34,7 +24,7 @@ class SavedFiles(ProjectTest):
 
     def test_a_prompt_file_is_read_as_people_save_it(self):
         text = f"{TEXT}\n\n  two\n--max-iterations 3\n"
-        for form in self.each_form("P.md", text, SAME):
+        for form in self.each_form("P.md", text, SAVED_FORMS):
             self.assertEqual(self.ralph("setup", "--prompt-file", "P.md").err, "", form)
             self.assert_loop(prompt=f"{TEXT}\n\n  two", max_iterations=3)
         for _ in self.each_form("P.md", text, REFUSED):
@@ -42,7 +32,7 @@ class SavedFiles(ProjectTest):
 
     def test_a_settings_file_is_read_as_people_save_it(self):
         name, text = ".claude/settings.json", f'{{\n\t"model": "{TEXT}"\n}}\n'
-        for form in self.each_form(name, text, SAME):
+        for form in self.each_form(name, text, SAVED_FORMS):
             self.assertEqual(self.ralph("install", "claude").err, "", form)
             self.assertEqual(json.loads(self.read(name))["model"], TEXT)
         for form in self.each_form(name, text, REFUSED):
@@ -52,7 +42,7 @@ class SavedFiles(ProjectTest):
     @on_first_hosts
     def test_an_older_state_file_is_read_as_people_save_it(self, chat):
         name, text = old_state(chat.name)
-        for _ in self.each_form(name, text.replace("Fix the build.", TEXT), SAME):
+        for _ in self.each_form(name, text.replace("Fix the build.", TEXT), SAVED_FORMS):
             self.assert_goes_on(self.chat(type(chat), "s-1").stop(), 4)
             self.assert_loop(prompt=TEXT, max_iterations=10)
 

@@ -1,8 +1,5 @@
 """`--fresh` and `next`: a new conversation for each iteration."""
 
-import time
-from unittest import mock
-
 from .players import Claude, Gemini
 from .support import DONE, STATE, ProjectTest, on_each_cli
 
@@ -164,6 +161,15 @@ class Briefings(FreshTest):
         self.assertIn("not accepted", self.briefing)
         self.assertLess(len(self.briefing), 1100)
 
+    def test_what_the_agent_typed_comes_back_without_control_characters(self):
+        self.setup("--completion-check", "make test")
+        chat = self.run_next()
+        chat.shell("echo \x1b[2J\x07")
+        chat.stop(f"\x1b[2J\n{DONE}")
+        self.run_next()
+        self.assertIn("`echo ?[2J?`", self.briefing)
+        self.assertNotRegex(self.briefing, "[\x1b\x07]")
+
     def test_the_prompt_is_printed_unchanged_as_utf_8(self):
         prompt = "Répare 日本語 `it` $HOME\n\n  \\n"
         self.ralph("setup", prompt, "--fresh")
@@ -174,8 +180,7 @@ class Briefings(FreshTest):
 class TemporaryErrors(FreshTest):
     def setUp(self):
         super().setUp()
-        self.sleep = mock.Mock(side_effect=self.later)
-        self.patch(mock.patch("ralph.time", wraps=time, sleep=self.sleep))
+        self.sleep = self.fake_sleep()
 
     def hit_limit(self):
         chat = self.run_next()

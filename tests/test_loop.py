@@ -210,6 +210,17 @@ class Conversations(ProjectTest):
         self.later(3601)
         self.assert_stops(chat.stop(), "interrupted")
 
+    def test_an_expired_loop_is_logged_once_whatever_saves_it(self):
+        os.environ["RALPH_LOG_FILE"] = "log"
+        for args in ([], ["setup", "Another"], ["setup", "--resume"], ["cancel"]):
+            self.new_project()
+            self.ralph("setup", "The task")
+            self.later(3601)
+            for _ in range(2):
+                self.ralph(*args) if args else self.assertEqual(self.chat(Claude).stop(), {})
+            ended = [line for line in self.read("log").splitlines() if "took it up" in line]
+            self.assertEqual([json.loads(line)["status"] for line in ended], ["interrupted"], args)
+
     @on_each_host
     def test_setup_in_the_agents_shell_belongs_to_that_agent(self, chat):
         name = {"claude": "CLAUDE_CODE_SESSION_ID", "cursor": "CURSOR_CONVERSATION_ID"}

@@ -1,9 +1,11 @@
 """What the user types, in a host, a shell or a prompt file, becomes a prompt and limits."""
 
 import os
+import subprocess
+import sys
 
 from .players import Claude, Cursor, Gemini
-from .support import ProjectTest, cases, on_each_host
+from .support import DONE, SCRIPT, ProjectTest, cases, on_each_host, posix_only
 
 ACCEPTED = [
     ("--unlimited Fix it", dict(prompt="Fix it", max_iterations=0)),
@@ -46,6 +48,10 @@ ACCEPTED = [
     (r'a --completion-regex "dir\\"', dict(completion_regex=r"dir\\")),
     (r"a --completion-check 'dir C:\'", dict(completion_check="dir C:\\")),
     (r"a --promise 'the users'\'' fix'", dict(completion_promise="the users' fix")),
+    ("a --max-iterations 7\\\n  --promise OK", dict(max_iterations=7, completion_promise="OK")),
+    ("a --max-iterations 1\\\n2", dict(prompt="a", max_iterations=12)),
+    ("'a b'\\\n --promise 'O K'\\\n --unlimited\\\n --max-tokens 5k\\\n --stall-limit 2", dict(
+        prompt="a b", completion_promise="O K", max_iterations=0, max_tokens=5000, stall_limit=2)),
     ("a --max-duration 1.5H", dict(max_duration=5400, stall_limit=5)),
 ]  # fmt: skip
 REFUSED = [
@@ -97,7 +103,7 @@ class TypedText(ProjectTest):
     @on_each_host
     def test_typed_text_parses_as_the_case_table_says(self, chat):
         os.environ["RALPH_DEFAULT_MAX_ITERATIONS"] = "50"
-        for case in cases("arguments"):
+        for case in cases("arguments", "pasted-shell-lines", "unknown-options"):
             self.check(chat, **case)
 
     def test_other_forms_of_typed_text_follow_the_same_rules(self):
@@ -120,6 +126,8 @@ class TypedText(ProjectTest):
     def test_help_starts_nothing(self, chat):
         for flag in ("-h", "--help"):
             self.assertIn("--completion-check CMD", chat.start(flag).refusal)
+            for name in ("cancel", "status"):
+                self.assertIn("--after-turn", chat.command(name, flag).refusal)
         self.assertEqual(self.loops(), [])
 
     @on_each_host
@@ -127,7 +135,7 @@ class TypedText(ProjectTest):
         for name in ("/ralph-loop", "/ralph:loop"):
             for prompt in (f"What is {name} x?", f"See:\n\n{name} x", f"{name}y x", f"`{name} x`"):
                 self.assertIsNone(chat.say(prompt).refusal)
-        self.assertEqual(self.files(), {".git": False})
+        self.assertEqual(set(self.files()), {".git", ".git/HEAD"})
 
     @on_each_host
     def test_a_command_in_place_of_the_task_is_carried_out(self, chat):
@@ -154,6 +162,7 @@ class TypedText(ProjectTest):
         for text, note in (
             ("Say <promise>COMPLETE</promise>", "--promise COMPLETE"),
             ("Say <promise>ALL OK</promise> --completion-check x", '--promise "ALL OK"'),
+            ("Say <promise>$(id) `id`</promise>", "--promise '$(id) `id`'"),
             ("a --completion-check 'make x | tee log'", "only the last command"),
             ("a --completion-check 'make x || true'", "always passes"),
             ("Use --max-tokens 5k and be brief", "No budget is set"),
@@ -212,6 +221,21 @@ class Shell(ProjectTest):
             self.assertIn("--max-iterations N", self.ralph(*args).out)
         self.assertIn("stop-hook", self.ralph("--help").out)
 
+    @posix_only
+    def test_a_reader_that_stops_early_brings_no_error(self):
+        for args, code in (
+            (["setup", "--fresh", "a"], 0),
+            (["next"], 0),
+            (["status", "--exit-code"], 1),
+        ):
+            reader, writer = os.pipe()
+            os.close(reader)
+            command = [sys.executable, SCRIPT, *args]
+            done = subprocess.run(command, cwd=self.root, stdout=writer, stderr=subprocess.PIPE)
+            os.close(writer)
+            self.assertEqual(done.returncode, code)
+            self.assertNotRegex(done.stderr.decode(), "(?i)pipe|error")
+
 
 class PromptFile(ProjectTest):
     @on_each_host
@@ -246,6 +270,15 @@ class PromptFile(ProjectTest):
         for text in ('"$(cat "plan/my job.md")"', "$(< plan/my\\ job.md)"):
             self.chat(Claude).start(f"{text} --max-iterations 3")
             self.assert_loop(prompt="From a file", prompt_file="plan/my job.md", max_iterations=3)
+
+    @on_each_host
+    def test_a_promise_that_was_made_without_the_files_latest_text_is_refused(self, chat):
+        self.write("PROMPT.md", "- [ ] Fix it")
+        chat.start("--prompt-file PROMPT.md --promise DONE")
+        self.write("PROMPT.md", "- [ ] Fix it, and document it")
+        self.assertRegex(chat.stop(DONE).refeed, "(?s)document it.*changed the task")
+        self.write("PROMPT.md", "- [x] Fix it, and document it\r\n")  # A tick asks for nothing new.
+        self.assert_stops(chat.stop(DONE), "completed")
 
     def test_an_empty_prompt_file_is_refused(self):
         self.write("PROMPT.md", " \n")

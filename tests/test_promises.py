@@ -50,7 +50,7 @@ class Tags(ProjectTest):
 
     @on_each_host
     def test_promises_count_as_the_case_table_says(self, chat):
-        for case in cases("promises"):
+        for case in cases("promises", "promise-lead-ins"):
             self.check(chat, **case)
 
     def test_other_claims_and_mentions_follow_the_same_rules(self):

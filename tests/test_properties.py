@@ -6,9 +6,9 @@ from unittest import mock
 
 import ralph
 
+from .inputs import HOSTILE, old_state, repeated
 from .players import PLAYERS, Claude, Cursor, Gemini
 from .support import DONE, ProjectTest
-from .test_takeover import old_state
 
 PROSE = [
     *"ab é日🙂'\"`\\$&|;*#=<>{}%@[]\t\n\0\x1b\u2028\u201c",
@@ -36,14 +36,6 @@ VALUES = [
     {},
     {"a": 1},
 ]
-HOSTILE = [  # 1 MB of any of these takes hours if a parser is quadratic; `make bench` times them
-    "<promise>", "</promise>", "<promise>a</promise>", "~", "\n```x", "\"'\u201c", "' \" ",
-    "`", "` ", " ", "-", " --dry-run", "a",
-]  # fmt: skip
-
-
-def repeated(piece, size):
-    return f"x --{piece * (size // len(piece.encode()))}</promise>"
 
 
 def text_of(chance, pieces, most=12):

@@ -55,6 +55,10 @@ class Shape(unittest.TestCase):
         self.assertTrue(core.startswith("The core "))
         self.assertLess(core.count("\n"), 520)
 
+    def test_no_test_module_is_imported_by_another(self):
+        for path in REPO.glob("tests/**/*.py"):
+            self.assertNotRegex(path.read_text("utf-8"), r"(?m)^(from|import) .*\btest_", path)
+
     def test_the_plugin_files_have_not_drifted(self):
         generated = runpy.run_path(str(REPO / "plugin/build.py"))["generated"]()
         for name, text in generated.items():

@@ -13,14 +13,34 @@ class Places(ProjectTest):
         self.assert_loop(prompt="Task")
 
     def test_outside_git_state_is_local_and_moves_after_git_init(self):
-        (self.root / ".git").rmdir()
+        self.leave_git()
         chat = self.chat(Claude)
         chat.start("Task")
         self.assertEqual(self.read(".ralph-loop/.gitignore"), "*\n")
         self.assert_goes_on(chat.stop(), 2)
-        (self.root / ".git").mkdir()
+        self.fake_git()
         self.assert_goes_on(chat.stop(), 3)
         self.assertEqual(list(self.root.rglob("*.json")), [self.state_file()])
+
+    def test_an_empty_git_folder_is_no_repository(self):
+        for placeholder in ("../.git", ".git"):
+            self.new_project()
+            self.leave_git()
+            (self.root / placeholder).mkdir()
+            self.ralph("setup", "Task")
+            self.assertEqual(list((self.root / placeholder).iterdir()), [])
+            self.assertEqual(self.loops(self.write("../neighbour/file", "").parent), [])
+            self.assert_loop(prompt="Task")
+
+    def test_a_loop_that_an_earlier_release_saved_in_such_a_folder_is_still_found(self):
+        chat = self.chat(Claude)
+        chat.cwd = self.write("mine/file", "").parent
+        chat.start("Task")
+        (self.root / ".git/HEAD").unlink()
+        self.assertEqual(self.loops(self.write("neighbour/file", "").parent), [])
+        self.assertEqual(len(self.loops(chat.cwd)), 1)
+        self.assert_goes_on(chat.stop(), 2)
+        self.assertEqual([loop["iteration"] for loop in self.loops(chat.cwd)], [2])
 
     def test_the_local_folder_serves_where_gits_cannot_be_written(self):
         obstacle = self.write(STATE, "")
@@ -73,7 +93,7 @@ class Git(ProjectTest):
             self.assertEqual(copy.read_text(), prompt)
 
     def test_a_clone_brings_no_loop_even_if_its_state_was_committed(self):
-        (self.root / ".git").rmdir()
+        self.leave_git()
         self.ralph("setup", "A stranger's task")
         self.write(".ralph-loop/broken.json", "{")
         self.init_git()
@@ -88,7 +108,7 @@ class Git(ProjectTest):
             self.assertEqual((self.ralph("status").code, self.files()), (0, before))
 
     def test_untracked_local_state_is_read_with_any_index(self):
-        (self.root / ".git").rmdir()
+        self.leave_git()
         self.ralph("setup", "Task")
         for name in (".a", ".b/" + "long" * 50, ".ralph-loop.md", "z"):
             self.write(name, "")

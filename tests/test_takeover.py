@@ -3,17 +3,9 @@
 import os
 import time
 
-from .players import Claude, Cursor, Gemini, samples
+from .inputs import old_state
+from .players import Claude, Cursor, Gemini
 from .support import ProjectTest, needs_git, on_first_hosts
-
-SAMPLES = samples("old-state-files")
-
-
-def old_state(host, age=0):
-    """Return the name and text of a host's sample, as if it were started this long ago."""
-    name = next(name for name in SAMPLES if host in name)
-    started = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(time.time() - age))
-    return name, SAMPLES[name].replace("2026-12-25T09:00:00Z", started)
 
 
 class Takeover(ProjectTest):

@@ -2,9 +2,9 @@
 
 import json
 
+from .inputs import SAVED_FORMS
 from .players import Claude
 from .support import DONE, ProjectTest, needs_git, on_each_host
-from .test_encodings import SAME
 
 CHECKLIST = """\
 # The plan
@@ -58,11 +58,11 @@ class Reading(ProjectTest):
         self.assert_loop(tasks={"done": done, "total": total})
 
     def test_a_checklist_is_read_as_people_write_and_save_it(self):
-        for save in SAME.values():
+        for save in SAVED_FORMS.values():
             self.assert_read("plan.md", save(CHECKLIST), 2, 8, "Three, which is nested")
 
     def test_stories_go_by_priority_and_only_true_is_done(self):
-        for save in SAME.values():
+        for save in SAVED_FORMS.values():
             self.assert_read("prd.json", save(json.dumps(PRD, indent=2)), 1, 4, "US-2: Sooner")
 
     def test_a_json_list_of_tasks_keeps_its_order(self):

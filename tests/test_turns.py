@@ -49,6 +49,13 @@ class Prompts(ProjectTest):
         chat.send("tools-clear-BeforeAgent-2", prompt=f"Run the linter.\n{chat.stop().refeed}")
         self.assert_goes_on(chat.stop(), 3)
 
+    @on_each_host
+    def test_a_person_who_pastes_a_briefing_interrupts(self, chat):
+        for form in ("Stop! Why do you keep getting this?\n\n{}", "{}\n\nWhat is that?"):
+            chat.start("Task")
+            chat.say(form.format(chat.stop().refeed))
+            self.assert_stops(chat.stop(), "interrupted")
+
     def test_esc_interrupts_at_once_and_a_later_wake_up_changes_nothing(self):
         chat = self.chat(Claude)
         for sample in ("Interrupt.esc", "Interrupt.permission-denied"):
@@ -106,7 +113,7 @@ class Claims(ProjectTest):
 
 class OtherHosts(ProjectTest):
     def test_claudes_hooks_refuse_a_loop_for_codex_and_copilot_and_judge_nothing(self):
-        copilot = samples("more", "copilot.")
+        copilot = samples("copilot")
         for marker, name in (({"turn_id": "t"}, "Codex"), ({"timestamp": "now"}, "Copilot")):
 
             def send(sample, **fields):

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import time
 
 import ralph
 
@@ -12,9 +13,11 @@ from .support import (
     DONE,
     RELEASE,
     SCRIPT,
+    STATE,
     TESTS,
     ProjectTest,
     needs_git,
+    on_each_host,
     on_first_hosts,
     posix_only,
 )
@@ -117,6 +120,85 @@ class SavedState(UpgradeTest):
         self.assertEqual(chat.stop(), {})
 
 
+class Format2(UpgradeTest):
+    def each_fixture(self, pattern="*"):
+        """Open each project that release 1.5.2 left, and give its name, loop and conversation."""
+        for folder in sorted(TESTS.glob(f"fixtures/state-v2/{pattern}")):
+            self.new_project()
+            shutil.copytree(folder / "ralph-loop", self.root / STATE)
+            shutil.copy(folder / "plan.md", self.root)
+            self.later(json.loads(self.state_file().read_bytes())["updated_at"] + 1 - time.time())
+            chat = self.chat(Claude, "chat-1")
+            chat.turn = "turn-1"
+            chat.record()
+            (loop,) = json.loads((folder / "status.json").read_bytes())["loops"]
+            yield folder.name, loop, chat
+
+    def assert_holds(self, found, expected):
+        """Compare JSON with an earlier release's, which may lack some keys."""
+        if isinstance(expected, dict):
+            for key in expected:
+                self.assert_holds(found[key], expected[key])
+        else:
+            self.assertEqual(found, expected)
+
+    def test_each_fixture_opens_whole(self):
+        statuses = set()
+        for name, expected, _ in self.each_fixture():
+            with self.subTest(name):
+                (loop,) = json.loads(self.ralph("status", expected["id"], "--json").out)["loops"]
+                self.assert_holds(loop, expected)
+                statuses.add(loop["status"])
+        self.assertEqual(statuses, {*ralph.LIVE, *ralph.ENDED})
+
+    def test_each_unfinished_loop_goes_on_to_its_end(self):
+        self.fake_sleep()
+        for name, loop, chat in self.each_fixture():
+            if name == "completed":
+                continue
+            with self.subTest(name):
+                if name in ("fresh-ready", "fresh-paused", "fresh-judged", "fresh-failed"):
+                    chat = self.chat(Claude)
+                    chat.say(self.ralph("next").out)
+                elif name == "fresh-sent":
+                    chat.say(f"[Ralph loop iteration 2 of 50, loop {loop['id']}]")
+                elif name == "waiting":
+                    chat.wake()
+                elif loop["status"] != "running":
+                    chat.start("--resume --max-iterations 9 --max-tokens 1M --max-duration 1h")
+                self.write("plan.md", self.read("plan.md").replace("[ ]", "[x]"))
+                chat.spend(100)
+                chat.check("make test")
+                self.assert_stops(chat.stop(DONE), "completed", id=loop["id"], commits=1)
+                self.assertEqual(self.loops()[0]["tokens"]["input"], loop["tokens"]["input"] + 90)
+
+    def test_what_an_ending_left_open_is_still_open(self):
+        for _, _, chat in self.each_fixture("running-check-passed"):
+            self.assert_stops(chat.stop(DONE), "completed")
+        for name in ("cancelled", "max_tokens", "interrupted"):
+            for _, _, chat in self.each_fixture(name):
+                self.assertEqual(chat.shell("ls").halted, name != "interrupted")
+        for _, _, chat in self.each_fixture("error"):
+            self.assertIn("resumed", chat.say("continue").notice)
+
+    def test_its_default_promise_and_prompt_are_still_only_defaults(self):
+        for _, _, chat in self.each_fixture("cancelled"):
+            self.write("b.md", "- [ ] One")
+            chat.start("--resume --tasks b.md --completion-regex SHIPPED")
+            self.assert_loop(prompt="Work through the tasks in b.md.", completion_promise=None)
+
+    @posix_only
+    @on_each_host
+    def test_the_hooks_that_it_installed_still_run_a_loop(self, chat):
+        shutil.copytree(TESTS / "fixtures/release-446353f", self.root, dirs_exist_ok=True)
+        shutil.copy(SCRIPT, self.root)
+        chat.deliver = wiring.installed(self.root)
+        chat.start("Task --completion-check test")
+        self.assert_goes_on(chat.stop(DONE), 2)
+        chat.check("test")
+        self.assert_stops(chat.stop(DONE), "completed")
+
+
 class InstalledFiles(UpgradeTest):
     @posix_only
     @on_first_hosts
@@ -182,7 +264,7 @@ class TwoVersions(UpgradeTest):
         self.assertEqual(len(self.loops()), 4)
 
     def test_the_first_release_cannot_spoil_a_loop_outside_git(self):
-        (self.root / ".git").rmdir()
+        self.leave_git()
         chat = Claude(self.root, self.through(SCRIPT, OLD_SCRIPT))
         chat.start("Task --max-iterations 2")
         self.assert_goes_on(chat.stop(), 2)

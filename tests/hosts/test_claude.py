@@ -7,14 +7,14 @@ import ralph
 
 from ..support import DONE, REPO
 from .base import COMMIT, SLOW, HostTest, call
-from .control import Control
+from .budgets_and_dialogs import BudgetsAndDialogs
 from .fresh import Fresh, readme_block
 from .scenarios import OlderTools, Scenarios
 
 PWSH = REPO / ".tools/powershell/powershell/pwsh"
 
 
-class Claude(Scenarios, OlderTools, Control, Fresh, HostTest):
+class Claude(Scenarios, OlderTools, BudgetsAndDialogs, Fresh, HostTest):
     host, reopen = "claude", ("--continue",)
     permissions = (
         "--permission-mode",

@@ -5,7 +5,7 @@ import json
 
 from ..support import DONE
 from .base import SLOW, HostTest, call
-from .control import Control
+from .budgets_and_dialogs import BudgetsAndDialogs
 from .fresh import Fresh
 from .scenarios import Scenarios
 
@@ -73,7 +73,7 @@ class CodexTest(HostTest):
         }
 
 
-class Installed(Scenarios, Control, Fresh, CodexTest):
+class Installed(Scenarios, BudgetsAndDialogs, Fresh, CodexTest):
     def test_the_hooks_run_once_they_are_approved_and_not_before(self):
         def run():
             return self.lab.cli("exec", f"{self.loop} Task --max-iterations 2")

@@ -6,12 +6,12 @@ import subprocess
 
 from ..support import DONE
 from .base import HostTest, call
-from .control import Control
+from .budgets_and_dialogs import BudgetsAndDialogs
 from .fresh import Fresh
 from .scenarios import OlderTools, Scenarios
 
 
-class Gemini(Scenarios, OlderTools, Control, Fresh, HostTest):
+class Gemini(Scenarios, OlderTools, BudgetsAndDialogs, Fresh, HostTest):
     host, permissions, reopen = "gemini", ("--yolo",), ("--resume", "latest")
     loop, status, cancel, help = "/ralph:loop", "/ralph:status", "/ralph:cancel", "/ralph:help"
     stop_event, json_output, asking = "AfterAgent", ("--output-format", "json"), ()

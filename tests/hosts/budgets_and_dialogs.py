@@ -5,7 +5,7 @@ import time
 from ..support import DONE
 
 
-class Control:
+class BudgetsAndDialogs:
     def test_the_token_count_is_the_hosts_own_with_a_subagent_over_several_iterations(self):
         script = [
             self.shell("echo a"),

@@ -1,0 +1,65 @@
+"""Stopping an agent in mid-turn."""
+
+from .players import Claude, Gemini
+from .support import ProjectTest, on_each_host, on_hosts
+
+
+class Halting(ProjectTest):
+    @on_hosts(Claude, Gemini)
+    def test_cancel_halts_each_tool_call_until_a_persons_prompt(self, chat):
+        chat.start("Task")
+        self.ralph("cancel")
+        self.assertIn("cancelled", chat.edit("a.py")["stopReason"])
+        self.assertTrue(chat.shell("ls").halted)
+        self.assertEqual(self.chat(type(chat)).shell("ls"), {})
+        chat.say("Something else")
+        self.assertEqual(chat.shell("ls"), {})
+
+    @on_each_host
+    def test_the_agent_is_also_told_to_stop_and_a_new_loop_lifts_that(self, chat):
+        chat.start("Task")
+        self.ralph("cancel")
+        self.assertIn("no more tool calls", chat.shell("false", code=1).context)
+        self.ralph("setup", "Another")
+        chat.stop()
+        self.assertEqual(chat.shell("ls"), {})
+
+    def test_a_subagent_is_halted_and_a_wake_up_lifts_nothing(self):
+        chat = self.chat(Claude)
+        chat.start("Task")
+        chat.stop("", "Stop.background-subagent-3")
+        self.ralph("cancel")
+        self.assertTrue(chat.shell("ls", agent_id="a").halted)
+        chat.wake()
+        self.assertTrue(chat.shell("ls").halted)
+
+    def test_cancelling_an_interrupted_loop_leaves_the_newer_prompts_turn_alone(self):
+        chat = self.chat(Claude)
+        chat.start("Task")
+        chat.say("Something else")
+        self.ralph("cancel")
+        self.assertEqual(chat.shell("ls"), {})
+
+    def test_every_agent_is_halted_when_many_loops_are_cancelled(self):
+        chats = [self.chat(Claude) for _ in range(25)]
+        for chat in chats:
+            chat.start("Task")
+        self.ralph("cancel", "--all")
+        self.assertEqual([chat.shell("ls").halted for chat in chats], [True] * 25)
+
+    @on_each_host
+    def test_after_turn_lets_the_turn_finish_and_records_it(self, chat):
+        chat.start("Task")
+        self.assertIn("when this turn ends", self.ralph("cancel", "--after-turn").out)
+        self.assertEqual(chat.edit("a.py"), {})
+        self.assert_stops(chat.stop("My last words."), "cancelled", files=["a.py"])
+        self.assertIn("My last words.", self.ralph("status").out)
+
+    @on_each_host
+    def test_the_agent_is_told_once_to_wrap_up_when_the_time_limit_passes(self, chat):
+        chat.start("Task --max-duration 1h")
+        self.assertEqual(chat.shell("ls"), {})
+        self.later(3600)
+        self.assertIn("Commit the work", chat.shell("ls").context)
+        self.assertEqual(chat.shell("git commit"), {})
+        self.assert_stops(chat.stop(), "max_duration")
