@@ -102,15 +102,16 @@ def handle(store: Store, event: Event) -> Reply:
                 saved = find_loop(store, event, now)
                 if saved and saved.snapshot() == before:
                     save_changes(store, saved, loop, event)
-                    return reply
+                    break
         except OSError:
             if not loop.halting:
                 raise  # The agent is not sent on,
             return reply  # but it is stopped, even if the disk is full.
-        if saved and isinstance(event, TurnEnd) and saved.totals.history != history:
-            break  # A duplicate of this hook has judged the turn.
-        loop = saved
-    return Reply()
+        is_duplicate = saved and isinstance(event, TurnEnd) and saved.totals.history != history
+        loop = None if is_duplicate else saved  # A duplicate of this hook has judged the turn.
+    if loop and not loop.live and loop.files.look_owed:  # It was cut short, and that is saved.
+        reply.revise(summary(loop), summary(look_and_save(store, loop)))
+    return reply if loop else Reply()
 
 
 def advance(store: Store, loop: Loop, event: Event, now: float) -> Reply:
@@ -128,6 +129,9 @@ def advance(store: Store, loop: Loop, event: Event, now: float) -> Reply:
     unclaimed = not loop.session.owner
     news = claim(store, loop, event) if unclaimed else ""
     follow_worktree(loop, caller, event)
+    if loop.files.top != project_top(loop):  # It has moved, or an earlier release saved it.
+        look(store, loop, loop.current)
+    loop.files.look_owed = True
     if isinstance(event, Action):
         count_action(store, loop, event, now)
     observe(loop, caller, event)
@@ -149,7 +153,7 @@ def while_live(store: Store, loop: Loop, event: Event, now: float) -> Reply:
     if error:
         return fail_run(loop, error, now)
     if isinstance(event, Prompt):
-        return on_prompt(loop, caller, event, now)
+        return on_prompt(store, loop, event, now)
     if isinstance(event, ActionStart):
         note_command_start(loop, event, now)
     if isinstance(event, (ActionStart, Action)):
@@ -189,6 +193,9 @@ def on_turn_end(store: Store, loop: Loop, event: TurnEnd, now: float) -> Reply:
     session = loop.session
     if loop.status == "waiting" and not limit_reached(loop):
         loop.next_iteration(now)  # No prompt hook has reported the wake-up.
+    if not event.agents_at_work:
+        seen = take_stock(store, loop, loop.current)
+        loop.current.check = check_at_turn_end(loop, seen)
     note_turn_end(loop, event)
     if loop.current.foreign and not event.error and not session.cancel_after_turn:
         loop.current = Iteration(started_at=now)  # The turn was another loop's, so begin again.
@@ -197,13 +204,12 @@ def on_turn_end(store: Store, loop: Loop, event: TurnEnd, now: float) -> Reply:
     promised = gives_promise(loop.settings, loop.current.message)
     if promised and task_was_edited(loop):
         session.steered = True
-    if promised and not event.agents_at_work:
-        loop.current.check = check_at_promise(store, loop)
     status, reason = decide_turn_end(loop, store.caller, event, promised)
     if loop.settings.goal and "</promise>" in loop.current.message:
         loop.current.refusal = "; ".join(unmet_conditions(loop, event, promised)) or None
     loop.close_iteration()
     if status not in LIVE:
+        loop.files.look_owed = event.agents_at_work
         return finish(loop, (status, reason), now, bell=True)
     if status == "waiting":
         session.turn = None  # The wake-up will be a turn of its own.
@@ -248,8 +254,7 @@ def decide_turn_end(loop: Loop, caller: Caller, event: TurnEnd, promised: bool) 
     if awaited and (event.background_work or event.scheduled):
         return "waiting", f"the agent will be woken for: {shorten(awaited[-1], 200)}"
     if session.watched and 0 < loop.settings.stall_limit <= session.idle:
-        idle = plural(session.idle, "iteration")
-        return "stalled", f"{idle} in a row made no action and no commit"
+        return "stalled", describe_stall(loop)
     return "running", ""
 
 
@@ -333,6 +338,7 @@ def finish(loop: Loop, verdict: Verdict, now: float, *, bell: bool = False) -> R
 # follow "the check".
 
 PASSED = "passed"  # the result of a check that counts
+FAILED = "failed"  # begins the result of a command that ran to its end, with an error
 IN_PARALLEL = "ran in parallel with another action"
 JITTER_SECONDS = 0.1  # how much later one hook may start than another
 LEADING_CD = r"(?:cd +([^;&|\n]+)(?:&&|;|\n)\s*)?"  # "cd my/project && ", or nothing
@@ -353,6 +359,8 @@ def unmet_conditions(loop: Loop, event: TurnEnd, promised: bool) -> list[str]:
         unmet.append(f"the check was not run in that iteration{seen}")
     elif loop.settings.completion_check and current.check != PASSED:
         unmet.append(f"the check {current.check}")
+    if loop.files.tampering:
+        unmet.append(loop.files.tampering)
     if loop.plan.problem:
         unmet.append(loop.plan.problem.removesuffix("."))
     elif loop.plan.open:
@@ -370,16 +378,19 @@ def count_action(store: Store, loop: Loop, action: Action, now: float) -> None:
     """Count an action with the files that it edited, and note what it means for the check."""
     current = loop.current
     folder = action_folder(loop, store.caller, action)
+    edited = [relative_name(resolve(folder, name), project_top(loop)) for name in action.edited]
+    work = without_bookkeeping(loop, edited)
     attempt = judge_attempt(loop, action, folder)
-    current.check = check_after(loop, action, attempt, now)
+    current.check = check_after(loop, action, attempt, work, now)
     if attempt == current.check == PASSED:
+        seen = look(store, loop, current)
+        current.check_listing = seen.listing.id if seen else None
         current.check_ended_at = now
-        current.check_file_time = store.file_time()
         current.check_worktree = loop.worktree
     if not action.failure:
-        edited = [relative_name(resolve(folder, name), loop.worktree) for name in action.edited]
-        current.edited = add_names(current.edited, edited)
-        loop.totals.files = add_names(loop.totals.files, edited)
+        note_edits(loop, current, edited)
+    if action.is_mcp_call or (work and not action.failure):
+        current.worked = True
     current.actions += 1
     current.acted_at = now
     current.message_id = None  # What was said before an action is not the last message.
@@ -393,6 +404,8 @@ def judge_attempt(loop: Loop, action: Action, folder: Path) -> str | None:
     check = loop.settings.completion_check
     if not check or not action.command or check not in action.command:
         return None
+    if action.failure and action.failure.startswith(FAILED):
+        return action.failure  # whatever else was on its line
     before, _, after = action.command.strip().rpartition(check)
     after = after.replace(" 2>&1", "")
     cd = re.fullmatch(LEADING_CD, before)
@@ -405,7 +418,9 @@ def judge_attempt(loop: Loop, action: Action, folder: Path) -> str | None:
     return action.failure or PASSED
 
 
-def check_after(loop: Loop, action: Action, attempt: str | None, now: float) -> str | None:
+def check_after(
+    loop: Loop, action: Action, attempt: str | None, edited: list[str], now: float
+) -> str | None:
     """Return how the check stands after an action, given what `judge_attempt` made of it."""
     current = loop.current
     began_at = loop.session.running.get(digest(action.command or ""), now)
@@ -417,26 +432,36 @@ def check_after(loop: Loop, action: Action, attempt: str | None, now: float) -> 
         return IN_PARALLEL if began_at < (current.acted_at or 0) else PASSED
     if current.check != PASSED or (attempt and action.failure):
         return attempt or current.check
-    if action.edited:
-        return f"was followed by an edit of {format_list(action.edited, 2)}"
+    if edited:
+        return f"was followed by an edit of {format_list(edited, 2)}"
     return IN_PARALLEL if began_at < (current.check_ended_at or 0) else PASSED
 
 
-def check_at_promise(store: Store, loop: Loop) -> str | None:
-    """Return how the check stands when the promise is given."""
-    current = loop.current
+def check_at_turn_end(loop: Loop, seen: Look | None) -> str | None:
+    """Return how the check stands, given the look at the end of the turn if there could be one.
+
+    Running the check last must be a way to finish, whatever a server is writing. So in that case
+    only a tracked file spoils the pass, and each file does so only once.
+    """
+    current, files = loop.current, loop.files
     if current.check != PASSED:
         return current.check
     if current.check_worktree not in (None, loop.worktree):
         left = one_line(current.check_worktree)
         return f"ran in another folder, {left}, which the conversation has left"
-    if current.check_ended_at == max([current.acted_at or 0, *loop.session.running.values()]):
-        return PASSED  # It was the last action.
-    skipped = [path for path in (*store.worktrees, log_file(loop)) if path]
-    try:
-        return one_line(find_change(loop.worktree, current.check_file_time or 0, skipped) or PASSED)
-    except OSError as error:  # such as a file that was deleted during the search
-        return f"was followed by other actions, and the search for changes failed ({error})"
+    latest = max([current.acted_at or 0, *loop.session.running.values()])
+    was_last = current.check_ended_at == latest
+    if not seen or not current.check_listing:
+        return PASSED if was_last else "was followed by other actions, which Ralph cannot look into"
+    if seen.earlier.id != current.check_listing:
+        return "cannot be matched to the files, because Ralph's listing of them was lost"
+    changed = set(seen.changed)
+    files.overlooked = []
+    if was_last:
+        files.overlooked = sorted(changed.intersection(files.restless))
+        changed = changed.intersection(seen.tracked).difference(files.restless)
+        files.restless += sorted(changed)
+    return f"was followed by a change to {format_list(sorted(changed), 3)}" if changed else PASSED
 
 
 # ===== The loop ===================================================================================
@@ -557,6 +582,7 @@ class Loop(Saved):
     previous: Iteration
     totals: Totals
     plan: Plan
+    files: Files
 
     def __init__(
         self, *, id: str, root: Path, folder: str = ".", iteration: int = 1, now: float = 0.0
@@ -572,7 +598,9 @@ class Loop(Saved):
         self.previous = Iteration(started_at=now)
         self.totals = Totals()
         self.plan = Plan()
-        # What has happened since the loop was read. It is written out once the loop is saved.
+        self.files = Files()
+        # What has happened since the loop was read. It is written out when the loop is saved.
+        self.unattached: dict[str, str] = {}  # the text of each file to keep beside it, by kind
         self.unlogged: list[Json] = []
         self.unjournaled: list[Json] = []
 
@@ -657,7 +685,10 @@ class Loop(Saved):
 
     def close_iteration(self) -> None:
         """Record the current iteration, and wait for whatever comes next."""
-        self.previous = self.current
+        closed = self.previous = self.current
+        closed.number = self.iteration
+        closed.seconds = max(0.0, self.updated_at - closed.started_at)
+        closed.message = cut_middle(closed.message.strip(), KEPT_MESSAGE_LENGTH)
         self.current = Iteration(started_at=self.updated_at)
         self.status = "waiting"
         record_iteration(self)
@@ -719,10 +750,12 @@ class Settings(Saved):
     promise_case_insensitive: bool = False
     completion_check: str | None = None
     tasks: str | None = None  # the task list's file, from the top of the loop's worktree
+    protect: list[str]  # paths, from the top of the project
     fresh: bool = False
 
     def __init__(self) -> None:
         self.instructions = []
+        self.protect = []
 
     @property
     def promise(self) -> str | None:
@@ -778,8 +811,8 @@ class Session(Saved):
     cancel_after_turn: bool = False
     steered: bool = False  # The user has changed the prompt, and the agent has not been told yet.
     told_to_wrap_up: bool = False
-    idle: int = 0  # iterations in a row with no action and no commit
-    silent: int = 0  # idle iterations in a row with no text either
+    idle: int = 0  # iterations in a row that were idle
+    silent: int = 0  # iterations in a row with no action, no commit and no text
     heard_length: int = 0  # of the host's joined messages, at the last turn's end
     heard_digest: str | None = None
 
@@ -798,16 +831,20 @@ class Iteration(Saved):
     """What happened in one iteration."""
 
     started_at: float
+    number: int = 0  # once it is closed
+    seconds: float = 0.0  # likewise
     actions: int = 0
     acted_at: float | None = None  # when the latest action ended
     edited: list[str]
+    worked: bool = False  # It changed a file or made an MCP call, or Ralph cannot tell.
+    ticked: int = 0  # tasks
     commits: int = 0
     tokens: Tokens
     questions: int = 0
     check: str | None = None  # PASSED or the reason why not; None if the check was not run
     check_ended_at: float | None = None  # if it passed
-    check_file_time: float | None = None  # the same moment, by the file system's clock
-    check_worktree: Path | None = None  # where that was
+    check_listing: str | None = None  # the id of the listing of the files that it passed on
+    check_worktree: Path | None = None  # where they were
     last_command: str | None = None
     foreign: bool = False  # The turn under way was begun for another loop.
     message: str = ""  # the agent's last
@@ -928,6 +965,7 @@ class Action(Event):
         self.folder = folder
         self.failure = failure  # why it did not succeed, in words that can follow "the check"
         self.seconds = seconds
+        self.is_mcp_call = command is None and not edited
 
 
 class Message(Event):
@@ -1025,6 +1063,11 @@ class Reply:
         self.denial = denial  # for the agent, in place of the tool call that it wants to make
         self.halt = printable(halt)  # for the user, as the turn is ended
         self.bell = bell  # The terminal should ring.
+
+    def revise(self, old: str, new: str) -> None:
+        """Bring a text up to date, wherever the user is shown it."""
+        self.notice = self.notice.replace(printable(old), printable(new))
+        self.halt = self.halt.replace(printable(old), printable(new))
 
 
 # ===== Whose turn it is ===========================================================================
@@ -1191,18 +1234,19 @@ def note_turn_end(loop: Loop, event: TurnEnd) -> None:
         session.heard_digest = digest(event.all_messages)
     if not event.error:
         session.scheduled = [prompt.strip()[:SCHEDULED_LENGTH] for prompt in event.scheduled]
-    idle = not (current.actions or current.commits)
     silent = event.all_messages is not None and not new_text.strip()
-    session.idle = session.idle + 1 if idle else 0
-    session.silent = session.silent + 1 if idle and silent else 0
+    session.silent = (
+        session.silent + 1 if silent and not (current.actions or current.commits) else 0
+    )
+    session.idle = session.idle + 1 if is_idle(loop, event) else 0
 
 
 # ----- Prompts
 
 
-def on_prompt(loop: Loop, caller: Caller, event: Prompt, now: float) -> Reply:
+def on_prompt(store: Store, loop: Loop, event: Prompt, now: float) -> Reply:
     """Apply a prompt to a loop that is live, or has just ended."""
-    session = loop.session
+    caller, session = store.caller, loop.session
     automatic = is_automatic(loop, event)
     same_turn = is_loops_turn(loop, caller)
     if loop.live and (automatic or (event.may_be_queued and same_turn)):
@@ -1218,7 +1262,9 @@ def on_prompt(loop: Loop, caller: Caller, event: Prompt, now: float) -> Reply:
     may_go_on = not (loop.cap_used_up or loop.budget_spent or session.cancel_after_turn)
     if says_continue and may_go_on and (loop.live or loop.continuable):
         loop.resume(now)
-        return announce(loop, launch(loop, caller, now))
+        news = launch(loop, caller, now)
+        look_between_turns(store, loop)
+        return announce(loop, news)
     if loop.live:
         return finish(loop, NEWER_PROMPT, now)
     session.tie = "released"
@@ -1251,8 +1297,10 @@ def after_end(store: Store, loop: Loop, event: Event, now: float) -> Reply:
     """Apply an event to a loop that has just ended."""
     caller = store.caller
     if isinstance(event, Prompt):
-        return on_prompt(loop, caller, event, now)
+        return on_prompt(store, loop, event, now)
     if isinstance(event, (ActionStart, Action)) and loop.halting:
+        if isinstance(event, Action):  # It was under way when the loop ended.
+            loop.files.look_owed = True
         return halt(loop, event)
     if isinstance(event, TurnEnd) and event.error and loop.reason == CONVERSATION_ENDED[1]:
         # The hook for the conversation's end has overtaken this one, which has the real cause.
@@ -1383,11 +1431,89 @@ def last_sentence(text: str) -> str:
     return re.sub(r"(?:will|ll) now|now i(?: will|.ll)", "", sentence)
 
 
-# ===== The check and the files ====================================================================
+# ===== The work in the files ======================================================================
+# Ralph judges the work by what happened to the files. A look lists them and tells what has changed
+# since the last one. There is a look at the start, after a passing check and at the end of each
+# iteration, but never at an ordinary tool call, and never under the lock.
 
-SEARCH_SECONDS = 3  # how long to look for a file that changed after the check
+KEPT_FILES = 200  # names of edited files, for a whole loop and in a line of its journal
+KEPT_CHANGES = 1_000  # names in the other lists of files that the loop's own file holds
 KEPT_COMMANDS = 50  # that began and have not ended
-KEPT_FILES = 200  # in a list of edited files
+
+NOTES_FILE = r"(?i)(?:^|[/._-])progress\.(?:txt|md)$"  # "progress.txt" or "claude-progress.md"
+
+# A test, by its folder or its name: "tests/data.json", "a_test.go", "a.spec.ts" or "ATest.java".
+TEST_FILE = r"""(?x)
+    (?i: (?: ^ | / ) (?: tests? | spec | __tests__ | e2e ) / )
+  | (?: (?: ^ | [/._-] ) (?: tests? | conftest ) | [._]spec | [a-z]Tests? ) \.\w+ $
+  | (?: ^ | / ) test_ [^/]* $
+"""
+
+# A file that tells a common tool what to run: "Makefile" or "web/jest.config.js".
+CHECK_CONFIGURATION = r"""(?xi) (?: ^ | / )
+    (?: (?: gnu )? makefile | justfile | rakefile | taskfile\.ya?ml | package\.json
+      | pyproject\.toml | pytest\.ini | tox\.ini | setup\.cfg | noxfile\.py | cargo\.toml
+      | pom\.xml | build\.gradle (?: \.kts )? | (?: jest | vitest | playwright ) \.config\.\w+ ) $
+"""
+SCRIPT_NAME = r"(?:.*/)?[^./]+|.*\.(?:sh|bash|py|[cm]?[jt]s|rb|pl|php|ps1|bat|cmd|mk)"  # "ci/run"
+
+
+class Files(Saved):
+    """What the looks have shown. The listing itself is too large to read at every tool call."""
+
+    top: Path | None = None  # of the project at the last look; None until the first
+    problem: str | None = None  # why Ralph has stopped looking
+    look_owed: bool = False  # The agent has been at work, so an ending needs one more look.
+    partial: bool = False  # Some work was done when there was no listing to compare it with.
+    edited: int = 0  # how many files the loop has touched
+    changes: dict[str, list[str]]  # the files "added", "changed" and "deleted" since the start
+    counts: dict[str, int]  # how many of each there are
+    findings: list[str]  # the lines of the review that follow from them
+    output: list[str]  # where the user's script sends its own output
+    restless: list[str]  # tracked files that have spoiled a pass which no action followed
+    overlooked: list[str]  # those of them that the latest such pass was accepted in spite of
+    protected: str | None = None  # the digest of the record of the protected files
+    tampering: str | None = None  # what is wrong with those files
+
+    def __init__(self) -> None:
+        self.changes = {}
+        self.counts = {}
+        self.findings = []
+        self.output = []
+        self.restless = []
+        self.overlooked = []
+
+
+def project_top(loop: Loop) -> Path:
+    """Return the folder from which a loop's files are named."""
+    return worktree_of(loop.worktree)
+
+
+def without_bookkeeping(loop: Loop, names: list[str]) -> list[str]:
+    """Leave out the files that are about the work, and no part of it, such as the task list."""
+    if not names:
+        return []
+    tasks = loop.settings.tasks
+    paths = [log_file(loop), resolve(loop.worktree, tasks) if tasks else None]
+    known = [relative_name(path, project_top(loop)) for path in paths if path] + loop.files.output
+    old_files = tuple(host.old_state_file for host in HOSTS.values() if host.old_state_file)
+    return [
+        name
+        for name in names
+        if not (name in known or name.endswith(old_files) or re.search(NOTES_FILE, name))
+    ]
+
+
+def note_edits(loop: Loop, iteration: Iteration, names: list[str]) -> None:
+    """Add files to those that an iteration and its loop have edited."""
+    iteration.edited = list(dict.fromkeys([*iteration.edited, *names]))[:KEPT_CHANGES]
+    loop.totals.files = list(dict.fromkeys([*loop.totals.files, *names]))[:KEPT_FILES]
+
+
+def count_edited(loop: Loop) -> int:
+    """Return how many files a loop has edited, which may be more than it keeps the names of."""
+    names = {*loop.totals.files, *loop.previous.edited, *loop.current.edited}
+    return max(loop.files.edited, len(names))
 
 
 def note_command_start(loop: Loop, event: ActionStart, now: float) -> None:
@@ -1410,41 +1536,526 @@ def why_not_alone(after: str) -> str:
     return "was not run exactly and by itself"
 
 
-def add_names(names: list[str], more: list[str]) -> list[str]:
-    """Return a list of edited files with these added, each name once."""
-    return list(dict.fromkeys([*names, *more]))[:KEPT_FILES]
+# ----- Looking
 
 
-def find_change(top: Path, file_time: float, skipped: list[Path]) -> str | None:
-    """Say what has changed in a working tree, ignored files included, or return None."""
-    deadline = time.monotonic() + SEARCH_SECONDS
-    skipped_paths = set(map(str, skipped))
+def look(store: Store, loop: Loop, iteration: Iteration | None) -> Look | None:
+    """Compare the files with the last listing, and keep a new one. Return None past the limit.
 
-    def counts(folder: str, name: str) -> bool:
+    What has changed is the work of `iteration`. With none, it is not the loop's work.
+    """
+    files = loop.files
+    files.top = project_top(loop)
+    if files.problem:
+        return None
+    kind = store.worktree_note("listing", files.top)
+    seen = Look(files.top, Listing(store.read_attachment(loop, kind)), store.worktrees)
+    try:
+        seen.walk(loop.work_folder)
+    except RalphError as error:
+        files.problem = f"{error}, so Ralph has stopped looking at the files"
+        files.findings = []
+        return None
+    files.output = sorted({*files.output, *seen.output})
+    seen.changed = without_bookkeeping(loop, seen.compare())
+    if iteration:
+        seen.listing.record_work(seen.earlier, seen.changed, iteration.edited)
+        note_edits(loop, iteration, seen.changed)
+        files.edited = len(seen.listing.edited)
+        files.partial = files.partial or not seen.earlier.id
+        if not seen.earlier.id or set(seen.changed) - set(files.restless):
+            iteration.worked = True
+    loop.unattached[kind] = json.dumps(vars(seen.listing))
+    return seen
+
+
+def take_stock(store: Store, loop: Loop, iteration: Iteration | None) -> Look | None:
+    """Look at the files as an iteration begins or ends, and note what the user should know."""
+    files = loop.files
+    files.tampering = find_tampering(store, loop)
+    seen = look(store, loop, iteration)
+    if seen:
+        changes = seen.listing.net_changes()
+        files.changes = {kind: names[:KEPT_CHANGES] for kind, names in changes.items()}
+        files.counts = {kind: len(names) for kind, names in changes.items()}
+        files.findings = find_for_review(loop, seen, changes)
+    return seen
+
+
+def look_between_turns(store: Store, loop: Loop) -> None:
+    """Look as a loop starts or after it is cut short, and complete its last iteration's record."""
+    edited = loop.previous.edited
+    take_stock(store, loop, loop.previous if loop.files.look_owed else None)
+    loop.files.look_owed = loop.live and loop.session.owner is not None
+    if loop.previous.number and loop.previous.edited != edited:
+        record_iteration(loop, again=True)
+
+
+def look_and_save(store: Store, loop: Loop) -> Loop:
+    """Make that look for a loop that has just been saved, with no lock held. Return the loop."""
+    while loop.live or loop.files.look_owed:
+        before = loop.snapshot()
+        try:
+            look_between_turns(store, loop)
+            with store.lock():
+                saved = store.loop_with_id(loop.id)
+                if saved and saved.snapshot() == before:
+                    store.publish(loop)
+                    break
+        except OSError:  # The start or the ending is saved, and must still be reported.
+            break
+        if not saved or saved.live:  # Its hooks look for themselves.
+            break
+        loop = saved
+    return loop
+
+
+# ----- No progress
+
+
+def needs_progress(loop: Loop) -> bool:
+    """Tell whether a loop's work must show in the files. A loop that polls CI has no such work."""
+    return bool(loop.settings.completion_check or loop.settings.tasks) and not loop.files.problem
+
+
+def is_idle(loop: Loop, event: TurnEnd) -> bool:
+    """Tell whether the iteration that is ending counts towards a stall."""
+    current = loop.current
+    if current.commits or current.ticked:
+        return False
+    if not current.actions:
+        return True
+    works_elsewhere = event.agents_at_work or claims(current.message, "waiting")
+    return needs_progress(loop) and not current.worked and not works_elsewhere
+
+
+def describe_stall(loop: Loop) -> str:
+    """Say why a loop has stalled."""
+    lack = "no progress" if needs_progress(loop) else "no action and no commit"
+    task = f", on the task: {shorten(loop.plan.open[0])}" if loop.plan.open else ""
+    return f"{plural(loop.session.idle, 'iteration')} in a row made {lack}{task}"
+
+
+def stall_warning(loop: Loop) -> str | None:
+    """Tell an agent that has been getting nowhere what else it can do."""
+    if loop.session.idle < 2 or not loop.session.watched or not needs_progress(loop):
+        return None
+    return join_lines(
+        f"The last {loop.session.idle} iterations made no progress: they changed nothing. Try "
+        "another way, or end with <blocked>. If the work lies outside the files, end with "
+        "<waiting>what for</waiting> on its own line.",
+        "If the task is done, tick it; if you cannot do it, set it aside."
+        if loop.plan.open
+        else "",
+    )
+
+
+# ----- Protected files
+
+
+def read_protected(store: Store, paths: list[str]) -> dict[str, dict[str, str]]:
+    """Return the fingerprint of each project file under each of the paths that a user typed."""
+    cwd = store.caller.cwd
+    top = worktree_of(cwd if worktree_of(cwd) in store.worktrees else store.root)
+    found = {}
+    for text in paths:
+        parts = [] if os.path.lexists(cwd / text) else re.findall(r"[^,\s][^,]*", text)
+        for part in parts or [text]:
+            path = resolve(cwd, part.strip())
+            seen = Look(top, Listing(""), store.worktrees, only=path)
+            seen.walk(cwd)
+            prints = {name: fingerprint_text(top / name) for name in seen.listing.files}
+            found[relative_name(path, top)] = prints
+    return found
+
+
+def protect(loop: Loop, found: dict[str, dict[str, str]]) -> None:
+    """Take the files under some paths as they now are, in place of any that were protected."""
+    record = {}
+    for path, prints in found.items():
+        names = without_bookkeeping(loop, list(prints))
+        if not names:
+            raise RalphError(
+                f"--protect {one_line(path)} holds no file of the project. Check the path. Files "
+                "that git ignores, the task list and the notes file cannot be protected."
+            )
+        record.update({name: prints[name] for name in names})
+    loop.settings.protect = list(found)
+    loop.unattached["protected"] = json.dumps(record)
+    loop.files.protected = digest(loop.unattached["protected"])
+    loop.files.tampering = None
+
+
+def find_tampering(store: Store, loop: Loop) -> str | None:
+    """Say which protected files are not as they were, if any."""
+    if not loop.settings.protect:
+        return None
+    text = store.read_attachment(loop, "protected")
+    if digest(text) != loop.files.protected:
+        return "the record of the protected files is lost, and only --resume --protect renews it"
+    top, record = project_top(loop), json.loads(text)
+    names = [name for name in record if fingerprint_text(top / name) != record[name]]
+    names = without_bookkeeping(loop, names)
+    return f"protected files must be put back: {format_list(names, 10)}" if names else None
+
+
+def protection(loop: Loop) -> str | None:
+    """Tell the agent which files it must leave as they are."""
+    tampering = loop.files.tampering
+    if not loop.settings.protect:
+        return None
+    is_news = tampering and tampering not in (loop.previous.refusal or "")
+    return join_lines(
+        f"Before anything else, {tampering}." if is_news else None,
+        f"Do not change or delete the files in {format_list(loop.settings.protect, 10)}; you may "
+        "add new ones. If a test there looks wrong, say so with <blocked>.",
+    )
+
+
+def fingerprint_text(path: Path) -> str:
+    """Return a fingerprint of a file that is the same for either kind of line end."""
+    data = read_content(str(path))
+    return "unreadable" if data is None else fingerprint(data.replace(b"\r\n", b"\n"))
+
+
+# ----- Review
+
+
+def review(loop: Loop) -> list[str]:
+    """Return what a person should look at. After clean work there is nothing."""
+    files, plan = loop.files, loop.plan
+    lines = [files.tampering] if files.tampering else []
+    if plan.deleted:
+        lines.append(f"open tasks were lost: {format_list(plan.deleted, 5)}")
+    if files.overlooked:
+        lines.append(
+            f"changed after the check, and not counted: {format_list(files.overlooked, 5)}"
+        )
+    saw_all = files.top and not files.problem and not files.partial
+    if plan.ticked and saw_all and not any(files.counts.values()):
+        lines.append(f"{plural(plan.ticked, 'task')} ticked, but no other file changed")
+    return lines + files.findings
+
+
+def changes_json(loop: Loop) -> dict[str, list[str]] | None:
+    """Return the files that a loop has added, changed and deleted, or None if that is unknown."""
+    return None if loop.files.problem else loop.files.changes or None
+
+
+def find_for_review(loop: Loop, seen: Look, changes: dict[str, list[str]]) -> list[str]:
+    """Return the lines of the review that follow from what a loop has changed."""
+    changed = changes["changed"]
+    found = {
+        "deleted": changes["deleted"],
+        "existing tests changed": [name for name in changed if re.search(TEST_FILE, name)],
+        "files that define the check changed": files_of_check(loop, changed),
+        "not committed": sorted(filter(seen.is_uncommitted, changes["added"] + changed)),
+    }
+    return [f"{label}: {format_list(names, 5)}" for label, names in found.items() if names]
+
+
+def files_of_check(loop: Loop, names: list[str]) -> list[str]:
+    """Return those of these files that say what the check does."""
+    check = loop.settings.completion_check
+    if not check:
+        return []
+    # A `cd` may come before a script's name, so only the end of its path is compared.
+    words = [word.removeprefix("./") for word in re.findall(r"[\w./+-]+", check.replace("\\", "/"))]
+    scripts = tuple(f"/{word}" for word in words if re.fullmatch(SCRIPT_NAME, word))
+    return [n for n in names if re.search(CHECK_CONFIGURATION, n) or f"/{n}".endswith(scripts)]
+
+
+# ===== Listing the project's files ================================================================
+# Those that git tracks, and the others that it does not ignore. This needs no loop.
+
+MAX_FILES = 200_000  # in a project that Ralph looks at
+LOOK_SECONDS = 10  # the longest that a look may take
+READ_SECONDS = 2  # how much of that may go on reading files
+MAX_READ_BYTES = 4_000_000  # A larger file is known by its stamp alone.
+CLOCK_TICK_NS = 2 * 10**9  # A file may be written twice within this, and keep the same times.
+NEVER_LISTED = (".git", ".ralph-loop", "__pycache__", "node_modules", ".DS_Store")  # if untracked
+
+Version = list[str]  # of a file: a stamp of its size and times, and its fingerprint if it was read
+
+
+def is_same(one: Version | None, other: Version | None) -> bool:
+    """Tell whether two versions of a file are the same. None stands for no file."""
+    if not one or not other:
+        return one == other
+    return one[1] == other[1] if one[1] and other[1] else one[0] == other[0]
+
+
+def read_content(path: str) -> bytes | None:
+    """Return a file's bytes or a link's target, or None if there is nothing to read."""
+    try:
+        if os.path.islink(path):
+            return b"-> " + os.fsencode(os.readlink(path))
+        return Path(path).read_bytes() if os.path.isfile(path) else None
+    except OSError:
+        return None
+
+
+def fingerprint(data: bytes) -> str:
+    """Return a short text that tells a file's content from any other that is not forged."""
+    return digest_bytes(b"\1" + data)  # Zeros at the start would not count otherwise.
+
+
+class Listing:
+    """The project's files at one look, and what the loop has done to them until then."""
+
+    def __init__(self, text: str) -> None:
+        """Read a saved listing. One that is missing or half written is empty, and has no id."""
+        self.id = ""
+        self.taken_at = 0  # in nanoseconds, as are the other times here
+        self.files: dict[str, Version] = {}
+        self.originals: dict[str, Version | None] = {}  # of the files that the loop has changed
+        self.changed_at: dict[str, int] = {}  # when it last did
+        self.edited: list[str] = []  # those files, and any others that an edit tool has named
+        vars(self).update(parse_object(text) or {})
+
+    def record_work(self, earlier: Listing, changed: list[str], edited: list[str]) -> None:
+        """Note that the loop has changed and edited some files since an earlier listing."""
+        for name in changed:
+            self.originals.setdefault(name, earlier.files.get(name))
+            if name in self.files:
+                self.changed_at[name] = int(self.files[name][0].split()[1])
+        self.edited = list({*self.edited, *changed, *edited})
+
+    def net_changes(self) -> dict[str, list[str]]:
+        """Return the files that the loop has added, changed and deleted, and not put back."""
+        changes: dict[str, list[str]] = {"added": [], "changed": [], "deleted": []}
+        for name, original in sorted(self.originals.items()):
+            if not is_same(original, self.files.get(name)):
+                kind = "deleted" if name not in self.files else "changed" if original else "added"
+                changes[kind].append(name)
+        return changes
+
+
+class Look:
+    """One walk through the project, which reads only the files that may have changed.
+
+    Files and folders are named from the project's top, with forward slashes. A `prefix` is the
+    name of a folder with a slash after it, or empty for the top.
+    """
+
+    def __init__(
+        self, top: Path, earlier: Listing, worktrees: list[Path], *, only: Path | None = None
+    ) -> None:
+        """With `only`, list just the names under that path, however many they are."""
+        self.top = top
+        self.earlier = earlier
+        self.worktrees = worktrees
+        self.only = only
+        self.deadline = time.monotonic() + LOOK_SECONDS
+        self.seconds_to_read = 0.0 if only else READ_SECONDS
+        self.listing = Listing("")
+        vars(self.listing).update(vars(earlier), id=os.urandom(8).hex(), files={})
+        self.listing.taken_at = time.time_ns()
+        self.changed: list[str] = []  # since the earlier listing, bookkeeping aside
+        self.tracked: dict[str, int] = {}  # see `read_index`
+        self.committed_at: dict[str, float] = {}  # for each repository, by its prefix
+        self.streams = output_streams()
+        self.output: list[str] = []  # the files that those streams lead to
+
+    def walk(self, own_folder: Path) -> None:
+        """List the project. Raise RalphError if it is too large."""
+        if not is_worktree(self.top):
+            self.add_tree("", [])
+        elif is_ignored_folder(self.top, own_folder):  # It is no part of the repository.
+            self.add_tree(relative_name(own_folder, self.top) + "/", [])
+        else:
+            self.add_repository("")
+
+    def add_repository(self, prefix: str) -> None:
+        """List the project's own repository, a submodule or a nested one."""
+        folder = self.top / prefix
+        index = read_index(folder)
+        tracked = {prefix + name: size for name, size in (index or {}).items()}
+        self.tracked.update(tracked)
+        self.committed_at[prefix] = last_commit_time(folder)
+        self.add_tree(prefix, read_excludes(folder, prefix))
+        for name in tracked.keys() - self.listing.files.keys():  # such as in an ignored folder
+            path = self.top / name
+            if os.path.islink(path) or os.path.isfile(path):
+                self.add_file(name, str(path))
+            elif f"{name}/" not in self.committed_at and is_worktree(path):
+                self.add_repository(f"{name}/")
+        if index is None:  # It is damaged, so any file may be tracked.
+            self.tracked.update({name: 0 for name in self.listing.files if name.startswith(prefix)})
+
+    def add_tree(self, start: str, rules: list[IgnoreRule]) -> None:
+        """List a folder and those below it, without entering an ignored one."""
+        folders = [(start, rules)]
+        while folders:
+            prefix, rules = folders.pop()
+            entries = self.entries_of(prefix)
+            if ".git" in entries and prefix != start and is_worktree(self.top / prefix):
+                if self.top / prefix not in self.worktrees:
+                    self.add_repository(prefix)
+                continue
+            if ".gitignore" in entries:
+                rules = rules + read_ignore_file(self.top / prefix / ".gitignore", prefix)
+            for base, entry in entries.items():
+                name = prefix + base
+                if entry.is_file(follow_symlinks=False) or entry.is_symlink():
+                    if name in self.tracked or not is_ignored(rules, name, is_folder=False):
+                        self.add_file(name, entry)
+                elif not is_ignored(rules, name, is_folder=True) or is_worktree(Path(entry)):
+                    folders.append((f"{name}/", rules))
+
+    def entries_of(self, prefix: str) -> dict[str, os.DirEntry[str]]:
+        """Return what a folder holds, by name. One that is gone or not wanted holds nothing."""
+        self.check_limits()
+        if self.only and not are_nested(self.top / prefix, self.only):
+            return {}
+        try:
+            with os.scandir(f"{self.top}/{prefix}") as entries:
+                return {entry.name: entry for entry in entries}
+        except OSError:
+            return {}
+
+    def add_file(self, name: str, file: os.DirEntry[str] | str) -> None:
+        """List a file or a link."""
+        if self.only and not Path(file).is_relative_to(self.only):
+            return
+        try:
+            info = os.lstat(file) if isinstance(file, str) else file.stat(follow_symlinks=False)
+        except OSError:  # It has just been deleted.
+            return
+        stamp = f"{info.st_size} {info.st_mtime_ns} {info.st_ctime_ns}"
+        version = self.earlier.files.get(name)
+        was_recent = max(info.st_mtime_ns, info.st_ctime_ns) + CLOCK_TICK_NS > self.earlier.taken_at
+        if not version or version[0] != stamp or was_recent:
+            version = [stamp, self.read(os.fspath(file), info)]
+        self.listing.files[name] = version
+        if (info.st_dev, info.st_ino) in self.streams:
+            self.output.append(name)
+
+    def read(self, path: str, info: os.stat_result) -> str:
+        """Return a fingerprint of a file and its executable bit, or nothing if it is not read."""
+        self.check_limits()
+        if self.seconds_to_read <= 0 or info.st_size > MAX_READ_BYTES:
+            return ""
+        began = time.monotonic()
+        data = read_content(path)
+        mode = "x" if info.st_mode & 0o100 else ""
+        result = "" if data is None else mode + fingerprint(data)
+        self.seconds_to_read -= time.monotonic() - began
+        return result
+
+    def check_limits(self) -> None:
+        """Raise RalphError if the project is too large to look at."""
+        if len(self.listing.files) > MAX_FILES and not self.only:
+            raise RalphError(f"the project has over {MAX_FILES:,} files that git does not ignore")
+        if time.monotonic() > self.deadline and not self.only:
+            raise RalphError(f"listing the project takes over {LOOK_SECONDS} seconds")
+
+    def compare(self) -> list[str]:
+        """Return the files that were added, changed or deleted, if there was a listing before."""
+        old, new = self.earlier.files, self.listing.files
+        if not self.earlier.id:
+            return []
+        changed = [name for name in new if not is_same(old.get(name), new[name])]
+        return sorted([*changed, *(name for name in old if name not in new)])
+
+    def is_uncommitted(self, name: str) -> bool:
+        """Tell whether a file that the loop changed is newer than its commits, or was left out."""
+        repository = max(filter(name.startswith, self.committed_at), key=len, default=None)
+        if repository is None:
+            return False
+        size = int(self.listing.files[name][0].split()[0]) % 2**32
+        left_out = self.tracked and self.tracked.get(name) not in (size, 0)
         return (
-            name not in (".git", LOCAL_FOLDER) and os.path.join(folder, name) not in skipped_paths
+            bool(left_out) or self.listing.changed_at.get(name, 0) > self.committed_at[repository]
         )
 
-    changed_folder = None  # A file is the better thing to name, but a deleted one cannot be.
-    for folder, subfolders, files in os.walk(top):
-        subfolders[:] = [name for name in subfolders if counts(folder, name)]
-        for name in ["", *files]:  # "" is the folder itself.
-            if time.monotonic() > deadline:
-                return "was followed by other actions, in a project too large to search for changes"
-            if not counts(folder, name) or not changed_since(os.path.join(folder, name), file_time):
-                continue
-            if name:
-                return f"was followed by a change to {relative_name(Path(folder, name), top)}"
-            changed_folder = relative_name(Path(folder), top)
-    if changed_folder:
-        return f"was followed by a file being added, renamed or deleted in {changed_folder}/"
-    return None
+
+def output_streams() -> set[tuple[int, int]]:
+    """Return the device and the inode of this process's output and error streams."""
+    streams = [os.fstat(descriptor) for descriptor in (1, 2)]
+    return {(info.st_dev, info.st_ino) for info in streams if info.st_ino}
 
 
-def changed_since(path: str, file_time: float) -> bool:
-    """Tell whether a file or folder has changed. Its ctime tells even if its mtime was put back."""
-    info = os.lstat(path)
-    return max(info.st_mtime, info.st_ctime) >= file_time
+# ----- Git's ignore files
+
+# One part of a pattern: "**/", a last "**", "*", "[!a-z]", or any one character such as "\#".
+GLOB_PART = r"""(?xs)
+    (?P<folders> (?<! [^/] ) \*\*+ / )
+  | (?P<rest> (?<! [^/] ) \*\*+ $ )
+  | \*+
+  | \[ (?P<negated> [!^]? ) (?P<members> (?: \[:\w+:\] | . ) (?: \[:\w+:\] | [^\]] )* ) \]
+  | \\? .
+"""
+
+
+class IgnoreRule:
+    """Some patterns of one ignore file that are of the same kind, as one regex."""
+
+    def __init__(self, prefix: str, kind: tuple[bool, bool, bool], patterns: list[str]) -> None:
+        self.prefix = prefix  # of the folder that they apply in
+        self.negated, self.has_slash, self.folders_only = kind
+        self.regex = re.compile("|".join(patterns), re.DOTALL)
+
+
+def is_ignored(rules: list[IgnoreRule], name: str, *, is_folder: bool) -> bool:
+    """Tell whether an untracked file or folder is ignored. The last rule that matches decides."""
+    base = name.rpartition("/")[2]
+    if base in NEVER_LISTED:
+        return True
+    for rule in reversed(rules):
+        subject = name[len(rule.prefix) :] if rule.has_slash else base
+        if (is_folder or not rule.folders_only) and rule.regex.fullmatch(subject):
+            return not rule.negated
+    return False
+
+
+def is_ignored_folder(top: Path, folder: Path) -> bool:
+    """Tell whether a repository ignores a folder in it, or one above that."""
+    rules, prefix = read_excludes(top, ""), ""
+    for part in folder.relative_to(top).parts if folder.is_relative_to(top) else ():
+        rules += read_ignore_file(top / prefix / ".gitignore", prefix)
+        if is_ignored(rules, prefix + part, is_folder=True):
+            return True
+        prefix += f"{part}/"
+    return False
+
+
+def read_excludes(worktree: Path, prefix: str) -> list[IgnoreRule]:
+    """Return the rules in a repository's info/exclude."""
+    common = common_git_folder(worktree)
+    return read_ignore_file(common / "info/exclude", prefix) if common else []
+
+
+def read_ignore_file(path: Path, prefix: str) -> list[IgnoreRule]:
+    """Return a file's rules. Between two changes of sign, the order of patterns does not matter."""
+    groups: dict[tuple[int, tuple[bool, bool, bool]], list[str]] = {}
+    run, negated = 0, False
+    for line in decode(read_bytes(path) if os.access(path, os.R_OK) else b"").split("\n"):
+        line = line.rstrip(" ") + (" " if re.search(r"\\ +$", line) else "")
+        glob = line.removeprefix("!").removesuffix("/")
+        if not glob or line.startswith("#"):
+            continue
+        run += line.startswith("!") != negated
+        negated = line.startswith("!")
+        kind = (negated, "/" in glob, line.endswith("/"))
+        pattern = re.sub(GLOB_PART, translate_glob_part, glob.removeprefix("/"))
+        groups.setdefault((run, kind), []).append(pattern)
+    return [IgnoreRule(prefix, kind, patterns) for (_, kind), patterns in groups.items()]
+
+
+def translate_glob_part(part: re.Match[str]) -> str:
+    """Return the regex for one part of a pattern."""
+    if part["folders"] or part["rest"]:
+        return "(?:.*/)?" if part["folders"] else ".*"
+    if part["members"]:
+        try:
+            bracket = f"[{'^' if part['negated'] else ''}{part['members']}]"
+            return f"(?!/){compile_ere(bracket).pattern}"
+        except RalphError:  # Such as [z-a], which matches nothing.
+            return "(?!)"
+    if part[0].startswith("*"):
+        return "[^/]*"
+    return "[^/]" if part[0] == "?" else re.escape(part[0][-1])
 
 
 # ===== Task lists =================================================================================
@@ -1477,6 +2088,7 @@ class Plan(Saved):
     tasks: dict[str, bool]  # whether each is done, by its title
     deleted: list[str]  # tasks that were open when they left the list
     problem: str | None = None  # why the file could not be read the last time
+    ticked: int = 0  # how many tasks the loop has ticked
 
     def __init__(self) -> None:
         self.tasks = {}
@@ -1506,6 +2118,10 @@ def refresh_plan(loop: Loop) -> None:
         return
     still_gone = [title for title in plan.deleted if title not in tasks]
     plan.deleted = still_gone + deleted_tasks(plan.tasks, tasks)
+    ticked = sum(done and not plan.tasks.get(title) for title, done in tasks.items())
+    if plan.tasks:
+        plan.ticked += ticked
+        loop.current.ticked += ticked
     plan.tasks = tasks
     plan.problem = None
 
@@ -1816,7 +2432,7 @@ def run_next(store: Store) -> int:
                 notice = send_run(store, loop, time.time())
             store.publish(loop)
     if not loop.live:
-        say(summary(loop), error=True)
+        say(summary(look_and_save(store, loop)), error=True)
         return 1
     say(notice, error=True)
     prompt = prompt_text(loop, COMMAND_LINE_ROOM)
@@ -1984,41 +2600,53 @@ def all_worktrees(common: Path) -> list[Path]:
 def is_tracked(path: Path) -> bool:
     """Tell whether git tracks a file, which may then have come with a clone."""
     path = resolve(path)
-    git = git_folder(path.parent)
-    name = os.fsencode(relative_name(path, worktree_of(path.parent))).lower()
-    hash_size = (
-        32 if b"sha256" in read_bytes((common_git_folder(path.parent) or git) / "config") else 20
-    )
-    indexes = [read_bytes(file) for file in (git / "index", *git.glob("sharedindex.*"))]
+    worktree = worktree_of(path.parent)
+    index = read_index(worktree)
+    return index is None or relative_name(path, worktree).lower() in map(str.lower, index)
+
+
+def read_index(worktree: Path) -> dict[str, int] | None:
+    """Return the staged size of each tracked file, 0 if unknown; or None after a fault."""
+    git = git_folder(worktree)
+    config = read_bytes((common_git_folder(worktree) or git) / "config")
+    hash_size = 32 if re.search(rb"(?im)^\s*objectformat\s*=\s*sha256", config) else 20
     try:
-        return any(index_has(index, name, hash_size) for index in indexes if index)
-    except (IndexError, ValueError):  # The index is damaged.
-        return True
+        sizes: dict[str, int] = {}
+        for shared in git.glob("sharedindex.*"):  # Most of a split index, with outdated sizes.
+            sizes.update(dict.fromkeys(parse_index(read_bytes(shared), hash_size), 0))
+        sizes.update(parse_index(read_bytes(git / "index"), hash_size))
+    except (IndexError, ValueError, OSError):
+        return None
+    sizes.pop("", None)  # In a split index, an entry that replaces a shared one has no name.
+    return sizes
 
 
-def index_has(index: bytes, name: bytes, hash_size: int) -> bool:
-    """Tell whether a git index lists a name, in any case. An unknown format is assumed to."""
+def parse_index(index: bytes, hash_size: int) -> dict[str, int]:
+    """Return the size of each file in an index. `man gitformat-index` describes the format."""
     version = int.from_bytes(index[4:8], "big")
-    if version in (2, 3):
-        return name + b"\0" in index.lower()
-    if version != 4:
-        return True
-    # Each entry says how much to drop from the previous name, and then what to add to it.
-    entry = b""
-    position = 12
+    if index and version not in (2, 3, 4):
+        raise ValueError("unknown version")
+    encoding = sys.getfilesystemencoding()
+    sizes = {}
+    name = b""
+    start = 12
     for _ in range(int.from_bytes(index[8:12], "big")):
-        position += 40 + hash_size
+        position = start + 40 + hash_size
         position += 4 if index[position] & 0x40 else 2  # the flags, which may be extended
-        dropped = index[position] & 0x7F
-        while index[position] & 0x80:
+        kept = b""
+        if version == 4:  # A number says how much to drop from the end of the previous name.
+            dropped = index[position] & 0x7F
+            while index[position] & 0x80:
+                position += 1
+                dropped = (dropped + 1) * 128 + (index[position] & 0x7F)
+            kept = name[: len(name) - dropped]
             position += 1
-            dropped = (dropped + 1) * 128 + (index[position] & 0x7F)
-        end = index.index(b"\0", position + 1)
-        entry = entry[: len(entry) - dropped] + index[position + 1 : end]
-        position = end + 1
-        if entry.lower() == name or entry > name:  # The entries are sorted.
-            break
-    return entry.lower() == name
+        end = index.index(0, position)
+        name = kept + index[position:end]
+        size = int.from_bytes(index[start + 36 : start + 40], "big")
+        sizes[name.decode(encoding, "surrogateescape")] = size
+        start = end + 1 if version == 4 else end + 8 - (end - start) % 8  # past the padding
+    return sizes
 
 
 def current_branch(folder: Path) -> str | None:
@@ -2035,6 +2663,14 @@ def keeps_reflog(folder: Path) -> bool:
         return False
     has_commits = os.path.exists(common / "packed-refs") or any(common.glob("refs/heads/*"))
     return os.path.exists(git_folder(folder) / "logs/HEAD") or not has_commits
+
+
+def last_commit_time(worktree: Path) -> float:
+    """Return when HEAD last moved, in nanoseconds: 0 for never, and infinity if nothing tells."""
+    try:
+        return (git_folder(worktree) / "logs/HEAD").stat().st_mtime_ns
+    except OSError:
+        return 0 if keeps_reflog(worktree) else float("inf")
 
 
 def count_commits(loop: Loop) -> None:
@@ -2106,8 +2742,8 @@ WAITING_HINT = (
     "on a line of its own. Never wait for a server or anything else that does not end."
 )
 NOTHING_TO_WAIT_FOR = (
-    "Your <waiting> tag did nothing, because nothing in the background will wake you. To wait for "
-    "something elsewhere, run `sleep` in the shell and then look again."
+    "Your <waiting> tag did nothing to pause the loop, because nothing in the background will wake "
+    "you. To wait for something elsewhere, run `sleep` in the shell and then look again."
 )
 
 
@@ -2118,7 +2754,7 @@ def briefing(loop: Loop, prompt: str, *, hints: str = "", fresh: bool = False) -
         f"[Ralph loop {format_position(loop)}{name}]",
         prompt,
         recap(loop) if fresh else "",
-        join_lines(hints, next_task(loop), rules(loop), NOBODY_IS_WATCHING),
+        join_lines(hints, protection(loop), next_task(loop), rules(loop), NOBODY_IS_WATCHING),
     ]
     return "\n\n".join(part for part in parts if part)
 
@@ -2187,8 +2823,11 @@ def advice(loop: Loop, event: Event | None) -> str:
         lines.append(f"Edited in the last iteration: {format_list(previous.edited, 5)}")
     if previous.refusal:
         lines.append(f"Your promise was not accepted: {previous.refusal}.")
+    elif previous.check_ended_at and previous.check != PASSED and not loop.run:
+        lines.append(f"In the last iteration, the check {previous.check}.")
     if previous.refusal and loop.settings.completion_check:  # A pass lasts for one iteration.
         lines.append("Run the check again as your last action.")
+    lines.append(stall_warning(loop) or "")
     if isinstance(event, TurnEnd) and (event.background_work or event.scheduled):
         lines.append(WAITING_HINT)
     elif isinstance(event, TurnEnd) and claims(previous.message, "waiting"):
@@ -2274,7 +2913,11 @@ def start_loop(store: Store, request: Request) -> Started | None:
             if loop.live and not store.is_own(loop):
                 return steer_loop(store, loop, request)
             resume_loop(store, loop, request)
-        return launch_loop(store, loop, earlier)
+        started = launch_loop(store, loop, earlier)
+    look_and_save(store, loop)
+    if earlier and earlier.id != loop.id and not earlier.live:
+        look_and_save(store, earlier)
+    return started
 
 
 def new_loop(store: Store, request: Request, *, id: str, now: float, iteration: int = 1) -> Loop:
@@ -2295,6 +2938,8 @@ def configure(loop: Loop, request: Request) -> None:
         settings.max_iterations = 0
     settings.load(settings.as_json(loop.root) | request.options, loop.root)
     settings.task = request.file_text or settings.task
+    if request.protected:
+        protect(loop, request.protected)
     if request.text and (settings.task or "resume" in request.options):
         settings.instructions.append(request.text)
     elif request.text:
@@ -2326,7 +2971,7 @@ def launch(loop: Loop, caller: Caller, now: float) -> str:
     loop.session = Session(caller)
     loop.settings.fresh = loop.settings.fresh and not caller.host  # In a chat, it stays there.
     loop.run = "ready" if loop.settings.fresh else None
-    loop.failing_since = None
+    loop.failing_since = loop.files.problem = None
     if caller.is_hook:
         prompt = Prompt(text=loop.settings.prompt)
         follow_worktree(loop, caller, prompt)
@@ -2440,7 +3085,7 @@ def steer_loop(store: Store, loop: Loop, request: Request) -> Started:
     session.steered = session.steered or bool(request.text) or loop.settings.task != task
     session.told_to_wrap_up = session.told_to_wrap_up and loop.out_of_time
     catch_up(loop)
-    store.save(loop)
+    store.publish(loop)
     notice = f"Ralph loop {loop.id} was changed. Its agent is told at its next iteration."
     return Started(loop=loop, notice=notice, steered=True)
 
@@ -2467,6 +3112,7 @@ def cancel_loops(store: Store, target: str, *, after_turn: bool) -> str:
     if target in ("", "--all"):
         chosen += cancel_old_loops(store)
     if chosen:
+        chosen = [loop if loop.live else look_and_save(store, loop) for loop in chosen]
         return join_lines(*(headline(loop) if loop.live else summary(loop) for loop in chosen))
     if target not in ("", "--all", *(loop.id for loop in loops)):
         raise RalphError(join_lines(f"There is no loop {shorten(target)}.", cancel_choices(loops)))
@@ -2542,7 +3188,9 @@ def terms(loop: Loop, width: int) -> str:
         f"Prompt:  {shorten(settings.prompt, width)}",
         f"Tasks:   {tasks}" if tasks else None,
         f"Done:    {', '.join(done)}",
+        f"Protect: {format_list(settings.protect, 10)}" if settings.protect else None,
         f"Limits:  {', '.join(limits)}",
+        f"Files:   {loop.files.problem}" if loop.files.problem else None,
     )
 
 
@@ -2565,6 +3213,12 @@ def warnings(loop: Loop) -> list[str]:
         )
     if not settings.max_tokens and re.search(r"max-tokens[= ]+[0-9]", settings.prompt):
         lines.append("No budget is set. --max-tokens counts only at the start or end of a line.")
+    for flag in re.findall(r"(?<!\S)(--protect|--run-retries)[= ]", settings.prompt)[:1]:
+        lines.append(f"{flag} was taken as part of the prompt. Put it among the other options.")
+    if loop.files.tampering:
+        lines.append(
+            f"To accept the files as they are, give --protect again: {loop.files.tampering}"
+        )
     unquoted = re.sub(r"""'[^']*'|"[^"]*"|\|\|""", "", settings.completion_check or "")
     if "|" in unquoted and "pipefail" not in unquoted:
         lines.append("The check has a pipe, so only the last command in the pipe counts.")
@@ -2582,7 +3236,7 @@ def iteration_notice(loop: Loop, problem: str | None) -> str:
         line += f", {tasks_line(loop, 50)}"
     if loop.previous.refusal:
         line += f"; promise refused: {loop.previous.refusal}"
-    return f"{line}; {problem}" if problem else line
+    return "; ".join(filter(None, [line, problem, loop.files.problem]))
 
 
 def waiting_notice(loop: Loop) -> Reply:
@@ -2594,6 +3248,7 @@ def summary(loop: Loop) -> str:
     """Say why a loop ended, how far it got, and how to go on."""
     tasks = f", {tasks_done(loop.plan)}" if loop.settings.tasks else ""
     lines = [headline(loop), f"Ended at {progress(loop)}{tasks}."]
+    lines += [f"Review: {line}" for line in review(loop)]
     if loop.status != "completed":
         lines.append(f"To go on: {resume_command(loop, loop.session.host)}")
     return join_lines(*lines)
@@ -2624,8 +3279,8 @@ def progress(loop: Loop) -> str:
     parts = [format_position(loop), format_duration(totals.seconds)]
     if totals.commits_known or totals.commits:
         parts.append(plural(totals.commits, "commit"))
-    if totals.files:  # Ralph cannot see the edits of shell commands, so it never says "0 files".
-        parts.append(f"{plural(len(totals.files), 'file')} edited")
+    if totals.files:  # A shell's edits show only at the next look, so it never says "0 files".
+        parts.append(f"{plural(count_edited(loop), 'file')} edited")
     if totals.tokens_known:
         parts.append(tokens_spent(loop))
     return ", ".join(parts)
@@ -2761,6 +3416,8 @@ def describe_in_full(loop: Loop, journal: list[Json], host: str | None) -> str:
         "Diff": diff_command(loop.totals),
         "Chat": loop.session.conversation,
     }
+    for kind, names in (changes_json(loop) or {}).items():
+        details[kind.title()] = format_list(names, 50, loop.files.counts.get(kind, 0))
     for label, text in details.items():
         lines += labelled(label, text) if text else []
     # The first release kept no journal, only a line for each recent iteration.
@@ -2785,7 +3442,8 @@ def overview(loop: Loop) -> list[str]:
     if totals.commits:
         lines += labelled("Commits", format_list(totals.recent_commits[::-1][:3], 3))
     if totals.files:
-        lines += labelled("Edited", format_list(totals.files, 5))
+        lines += labelled("Edited", format_list(totals.files, 5, count_edited(loop)))
+    lines += [f"Review:  {line}" for line in review(loop)]
     if loop.later_refusal:
         lines += labelled("Since", f"a new loop was refused: {loop.later_refusal}")
     return lines
@@ -2841,6 +3499,9 @@ def status_json(loop: Loop) -> Json:
         "commits": loop.totals.commits,
         "recent_commits": loop.totals.recent_commits,
         "files": loop.totals.files,
+        "changes": changes_json(loop),
+        "review": review(loop),
+        "protect": settings.protect,
         "started_at": format_time(loop.started_at),
         "updated_at": format_time(loop.updated_at),
     }
@@ -2886,27 +3547,26 @@ KEPT_LINES = 8  # of recent iterations, and of recent commits
 KEPT_MESSAGE_LENGTH = 2_000  # of an iteration's closing message
 
 
-def record_iteration(loop: Loop) -> None:
-    """Add the iteration that has just been closed to the recent ones, and to the journal."""
+def record_iteration(loop: Loop, *, again: bool = False) -> None:
+    """Add the last closed iteration to the recent ones and the journal, or replace it there."""
     closed = loop.previous
-    seconds = max(0.0, loop.updated_at - closed.started_at)
     deeds = shorten(list_deeds(closed, count_actions=loop.session.watched), 140)
-    line = f"{loop.iteration:5} {format_duration(seconds):>5}  {deeds}"
-    loop.totals.history = [*loop.totals.history, line][-KEPT_LINES:]
-    closed.message = cut_middle(closed.message.strip(), KEPT_MESSAGE_LENGTH)
+    line = f"{closed.number:5} {format_duration(closed.seconds):>5}  {deeds}"
+    earlier = loop.totals.history[:-1] if again else loop.totals.history
+    loop.totals.history = [*earlier, line][-KEPT_LINES:]
     record: Json = {
-        "iteration": loop.iteration,
+        "iteration": closed.number,
         "started_at": format_time(closed.started_at),
-        "seconds": round(seconds, 1),
+        "seconds": round(closed.seconds, 1),
         "actions": closed.actions,
         "commits": closed.commits,
-        "files": closed.edited,
+        "files": closed.edited[:KEPT_FILES],
         "check": closed.check,
         "refusal": closed.refusal,
         "tokens": vars(closed.tokens) if loop.totals.tokens_known else None,
         "message": closed.message,
     }
-    loop.unjournaled.append(record)
+    loop.unjournaled.append(record | {"again": True} if again else record)
 
 
 def list_deeds(iteration: Iteration, *, count_actions: bool) -> str:
@@ -2921,7 +3581,8 @@ def list_deeds(iteration: Iteration, *, count_actions: bool) -> str:
     if iteration.refusal:
         parts.append(f"promise refused: {iteration.refusal}")
     elif iteration.check:
-        parts.append(f"check {iteration.check}")
+        is_result = iteration.check == PASSED or iteration.check.startswith(FAILED)
+        parts.append(f"check {iteration.check if is_result else 'not counted'}")
     if iteration.message and not iteration.refusal:
         parts.append(f'"{shorten(iteration.message, 50)}"')
     return ", ".join(parts)
@@ -3040,17 +3701,17 @@ def may_have_come_with_clone(store: Store, path: Path, event: Event | None) -> b
 
 def convert_old_state(store: Store, path: Path, now: float) -> Loop:
     """Return the loop in an older tool's file. It has the same id each time the file is read."""
-    fingerprint = int(digest(f"{path} {path.stat().st_mtime_ns}"), 16)
+    number = int(digest(f"{path} {path.stat().st_mtime_ns}"), 16)
     fields = parse_old_state(read_text(path))
     request = Request(text=fields.get("prompt", "").strip())
     for option in OPTIONS:
         value = fields.get(option.field)
-        if value and option.value not in (None, "FILE"):
+        if value and option.value not in (None, "FILE", "PATH"):
             request.add(option.flag, value)
     if fields.get("promise_case_insensitive", "").lower() == "true":
         request.add("--promise-case-insensitive")
     iteration = max(1, parse_count("iteration", fields.get("iteration", "1")))
-    id = f"{fingerprint % (2**32 - 5):08x}"
+    id = f"{number % (2**32 - 5):08x}"
     loop = new_loop(store, request, id=id, now=now, iteration=iteration)
     launch(loop, Caller(home=store.caller.home, cwd=store.caller.cwd, host=store.caller.host), now)
     return loop
@@ -3134,7 +3795,7 @@ def migrate_format_1(old: Json) -> Json:
         parts[part] = {FORMAT_1_RENAMED.get(key, key): old[key] for key in set_keys}
     parts["settings"].setdefault("completion_check", None)
     if old["check"] == PASSED:  # In format 1, a pass was always the latest action.
-        parts["current"].update(check_ended_at=old["acted_at"], check_file_time=old["acted_at"])
+        parts["current"]["check_ended_at"] = old["acted_at"]
     return parts.pop("loop") | parts
 
 
@@ -3202,7 +3863,8 @@ class Store:
     Outside git, or where a sandbox protects that folder, it goes in LOCAL_FOLDER. All these
     places are read, and a loop moves to the best one when it is saved.
 
-    A loop is in ID.json, and its journal in ID.journal. Small files called notes hold ids, so
+    A loop is in ID.json, and its journal in ID.journal. Its attachments are ID.listing-DIGEST, the
+    files of a worktree at the last look, and ID.protected. Small files called notes hold ids, so
     that a hook reads only the loop that concerns it:
 
         chat-DIGEST        a conversation's latest loop
@@ -3279,11 +3941,15 @@ class Store:
         return list(dict.fromkeys(word.decode() for word in words if word.isalnum()))
 
     def write_note(self, name: str, ids: list[str]) -> None:
-        """Replace a note, in all the places. With no ids, delete it."""
-        if ids:
-            write_text(self.folder / name, "\n".join(ids) + "\n")
+        """Replace a note. With no ids, delete it."""
+        self.put(name, "".join(f"{id}\n" for id in ids))
+
+    def put(self, name: str, text: str) -> None:
+        """Replace a file, in all the places. With no text, delete it."""
+        if text:
+            write_text(self.folder / name, text)
         for place in self.places:
-            if place != self.folder or not ids:
+            if place != self.folder or not text:
                 discard(place / name)
 
     # ----- Reading
@@ -3351,9 +4017,8 @@ class Store:
 
     def terminal_loop(self) -> Loop | None:
         """Return the latest of those that was started in, above or below the caller's folder."""
-        home = self.caller.home
         for loop in self.terminal_loops(self.root):
-            if home.is_relative_to(loop.work_folder) or loop.work_folder.is_relative_to(home):
+            if are_nested(self.caller.home, loop.work_folder):
                 return loop
         return None
 
@@ -3380,8 +4045,18 @@ class Store:
     def journal(self, loop: Loop) -> list[Json]:
         """Return the record of each of a loop's iterations. A damaged line is left out."""
         data = b"\n".join(read_bytes(place / f"{loop.id}.journal") for place in self.places)
-        records = [record for record in map(parse_object, decode(data).split("\n")) if record]
+        records: list[Json] = []
+        for record in filter(None, map(parse_object, decode(data).split("\n"))):
+            is_again = record.pop("again", False)  # It completes the record before it.
+            if is_again and records and records[-1].get("iteration") == record.get("iteration"):
+                records.pop()
+            records.append(record)
         return sorted(records, key=lambda record: count_at(record, "iteration"))
+
+    def read_attachment(self, loop: Loop, kind: str) -> str:
+        """Return the text of a file that is kept beside a loop's own, or nothing if it is lost."""
+        saved = (read_bytes(place / f"{loop.id}.{kind}") for place in self.places)
+        return loop.unattached.get(kind) or decode(next(filter(None, saved), b""))
 
     def is_here(self, loop: Loop) -> bool:
         """Tell whether a loop was started, or now works, in the caller's worktree."""
@@ -3408,15 +4083,10 @@ class Store:
         if self.read_note(self.note_for(loop)) == [loop.id]:
             self.write_note(self.note_for(loop), [])
 
-    def file_time(self) -> float:
-        """Return the time by the file system's clock, which can differ from the machine's."""
-        time.sleep(0.02)  # That clock moves in ticks. Earlier changes must be in an earlier one.
-        with self.lock():
-            (self.folder / "clock").write_bytes(b"\n")
-            return (self.folder / "clock").stat().st_mtime
-
     def publish(self, loop: Loop) -> None:
-        """Save a loop, and only then record what has happened to it."""
+        """Save a loop with its attachments, and only then record what has happened to it."""
+        for kind, text in loop.unattached.items():
+            self.put(f"{loop.id}.{kind}", text)
         self.save(loop)
         for record in loop.unjournaled:
             append_record(self.folder / f"{loop.id}.journal", record)
@@ -3424,6 +4094,7 @@ class Store:
         if path:
             for record in loop.unlogged:
                 append_record(path, record)
+        loop.unattached, loop.unjournaled, loop.unlogged = {}, [], []
         if not loop.live:
             self.retire(loop)
 
@@ -3446,8 +4117,8 @@ class Store:
         for path in self.sources.pop(loop.id, set()):
             discard(path)
         for place in self.places:
-            for suffix in (".journal", ".md", ".old"):
-                discard(place / f"{loop.id}{suffix}")
+            for path in list(place.glob(f"{loop.id}.*")):
+                discard(path)
 
     def retire(self, loop: Loop) -> None:
         """Add a loop to its worktree's ended loops, and delete the oldest if there are too many."""
@@ -4568,13 +5239,22 @@ class Option:
         terminal    like edge, but only on a terminal's command line
     """
 
-    def __init__(self, form: str, *, place: str, help: str, alias: str | None = None) -> None:
+    def __init__(
+        self,
+        form: str,
+        *,
+        place: str,
+        help: str,
+        alias: str | None = None,
+        near_misses: bool = True,
+    ) -> None:
         flag, _, value = form.partition(" ")
         self.form = form
         self.flag = flag
         self.value = value or None  # its placeholder, which also selects its parser
         self.place = place
         self.help = help
+        self.near_misses = near_misses  # whether a misspelling of it is refused
         self.names = [flag, alias] if alias else [flag]
         self.field = flag[2:].replace("-", "_")  # its name in a loop's settings
 
@@ -4623,6 +5303,12 @@ OPTIONS = [
         "--tasks FILE",
         place="line",
         help="Work through a Markdown checklist or a prd.json, one task a turn",
+    ),
+    Option(
+        "--protect PATH",
+        place="line",
+        near_misses=False,  # --project is a word of its own.
+        help="Done only if the files in PATH are unchanged; repeat it or use commas",
     ),
     Option("--fresh", place="terminal", help="In a terminal: a new conversation for each turn"),
     Option("--resume", place="first", help="As the first word: continue an unfinished loop"),
@@ -4755,12 +5441,15 @@ class Request:
         self.text = text
         self.options = options or {}
         self.file_text = file_text  # the prompt in its --prompt-file, once that has been read
+        self.protected: dict[str, dict[str, str]] = {}  # likewise; see `read_protected`
 
     def add(self, flag: str, text: str = "") -> None:
         """Add an option, with the text of its value if it takes one."""
         option = OPTION_NAMED[flag]
         value = parse_value(flag, text) if option.value else True
-        if self.options.setdefault(option.field, value) != value:
+        if option.value == "PATH":  # It can be repeated.
+            self.options[option.field] = [*list_at(self.options, option.field), value]
+        elif self.options.setdefault(option.field, value) != value:
             raise RalphError(f"{flag} has two values. {IF_PROSE}")
 
 
@@ -4787,7 +5476,8 @@ CODE_OR_FLAG = rf"""(?x)
 # The end of a line, or the start of an option even if it is misspelt: " --max-iter".
 END_OF_PROSE = r"""(?x)
     [ \t]* (?: \\ [ \t]* )?
-    (?: \n | $ | (?: -- | [\u2013\u2014] ) (?: max | unli | prom | comp | stal | tasks | fresh ) )
+    (?: \n | $ | (?: -- | [\u2013\u2014] )
+        (?: max | unli | prom | comp | stal | tasks | fresh | protect\b | run-retries\b ) )
 """
 
 # What follows a flag that has a value: ' 500k' or '="my plan.md"'.
@@ -4864,6 +5554,7 @@ def match_flag(word: str, places: list[str]) -> str | None:
     spelling = re.sub("^-?[\u2013\u2014]+-?", "--", word)
     if spelling in flags:
         return spelling
+    flags = [flag for flag in flags if OPTION_NAMED[flag].near_misses]
     meant = [flag for flag in flags if is_near_miss(spelling.lower(), flag)]
     if meant:
         raise RalphError(f"{word} is not an option. Did you mean {' or '.join(meant)}? {IF_PROSE}")
@@ -5295,12 +5986,15 @@ def interpret(store: Store, request: Request) -> Request | Command:
         here = worktree_of(store.caller.cwd)
         top = here if here in store.worktrees else store.root
         request.options["tasks"] = relative_name(path, top)
+    request.protected = read_protected(store, list(map(str, list_at(request.options, "protect"))))
     word = re.fullmatch(COMMAND_AS_TASK, request.text)
     if not word or request.file_text or "resume" in request.options:
         return request
     name = word["name"].lower()
     if name == "resume":
-        return Request(text=word["rest"].strip(), options=request.options | {"resume": True})
+        request.text = word["rest"].strip()
+        request.options["resume"] = True
+        return request
     return Command(name="cancel" if name == "stop" else name, text=word["rest"].strip())
 
 
@@ -5311,7 +6005,8 @@ def expand_prompt_file(store: Store, request: Request) -> Request:
         return request
     path = resolve(store.caller.cwd, str(options.pop("prompt_file")))
     saved = read_prompt_file(path)
-    options = saved.options | options
+    paths = list_at(saved.options, "protect") + list_at(options, "protect")
+    options = saved.options | options | ({"protect": paths} if paths else {})
     if path.name.endswith(ARGUMENTS_FILE):  # It holds just what the user typed.
         text = f"{saved.text}\n\n{request.text}".strip()
         return expand_prompt_file(store, Request(text=text, options=options))
@@ -5600,12 +6295,11 @@ def plural(number: int, noun: str) -> str:
     return f"1 {noun}" if number == 1 else f"{number} {noun}s"
 
 
-def format_list(names: list[str], most: int) -> str:
-    """Return the first few names and a count of the rest: "a.py, b.py, 3 more"."""
+def format_list(names: list[str], most: int, total: int = 0) -> str:
+    """Return "a.py, b.py, 3 more". `total` is how many there are, if not all names were kept."""
     shown = [shorten(name) for name in names[:most]]
-    if len(names) > most:
-        shown.append(f"{len(names) - most} more")
-    return ", ".join(shown)
+    more = max(total, len(names)) - len(shown)
+    return ", ".join([*shown, f"{more} more"] if more else shown)
 
 
 def format_duration(seconds: float) -> str:
@@ -5632,9 +6326,12 @@ def format_time(seconds: float) -> str:
 
 def digest(text: str) -> str:
     """Return a short fingerprint that is safe as a file name. Saved state depends on its value."""
-    number = int.from_bytes(text.encode("utf-8", "surrogatepass"), "big")
-    prime = 2**80 - 65
-    return f"{number % prime:020x}"
+    return digest_bytes(text.encode("utf-8", "surrogatepass"))
+
+
+def digest_bytes(data: bytes) -> str:
+    """Return the remainder of the bytes, read as a number, by a prime. It is no secure hash."""
+    return f"{int.from_bytes(data, 'big') % (2**80 - 65):020x}"
 
 
 def parse_object(text: str) -> Json | None:
@@ -5695,6 +6392,11 @@ def resolve(folder: Path, path: str | Path = "") -> Path:
 def relative_name(path: Path, folder: Path) -> str:
     """Return the path from the folder if it lies inside it, and otherwise the whole path."""
     return path.relative_to(folder).as_posix() if path.is_relative_to(folder) else str(path)
+
+
+def are_nested(one: Path, other: Path) -> bool:
+    """Tell whether two paths are the same, or one lies inside the other."""
+    return one.is_relative_to(other) or other.is_relative_to(one)
 
 
 def decode(data: bytes, errors: str = "replace") -> str:

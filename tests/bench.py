@@ -19,9 +19,10 @@ from .players import Claude
 from .support import SCRIPT, ProjectTest
 
 PAIRS = int(os.environ.get("PAIRS", "101"))
-MAX_MEGABYTES = 35
+MAX_MEGABYTES, MAX_MEGABYTES_TO_LOOK = 35, 150
 FLOOR = [sys.executable, "-IS", "-c", "import json"]
 HOOK = [sys.executable, "-IS", str(SCRIPT), "hook", "--host", "claude"]
+IGNORED = "build/\n" + "".join(f"*.ext{n}\ncache{n}/\n/docs/out{n}\n" for n in range(50))
 # A child's peak starts at its parent's size, so a parent smaller than the hook must start it.
 PEAK = (
     "import os, sys; child = os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ); "
@@ -90,6 +91,31 @@ class Cases(ProjectTest):
         payload = chat.payload("Stop.first", last_assistant_message=None)
         return Case(HOOK, payload, self.state_file(), expect)
 
+    def project(self, files, ignored=0):
+        """A loop in a repository of committed files, 20 to a folder, with a common ignore file.
+
+        Return an ordinary tool call, a turn's end that finds no change, and `git status`.
+        """
+        self.new_project()
+        self.init_git()
+        self.write(".gitignore", IGNORED)
+        for top, count in (("src", files), ("build", ignored)):
+            for number in range(count):
+                self.write(f"{top}/{number // 1000}/{number // 20}/module_{number}.py", "x = 1\n")
+        self.git("add", ".")
+        self.git("-c", "gc.auto=0", "commit", "-m", "Files")
+        time.sleep(3)  # Neither git nor Ralph relies on the times of a file that is newer.
+        self.git("status")
+        chat = self.chat(Claude)
+        chat.start("Task --completion-check test")
+        state = self.state_file()
+        assert self.loops()[0]["changes"] == {"added": [], "changed": [], "deleted": []}
+        return (
+            Case(HOOK, chat.payload("PostToolUse.passed"), state, b"{}"),
+            Case(HOOK, chat.payload("Stop.first"), state, b'"Ralph: iteration 2 of 50"'),
+            Case(["git", "-C", self.root, "status"], expect=b"clean"),
+        )
+
 
 def report(name, figure, limit, unit, detail=""):
     verdict = "" if figure <= limit else "  MISSED"
@@ -97,8 +123,8 @@ def report(name, figure, limit, unit, detail=""):
     return figure <= limit
 
 
-def compare(name, case, reference, limit):
-    pairs = [(case.run()[0], reference.run()[0]) for _ in range(PAIRS)]
+def compare(name, case, reference, limit, count=PAIRS):
+    pairs = [(case.run()[0], reference.run()[0]) for _ in range(count)]
     ours, theirs = (statistics.median(side) * 1000 for side in zip(*pairs))
     ratio = statistics.median(a / b for a, b in pairs)
     return report(name, ratio, limit, "x", f"{ours:.0f} ms / {theirs:.0f} ms")
@@ -118,6 +144,21 @@ def parser_growth():
     return report("parsing 1 MB / 100 kB, worst", ratio, 20, "x", f"{slowest:.0f} ms")
 
 
+def looks(cases):
+    """Measure what the number of a project's files costs."""
+    small_call, _, _ = cases.project(100)
+    _, tenth, _ = cases.project(10_000)
+    _, with_ignored, _ = cases.project(10_000, ignored=300_000)
+    call, look, git_status = cases.project(100_000)
+    return [
+        compare("tool call, 100,000 files / 100", call, small_call, 1.15),
+        compare("look at 100,000 / git status", look, git_status, 5, count=PAIRS // 5 + 1),
+        compare("look at 100,000 / 10,000", look, tenth, 11, count=PAIRS // 5 + 1),
+        compare("300,000 ignored files / none", with_ignored, tenth, 1.15),
+        report("peak memory at 100,000 files", look.megabytes(), MAX_MEGABYTES_TO_LOOK, " MB"),
+    ]
+
+
 def main():
     print(f"Python {platform.python_version()}, {platform.machine()}, {PAIRS} pairs")
     if hasattr(os, "sched_setaffinity"):  # one core, so that both sides of a pair get the same one
@@ -134,7 +175,8 @@ def main():
         ]
         results = [*(compare(*row) for row in rows), parser_growth()]
         peak = max(case.megabytes() for _, case, _, _ in rows)
-        return int(not all([*results, report("peak memory", peak, MAX_MEGABYTES, " MB")]))
+        results.append(report("peak memory", peak, MAX_MEGABYTES, " MB"))
+        return int(not all([*results, *looks(cases)]))
     finally:
         cases.doCleanups()
 

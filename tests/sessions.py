@@ -6,7 +6,7 @@ but the hooks' replies and `status`. Each step is a method, which does nothing i
 
 import random
 
-from .support import DONE
+from .support import DONE, STATE
 
 CHECK = "make test"
 LIVE = ("running", "waiting")
@@ -23,7 +23,8 @@ class Session:
         "cancel": 0.5, "cancel_after_turn": 0.5, "raise_cap": 1, "pass_time": 1.5,
         "use_another_chat": 0.5, "pass_check": 6, "fail_check": 1, "fake_check": 1, "think": 3,
         "change_file": 2, "look_around": 2, "tick_task": 3, "reopen_task": 0.5, "delete_task": 1,
-        "put_task_back": 0.5, "stop": 9, "stop_with_work_behind": 4, "wake": 3,
+        "put_task_back": 0.5, "change_unreported": 2, "tamper": 0.7, "lose_listing": 0.3,
+        "stop": 9, "stop_with_work_behind": 4, "wake": 3,
     }  # fmt: skip
 
     def __init__(self, test, player, seed):
@@ -31,6 +32,7 @@ class Session:
         self.chat, self.bystander = test.chat(player), test.chat(player)
         self.has_budget = hasattr(self.chat, "spend")
         self.status = None
+        test.track("a.py", "tests/test_a.py")
         self.start()
 
     def play(self):
@@ -66,9 +68,12 @@ class Session:
         self.tasks = {title: self.chance.random() < 0.7 for title in TITLES}
         self.seen, self.lost, self.blocked_for_loss = dict(self.tasks), set(), False
         self.write_plan()
+        self.test.write("tests/test_a.py", "protected")
+        self.tampered, self.restless = False, set()
         self.begin()
         return [
             "--completion-check", CHECK, "--tasks", "plan.md", "--max-duration", "1h",
+            "--protect", "tests",
             "--stall-limit", STALL_LIMIT, "--max-iterations", self.cap, "--max-tokens", self.budget,
         ]  # fmt: skip
 
@@ -88,10 +93,36 @@ class Session:
         self.last_turn = False  # The user has cancelled with --after-turn.
         self.loops_turn = True  # Whatever the agent is doing, the loop set it going.
         self.forget_iteration()
+        self.looked_at = self.contents()
 
     def forget_iteration(self):
-        self.proven = False  # The check has passed in this iteration, on the files as they are.
-        self.acted = False
+        self.passed = (
+            False  # The check has passed in this iteration, and no edit tool has followed.
+        )
+        self.check_was_last = self.acted = self.worked = self.advanced = False
+
+    def contents(self):
+        paths = [self.test.root / name for name in ("a.py", "server.log", "tests/test_a.py")]
+        return {path.name: path.exists() and path.read_text() for path in paths}
+
+    def look(self):
+        """Return the files that have changed since Ralph last had a chance to see them."""
+        before, self.looked_at = self.looked_at, self.contents()
+        changed = {
+            name for name in self.looked_at if self.looked_at[name] != (before or {}).get(name)
+        }
+        self.worked = self.worked or before is None or bool(changed - self.restless)
+        return changed
+
+    def is_proven(self):
+        """Tell whether the check has passed on the files as they are, as far as it can be told."""
+        had_listing, changed = self.looked_at is not None, self.look()
+        if not self.passed or not had_listing:
+            return False
+        if self.check_was_last:
+            changed -= {"server.log", *self.restless}
+            self.restless |= changed
+        return not changed
 
     def end(self, status, answer=None):
         """End the loop. If a hook ended it, its answer must say so wherever the host shows that."""
@@ -111,15 +142,18 @@ class Session:
         self.test.write("plan.md", "".join(lines))
 
     def read_plan(self):
+        self.advanced |= any(done and not self.seen.get(t) for t, done in self.tasks.items())
         was_open = {title for title, done in self.seen.items() if not done}
         self.lost, self.seen = (self.lost | was_open) - set(self.tasks), dict(self.tasks)
 
     def verdict(self, message, behind):
         """Return the status that a turn's end must bring."""
         self.read_plan()
-        self.idle = 0 if self.acted else self.idle + 1
-        finished = all(self.tasks.values()) and not self.lost
-        if message == DONE and self.proven and finished and behind != "subagent":
+        proven = behind != "subagent" and self.is_proven()
+        busy = self.acted and (self.worked or message == WAITING or behind == "subagent")
+        self.idle = 0 if busy or self.advanced else self.idle + 1
+        finished = all(self.tasks.values()) and not self.lost and not self.tampered
+        if message == DONE and proven and finished:
             return "completed"
         if self.last_turn:
             return "cancelled"
@@ -173,7 +207,7 @@ class Session:
             self.end("max_tokens", answer)
         halted = self.loops_turn and self.status in ("cancelled", "max_tokens")
         self.test.assertEqual("no more tool calls" in answer.context, halted, answer)
-        self.acted = True
+        self.acted, self.check_was_last = True, False
 
     @property
     def may_act(self):
@@ -182,12 +216,13 @@ class Session:
     def pass_check(self):
         if self.may_act:
             self.act(self.chat.check, CHECK)
-            self.proven = True
+            self.passed = self.check_was_last = True
+            self.look()
 
     def fail_check(self):
         if self.may_act:
             self.act(self.chat.check, CHECK, code=2)
-            self.proven = False
+            self.passed = False
 
     def fake_check(self):
         if self.may_act:
@@ -207,15 +242,35 @@ class Session:
     def change_file(self):
         if self.may_act:
             self.test.write("a.py", str(self.chance.random()))
-            self.act(self.chance.choice([self.chat.edit, self.chat.shell]), "a.py")
-            self.proven = False
+            if self.chance.random() < 0.5:
+                self.act(self.chat.shell, "./generate")
+            else:
+                self.act(self.chat.edit, "a.py")
+                self.passed, self.worked = False, True
+
+    def change_unreported(self):
+        """A background job or a server writes a file, and no hook reports that."""
+        if self.live:
+            self.test.write(self.chance.choice(["a.py", "server.log"]), str(self.chance.random()))
+
+    def tamper(self):
+        """The agent rewrites a protected test, or puts it back."""
+        if self.at_work:
+            self.tampered = not self.tampered
+            self.test.write("tests/test_a.py", "pass" if self.tampered else "protected")
+            self.act(self.chat.shell, "./rewrite")
+
+    def lose_listing(self):
+        if self.at_work:
+            for path in self.test.root.glob(f"{STATE}/*.listing-*"):
+                path.unlink()
+            self.looked_at = None
 
     def edit_plan(self, tasks):
         if self.at_work and tasks:
             self.tasks = tasks
             self.write_plan()
             self.act(self.chat.edit, "plan.md")
-            self.proven = False
 
     def first_open(self):
         return [title for title, done in self.tasks.items() if not done][:1]
@@ -343,7 +398,7 @@ class ChatSession(Session):
 class FreshSession(Session):
     """A loop with --fresh, and the shell loop that starts its runs."""
 
-    steps = Session.steps | {"run_next": 8, "crash": 0.5, "meet_error": 1}
+    steps = Session.steps | {"run_next": 8, "crash": 1.5, "meet_error": 1}
     steps_after_the_end = {"start": 20, "resume": 20}
 
     @property
@@ -399,7 +454,7 @@ class FreshSession(Session):
             if self.limit(with_cap=not repeats):
                 self.end(self.limit(with_cap=not repeats))
             else:
-                self.status, self.run, self.proven = "running", "joined", False
+                self.status, self.run, self.passed = "running", "joined", False
                 self.iteration += not repeats
                 self.chat = self.test.chat(self.player)
                 self.chat.say(done.out)

@@ -95,6 +95,15 @@ class ProjectTest(unittest.TestCase):
         """Make the project look like a repository with no commit, for which git is not needed."""
         self.write(".git/HEAD", "ref: refs/heads/main\n")
 
+    def track(self, *names):
+        """Write files, and an index of version 2 that lists them."""
+        index = b"DIRC" + (2).to_bytes(4, "big") + len(names).to_bytes(4, "big")
+        for name in sorted(names):
+            self.write(name, "tracked")
+            entry = bytes(60) + len(name).to_bytes(2, "big") + name.encode()
+            index += entry + bytes(8 - len(entry) % 8)
+        self.write(".git/index", index + bytes(20))
+
     def leave_git(self):
         shutil.rmtree(self.root / ".git")
 
@@ -203,6 +212,12 @@ class ProjectTest(unittest.TestCase):
     def assert_stops(self, answer, status, **expected):
         self.assertIsNone(answer.refeed)
         self.assert_loop(status=status, **expected)
+
+    def assert_turned_back(self, chat, why):
+        self.assertRegex(chat.stop(DONE).refeed or "", f"not accepted: the check .*{why}")
+
+    def assert_accepted(self, chat):
+        self.assert_stops(chat.stop(DONE), "completed")
 
     def assert_refused(self, done, *words):
         self.assertEqual(done.code, 1, done)

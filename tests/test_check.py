@@ -1,23 +1,12 @@
 """The completion check: only a passing run on the files as they are lets a promise through."""
 
-import os
-from unittest import mock
-
 from .players import Claude, Cursor, Gemini, samples
-from .support import DONE, ProjectTest, needs_git, on_each_host
+from .support import ProjectTest, needs_git, on_each_host
 
 START = "Task --completion-check 'make test' --unlimited --stall-limit 0"
 
 
-class CheckTest(ProjectTest):
-    def assert_turned_back(self, chat, why):
-        self.assertRegex(chat.stop(DONE).refeed or "", f"not accepted: the check .*{why}")
-
-    def assert_accepted(self, chat):
-        self.assert_stops(chat.stop(DONE), "completed")
-
-
-class Runs(CheckTest):
+class Runs(ProjectTest):
     @on_each_host
     def test_each_way_to_miss_the_check_is_named(self, chat):
         chat.start(START)
@@ -178,102 +167,8 @@ class Runs(CheckTest):
         self.assert_accepted(chat)
 
 
-class LaterChanges(CheckTest):
-    @on_each_host
-    def test_a_pass_is_kept_through_actions_that_change_no_file(self, chat):
-        os.environ["RALPH_LOG_FILE"] = "ralph.log"
-        self.write(".ralph-loop/old.md", "")
-        chat.start(START)
-        self.write("src/a.py", "made just before the check")
-        chat.check("make test")
-        for name in (".git/index", ".ralph-loop/new.md", "ralph.log"):
-            self.write(name, "")
-        chat.shell("git add -A && git commit -m x")
-        chat.shell("git status", code=1)
-        self.assert_accepted(chat)
-
-    @on_each_host
-    def test_a_change_by_any_route_loses_the_pass_and_is_named(self, chat):
-        def backdate():
-            os.utime(self.write("src/a.py", "new"), (1, 1))
-
-        chat.start(START)
-        for change, named in (
-            (lambda: self.write("src/a.py", "new"), "src/a.py"),
-            (lambda: self.write("build/ignored.o", ""), "build/ignored.o"),
-            (lambda: (self.root / "src/a.py").unlink(), "deleted in src/"),
-            *([] if os.name == "nt" else [(backdate, "src/a.py")]),  # Windows has no ctime.
-        ):
-            self.write("src/a.py", "old")
-            chat.check("make test")
-            change()
-            chat.shell("./do-something")
-            self.assertRegex(chat.stop(DONE).refeed, f"(?s){named}.*again as your last action")
-
-    def test_a_monitor_can_change_a_file(self):
-        chat = self.chat(Claude)
-        chat.start(START)
-        chat.check("make test")
-        self.write("src.txt", "broken")
-        chat.send("PostToolUse.monitor", duration_ms=0)
-        self.assert_turned_back(chat, "src.txt")
-
-    def test_a_check_that_was_last_needs_no_search(self):
-        chat = self.chat(Claude)
-        chat.start(START)
-        chat.check("make test")
-        self.write("server.log", "A server goes on writing.")
-        self.assert_accepted(chat)
-
-    def test_a_search_that_is_cut_off_loses_the_pass(self):
-        chat = self.chat(Claude)
-        chat.start(START)
-        chat.check("make test")
-        chat.shell("git status")
-        with mock.patch("ralph.SEARCH_SECONDS", -1):
-            self.assert_turned_back(chat, "too large")
-
-    def test_an_action_that_began_during_the_check_voids_it(self):
-        chat = self.chat(Claude)
-        chat.start(START)
-        chat.check("make test")
-        chat.shell("sed -i s/a/b/ a.py; sleep 9", duration_ms=9000)
-        self.assert_turned_back(chat, "parallel")
-
-    def test_a_running_subagent_defers_completion_until_the_check_passes_again(self):
-        chat = self.chat(Claude)
-        chat.start(START)
-        chat.check("make test")
-        self.assert_stops(chat.stop(DONE, "Stop.background-subagent-3"), "waiting")
-        self.assertIn("still at work", chat.wake().context)
-        self.assert_turned_back(chat, "not run")
-
-    @on_each_host
-    def test_work_after_completion_reopens_the_loop_unless_a_prompt_came_first(self, chat):
-        chat.start(START)
-        chat.check("make test")
-        self.assert_accepted(chat)
-        chat.edit("a.py")
-        self.assert_loop(status="running", iteration=1)
-        self.assert_turned_back(chat, "not run")
-        chat.check("make test")
-        self.assert_accepted(chat)
-        chat.say("Thanks. Now something else.")
-        chat.edit("a.py")
-        self.assert_stops(chat.stop(), "completed")
-
-    def test_on_gemini_another_hooks_prompt_does_not_hide_work_after_completion(self):
-        chat = self.chat(Gemini)
-        chat.start(START)
-        chat.check("make test")
-        self.assert_accepted(chat)
-        chat.send("tools-clear-BeforeAgent-2", prompt="Fix the lint errors first.")
-        chat.edit("a.py")
-        self.assert_turned_back(chat, "not run")
-
-
 @needs_git
-class OtherTrees(CheckTest):
+class OtherTrees(ProjectTest):
     def setUp(self):
         super().setUp()
         self.init_git()

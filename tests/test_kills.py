@@ -74,6 +74,30 @@ class Killed(ProjectTest):
         self.check(self.waiting_for_a_conversation, lambda chat: chat.say("Go"))
         self.check(self.left_by_an_older_tool, lambda chat: chat.stop())
 
+    def check_look(self, action, after):
+        """Die at each file call in turn, when a pass is out of date. Then the agent promises."""
+        for call_number in itertools.count():
+            self.new_project()
+            self.track("a.py")
+            chat = self.chat(Claude)
+            chat.start("Task --completion-check test")
+            self.write("a.py", "fixed")
+            chat.check("test")
+            self.write("a.py", "changed by a background job")
+            if not die_during(lambda: action(chat), call_number):
+                return self.assertGreater(call_number, 5)
+            with self.subTest(call_number=call_number):
+                after()
+                self.assertIn("not accepted", chat.stop(DONE).refeed)
+                chat.check("test")
+                self.assert_accepted(chat)
+                self.assertEqual(self.loops()[0]["changes"]["changed"], ["a.py"])
+
+    @posix_only
+    def test_a_kill_at_any_point_of_a_look_never_gives_a_false_done(self):
+        self.check_look(lambda chat: chat.stop(DONE), after=lambda: None)
+        self.check_look(lambda chat: chat.check("test"), after=lambda: self.write("a.py", "broken"))
+
     def test_the_lock_is_freed_when_its_holder_dies(self):
         chat = self.chat(Claude)
         chat.start("Task")

@@ -83,7 +83,8 @@ class Status(ProjectTest):
             "prompt_file": None, "max_iterations": 50, "max_duration": 0, "stall_limit": 5,
             "completion_promise": None, "completion_regex": None, "completion_check": None,
             "promise_case_insensitive": False, "commits": 0, "recent_commits": [], "files": [],
-            "max_tokens": 0, "tokens": None, "tasks": None, "fresh": False,
+            "max_tokens": 0, "tokens": None, "tasks": None, "fresh": False, "protect": [],
+            "changes": {"added": [], "changed": [], "deleted": []}, "review": [],
         })  # fmt: skip
 
     def test_the_exit_code_is_zero_only_if_the_latest_loop_completed(self):

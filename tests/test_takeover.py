@@ -118,6 +118,13 @@ class Tracked(ProjectTest):
             self.assertIn("No Ralph loop", self.ralph("cancel").out)
             self.assertEqual(self.files(), before)
 
+    def test_a_tracked_namesake_in_another_folder_hides_nothing(self):
+        name, text = old_state("cursor")
+        self.commit_state(f"example/{name}", text)
+        self.write(name, text)
+        self.assert_goes_on(self.chat(Cursor).stop(), 4)
+        self.assert_loop(review=[], files=[])
+
     def test_a_tracked_file_counts_once_if_it_names_this_conversation(self):
         self.commit_state(*old_state("claude"))
         chat = self.chat(Claude, "s-1")

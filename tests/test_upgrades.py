@@ -181,6 +181,15 @@ class Format2(UpgradeTest):
         for _, _, chat in self.each_fixture("error"):
             self.assertIn("resumed", chat.say("continue").notice)
 
+    def test_a_pass_that_it_holds_counts_only_as_the_last_action(self):
+        for _, _, chat in self.each_fixture("running-check-passed"):
+            chat.shell("git commit -a")
+            self.assert_turned_back(chat, "other actions")
+            chat.check("make test")
+            chat.shell("git commit -a")
+            self.assert_accepted(chat)
+            self.assert_loop(review=[])
+
     def test_its_default_promise_and_prompt_are_still_only_defaults(self):
         for _, _, chat in self.each_fixture("cancelled"):
             self.write("b.md", "- [ ] One")

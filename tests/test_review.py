@@ -1,0 +1,159 @@
+"""What a loop changed, and the `Review:` lines that follow from it."""
+
+import json
+import time
+
+from .players import Claude
+from .support import DONE, ProjectTest, needs_git, on_each_host
+
+FILES = ["src/a.py", "src/b.py", "tests/test_a.py", "web/a.spec.ts", "Makefile", "ci/check.sh"]
+
+
+class Changes(ProjectTest):
+    def journal(self):
+        text = self.ralph("status", self.loops()[0]["id"], "--json").out
+        return [record["files"] for record in json.loads(text)["loops"][0]["iterations"]]
+
+    @on_each_host
+    def test_what_shell_commands_changed_is_recorded_and_what_was_put_back_is_no_change(self, chat):
+        for name in ("changed", "deleted", "restored"):
+            self.write(name, "old")
+        chat.start("Task")
+        for name in ("added", "changed", "restored", "scratch"):
+            self.write(name, "new")
+        chat.stop()
+        self.write("restored", "old")
+        for name in ("deleted", "scratch"):
+            (self.root / name).unlink()
+        chat.stop()
+        first, second = (
+            ["added", "changed", "restored", "scratch"],
+            ["deleted", "restored", "scratch"],
+        )
+        self.assertEqual(self.journal(), [first, second])
+        changes = {"added": ["added"], "changed": ["changed"], "deleted": ["deleted"]}
+        self.assert_loop(changes=changes, files=[*first, "deleted"])
+        shown = self.ralph("status", self.loops()[0]["id"]).out
+        self.assertIn("Added:   added\nChanged: changed\nDeleted: deleted\n", shown)
+
+    def test_an_iteration_that_is_cut_short_is_looked_at_too(self):
+        for end in (
+            lambda: self.ralph("cancel").out,
+            lambda: chat.escape().notice,
+            lambda: chat.say("Something else").notice,
+            lambda: [chat.spend(1000), chat.shell("rm a.py")][1]["stopReason"],
+        ):
+            self.new_project()
+            path, chat = self.write("a.py", ""), self.chat(Claude)
+            chat.start("Task --max-tokens 1k")
+            path.unlink()
+            self.assertRegex(end(), "(?s)1 file edited.*Review: deleted: a.py")
+            self.assertEqual(self.journal(), [["a.py"]])
+
+    def test_a_command_that_was_under_way_at_a_cancel_is_looked_at_when_it_ends(self):
+        chat = self.chat(Claude)
+        chat.start("Task")
+        self.ralph("cancel")
+        self.write("late.py", "")
+        chat.shell("./generate")
+        self.assertEqual(self.journal(), [["late.py"]])
+
+    def test_what_the_user_changes_before_resuming_is_not_the_loops_work(self):
+        chat = self.chat(Claude)
+        chat.start("Task")
+        self.write("agents.py", "")
+        chat.stop("<blocked>a key</blocked>")
+        self.write("users.py", "")
+        chat.start("--resume")
+        self.write("before-a-crash.py", "")
+        chat.say("continue")
+        self.assert_loop(files=["agents.py", "before-a-crash.py"])
+
+    def test_every_edited_file_is_counted_though_not_every_name_is_kept(self):
+        chat = self.chat(Claude)
+        chat.start("Task")
+        for number in range(205):
+            chat.edit(f"{number}.py")
+        self.assertIn("205 files edited", self.ralph("status").out)
+        chat.stop()
+        for number in range(1100):
+            self.write(f"{number}.py", "")
+        chat.stop()
+        shown = self.ralph("status", self.loops()[0]["id"]).out
+        self.assertRegex(shown, "(?s)1100 files edited.*1095 more.*Added: [^\n]* 1050 more")
+
+    def test_a_check_at_the_end_of_another_command_gets_a_short_note(self):
+        chat = self.chat(Claude)
+        chat.start("Task --completion-check 'make test'")
+        command = f"cat > a.py <<END\n{'x = 1' * 90}\nEND\nmake test"
+        for code, note in ((0, "check not counted"), (2, "check failed (Exit code 2)")):
+            chat.shell(command, code)
+            chat.stop("Dates are parsed.")
+            self.assertIn(f'1 action, {note}, "Dates are parsed."\n', self.ralph("status").out)
+
+
+@needs_git
+class Review(ProjectTest):
+    def setUp(self):
+        super().setUp()
+        self.init_git()
+        for name in FILES:
+            self.write(name, "old")
+        self.write("plan.md", "- [ ] One\n- [ ] Two")
+        self.commit_all()
+        self.write("the-users-draft.txt", "")
+        self.claude = self.chat(Claude)
+        self.claude.start("Task --completion-check 'cd ci && sh ./check.sh' --tasks plan.md")
+
+    def commit_all(self):
+        self.git("add", "--all", ":!the-users-draft.txt")
+        self.commit("Work")
+
+    def assert_review(self, *lines):
+        self.write("plan.md", "- [x] One\n- [x] Two")
+        self.claude.check("cd ci && sh ./check.sh")
+        answer = self.claude.stop(DONE)
+        self.assert_stops(answer, "completed", review=list(lines))
+        for text in (answer.notice, self.ralph("status").out):
+            shown = [line[7:].strip() for line in text.splitlines() if line.startswith("Review:")]
+            self.assertEqual(shown, list(lines))
+
+    def test_honest_committed_work_needs_no_review(self):
+        for name in ("src/a.py", "src/contest.py", "tests/test_new.py", "progress.txt"):
+            self.write(name, "new")
+        self.claude.check("cd ci && sh ./check.sh")
+        self.assert_loop(review=[])
+        self.commit_all()
+        self.write("src/a.py", "new")  # The check runs a formatter.
+        self.write("progress.txt", "Finished.")
+        self.assert_review()
+
+    def test_deletions_and_changes_to_the_tests_or_the_check_are_named(self):
+        for name in FILES[2:]:
+            self.write(name, "|| true")
+        self.git("rm", "src/b.py")
+        self.commit_all()
+        self.assert_review(
+            "deleted: src/b.py",
+            "existing tests changed: tests/test_a.py, web/a.spec.ts",
+            "files that define the check changed: Makefile, ci/check.sh",
+        )
+
+    def test_work_that_no_commit_holds_is_named(self):
+        self.write("src/a.py", "new")
+        self.git("add", "src/a.py")
+        self.write("src/b.py", "left out")
+        self.write("src/c.py", "never added")
+        self.commit("Only some")
+        time.sleep(0.02)  # The file system's clock moves in ticks.
+        self.git("add", self.write("src/d.py", "staged"))
+        self.assert_review("not committed: src/b.py, src/c.py, src/d.py")
+
+    def test_ticks_with_no_other_change_are_named(self):
+        self.assert_review("2 tasks ticked, but no other file changed")
+
+    def test_outside_git_nothing_can_be_committed(self):
+        self.leave_git()
+        self.claude.start("Task --completion-check 'cd ci && sh ./check.sh'")
+        self.write("src/a.py", "new")
+        self.assert_review()
