@@ -137,7 +137,7 @@ def advance(store: Store, loop: Loop, event: Event, now: float) -> Reply:
     observe(loop, caller, event)
     count_commits(loop)
     loop.touch(now)
-    if unclaimed or isinstance(event, (Prompt, TurnEnd)):
+    if unclaimed or not isinstance(event, (ActionStart, Action, Message)):
         refresh_plan(loop)
     if unclaimed and isinstance(event, Prompt):  # A run's prompt is its briefing already.
         return Reply() if loop.run else announce(loop, news, fresh=loop.iteration > 1)
@@ -201,6 +201,7 @@ def on_turn_end(store: Store, loop: Loop, event: TurnEnd, now: float) -> Reply:
         loop.current = Iteration(started_at=now)  # The turn was another loop's, so begin again.
         session.idle = session.silent = 0
         return refeed(loop, event)
+    end_attempt(loop)
     promised = gives_promise(loop.settings, loop.current.message)
     if promised and task_was_edited(loop):
         session.steered = True
@@ -227,7 +228,8 @@ def decide_turn_end(loop: Loop, caller: Caller, event: TurnEnd, promised: bool) 
     session = loop.session
     need = stated_need(loop.current)
     awaited = claims(loop.current.message, "waiting")
-    limit = limit_reached(loop)
+    stuck = None if event.agents_at_work else only_set_aside(loop.plan)
+    ending = stuck or limit_reached(loop)
     if answers_newer_prompt(loop, caller, event):
         return NEWER_PROMPT
     if not unmet_conditions(loop, event, promised):
@@ -235,8 +237,7 @@ def decide_turn_end(loop: Loop, caller: Caller, event: TurnEnd, promised: bool) 
     if session.cancel_after_turn:
         return CANCELLED
     if promised and loop.plan.deleted:
-        deleted = format_list(loop.plan.deleted, 5)
-        return "blocked", f"open tasks were deleted, which --resume would accept: {deleted}"
+        return "blocked", f"{LOST_TASKS}: {format_list(loop.plan.deleted, SHOWN_LOSSES)}"
     if event.error and event.error.usage_limit:
         return "waiting", "the host hit a usage limit"
     if event.error:
@@ -245,8 +246,8 @@ def decide_turn_end(loop: Loop, caller: Caller, event: TurnEnd, promised: bool) 
         return "error", "two turns in a row brought no text and no action, as after an API error"
     if loop.settings.max_tokens and not session.bookmarks.found:
         return "error", "the host keeps no transcript, so the token budget cannot be kept"
-    if limit:
-        return limit[0], f"{limit[1]}, and {need}" if need else limit[1]
+    if ending:
+        return ending[0], f"{ending[1]}, and {need}" if need else ending[1]
     if need:
         return "blocked", need
     if event.agents_at_work:
@@ -277,8 +278,7 @@ def refeed(loop: Loop, event: TurnEnd) -> Reply:
     host = host_named(loop.session.host)
     loop.session.followups = 0 if event.followups is None else event.followups + 1
     problem = refresh_prompt(loop)
-    is_altered = host.escapes_refeed and bool(re.search("[<>&]", loop.settings.prompt))
-    prompt = prompt_text(loop, host.refeed_room, name_file=is_altered)
+    prompt = prompt_text(loop, host.refeed_room, is_escaped=host.escapes_refeed)
     text = briefing(loop, prompt, hints=advice(loop, event), fresh=host.clears_context)
     return Reply(notice=iteration_notice(loop, problem), briefing=text)
 
@@ -290,8 +290,7 @@ def wake(loop: Loop, now: float) -> Reply:
         return finish(loop, limit, now)
     loop.next_iteration(now)
     problem = refresh_prompt(loop)
-    prompt = prompt_text(loop, host_named(loop.session.host).context_room)
-    text = briefing(loop, prompt, hints=advice(loop, None))
+    text = briefing(loop, prompt_beside(loop), hints=advice(loop, None))
     return Reply(notice=iteration_notice(loop, problem), context=text)
 
 
@@ -299,6 +298,7 @@ def enforce_limits(loop: Loop, caller: Caller, event: Event, now: float) -> Repl
     """In mid-turn, halt an agent that has spent the budget, and warn one whose time is up."""
     limit = limit_reached(loop)
     if limit and loop.budget_spent:
+        refresh_plan(loop)
         loop.end(limit, now)
         return halt(loop, event)
     may_be_told = isinstance(event, Action) and not caller.subagent
@@ -689,6 +689,8 @@ class Loop(Saved):
         closed.number = self.iteration
         closed.seconds = max(0.0, self.updated_at - closed.started_at)
         closed.message = cut_middle(closed.message.strip(), KEPT_MESSAGE_LENGTH)
+        if closed.check:
+            self.totals.check_failure = closed.check if closed.check.startswith(FAILED) else None
         self.current = Iteration(started_at=self.updated_at)
         self.status = "waiting"
         record_iteration(self)
@@ -837,6 +839,7 @@ class Iteration(Saved):
     acted_at: float | None = None  # when the latest action ended
     edited: list[str]
     worked: bool = False  # It changed a file or made an MCP call, or Ralph cannot tell.
+    task: str | None = None  # that it was given
     ticked: int = 0  # tasks
     commits: int = 0
     tokens: Tokens
@@ -869,6 +872,7 @@ class Totals(Saved):
     reflog_marks: list[str]  # see `read_reflog`
     tokens: Tokens
     tokens_known: bool = False
+    check_failure: str | None = None  # how the check failed, if it did when it was last run
     files: list[str]  # edited
     history: list[str]  # a line for each recent iteration
 
@@ -1335,12 +1339,9 @@ def is_sent_back(loop: Loop, caller: Caller, event: Event) -> bool:
 
 MAX_TAGS = 200  # judged in one message
 
-# Markdown's fenced code, from "```python" to "```". It is part of two verbose patterns.
-CODE_FENCE = r"^[ \t]* (?P<fence> `{3,9} | ~{3,9} ) [^`\n]* \n .*? (?: ^[ \t]* (?P=fence) | \Z )"
-
-# Text in which a tag is only being shown or thought about.
-QUOTED_BLOCK = rf"""(?xms)
-    {CODE_FENCE}
+# Text in which a tag is only being shown or thought about: "```\n...", "> ..." or "<thinking>".
+QUOTED_BLOCK = r"""(?xms)
+    ^[ \t]* (?P<fence> `{3,9} | ~{3,9} ) [^`\n]* \n .*? (?: ^[ \t]* (?P=fence) | \Z )
   | ^[ \t]* > [^\n]*
   | ^[ \t]* < (?P<thought> think | thinking | thought | reasoning ) > .*? (?: </(?P=thought)> | \Z )
 """
@@ -1632,7 +1633,7 @@ def is_idle(loop: Loop, event: TurnEnd) -> bool:
 def describe_stall(loop: Loop) -> str:
     """Say why a loop has stalled."""
     lack = "no progress" if needs_progress(loop) else "no action and no commit"
-    task = f", on the task: {shorten(loop.plan.open[0])}" if loop.plan.open else ""
+    task = f", on the task: {shorten(loop.plan.next)}" if loop.plan.next else ""
     return f"{plural(loop.session.idle, 'iteration')} in a row made {lack}{task}"
 
 
@@ -1645,7 +1646,7 @@ def stall_warning(loop: Loop) -> str | None:
         "another way, or end with <blocked>. If the work lies outside the files, end with "
         "<waiting>what for</waiting> on its own line.",
         "If the task is done, tick it; if you cannot do it, set it aside."
-        if loop.plan.open
+        if loop.plan.next
         else "",
     )
 
@@ -1775,14 +1776,18 @@ MAX_READ_BYTES = 4_000_000  # A larger file is known by its stamp alone.
 CLOCK_TICK_NS = 2 * 10**9  # A file may be written twice within this, and keep the same times.
 NEVER_LISTED = (".git", ".ralph-loop", "__pycache__", "node_modules", ".DS_Store")  # if untracked
 
-Version = list[str]  # of a file: a stamp of its size and times, and its fingerprint if it was read
+# Of a file: its stamp, which is its size, mtime and ctime, and then its fingerprint if it was read.
+# "5 1798221177174075100 1798221177174075100 00000000017820203d31"
+Version = str
 
 
 def is_same(one: Version | None, other: Version | None) -> bool:
     """Tell whether two versions of a file are the same. None stands for no file."""
-    if not one or not other:
+    if one == other or not one or not other:
         return one == other
-    return one[1] == other[1] if one[1] and other[1] else one[0] == other[0]
+    stamp, _, content = one.rpartition(" ")
+    other_stamp, _, other_content = other.rpartition(" ")
+    return content == other_content if content and other_content else stamp == other_stamp
 
 
 def read_content(path: str) -> bytes | None:
@@ -1818,7 +1823,7 @@ class Listing:
         for name in changed:
             self.originals.setdefault(name, earlier.files.get(name))
             if name in self.files:
-                self.changed_at[name] = int(self.files[name][0].split()[1])
+                self.changed_at[name] = int(self.files[name].split()[1])
         self.edited = list({*self.edited, *changed, *edited})
 
     def net_changes(self) -> dict[str, list[str]]:
@@ -1846,6 +1851,7 @@ class Look:
         self.earlier = earlier
         self.worktrees = worktrees
         self.only = only
+        self.settled_by = earlier.taken_at - CLOCK_TICK_NS  # A later time may have hidden a write.
         self.deadline = time.monotonic() + LOOK_SECONDS
         self.seconds_to_read = 0.0 if only else READ_SECONDS
         self.listing = Listing("")
@@ -1922,11 +1928,11 @@ class Look:
             info = os.lstat(file) if isinstance(file, str) else file.stat(follow_symlinks=False)
         except OSError:  # It has just been deleted.
             return
-        stamp = f"{info.st_size} {info.st_mtime_ns} {info.st_ctime_ns}"
-        version = self.earlier.files.get(name)
-        was_recent = max(info.st_mtime_ns, info.st_ctime_ns) + CLOCK_TICK_NS > self.earlier.taken_at
-        if not version or version[0] != stamp or was_recent:
-            version = [stamp, self.read(os.fspath(file), info)]
+        stamp = f"{info.st_size} {info.st_mtime_ns} {info.st_ctime_ns} "
+        version = self.earlier.files.get(name, "")
+        was_recent = info.st_mtime_ns > self.settled_by or info.st_ctime_ns > self.settled_by
+        if was_recent or not version.startswith(stamp):
+            version = stamp + self.read(os.fspath(file), info)
         self.listing.files[name] = version
         if (info.st_dev, info.st_ino) in self.streams:
             self.output.append(name)
@@ -1955,7 +1961,7 @@ class Look:
         old, new = self.earlier.files, self.listing.files
         if not self.earlier.id:
             return []
-        changed = [name for name in new if not is_same(old.get(name), new[name])]
+        changed = [name for name, version in new.items() if not is_same(old.get(name), version)]
         return sorted([*changed, *(name for name in old if name not in new)])
 
     def is_uncommitted(self, name: str) -> bool:
@@ -1963,7 +1969,7 @@ class Look:
         repository = max(filter(name.startswith, self.committed_at), key=len, default=None)
         if repository is None:
             return False
-        size = int(self.listing.files[name][0].split()[0]) % 2**32
+        size = int(self.listing.files[name].split()[0]) % 2**32
         left_out = self.tracked and self.tracked.get(name) not in (size, 0)
         return (
             bool(left_out) or self.listing.changed_at.get(name, 0) > self.committed_at[repository]
@@ -2059,207 +2065,408 @@ def translate_glob_part(part: re.Match[str]) -> str:
 
 
 # ===== Task lists =================================================================================
-# The agent ticks the tasks off. Ralph only reads the file.
+# The agent ticks the tasks off. Ralph only reads the file, and in doubt a task counts.
 
-MAX_TITLE_LENGTH = 200
-
-# An item of a checklist: "  - [ ] Port the parser" or "3. [x] Done".
-CHECKBOX = r"""(?x)
-    [\s>]* (?: (?: [-*+] | \d+[.)] ) \s+ )+
-    \[ (?: (?P<done> [xX\u2713\u2714] ) | [ ~/>!?-]? ) \] (?! \( ) \s* (?P<title> .* )
-"""
-
-# A heading over tasks that need not be done: "Phase 4: Future work" or "Extras (optional)".
-OPTIONAL_HEADING = r"(?i)(?:^[\W\d]*|[:(\u2013\u2014-][\s*_]*)(?:optional|future)\b(?!-)"
-
-# What is not part of a Markdown file's text: a code fence or a comment.
-HIDDEN_MARKDOWN = rf"""(?xms)
-    {CODE_FENCE}
-  | ^[ \t]* <!-- .*? (?: --> | \Z )
-"""
-UNDERLINED_HEADING = r"(?m)^(\w.*)\n(?:(=+)|--+)[ \t]*$"  # "Title\n=====" or "Title\n-----"
-
-Task = tuple[str, bool]  # its title, and whether it is done
+LOST_TASKS = "open tasks were deleted, which --resume would accept"  # begins a loop's reason
+SHOWN_LOSSES = 100  # how many of them that reason names, and so how many --resume accepts
+REPEAT_NUMBER = r" \(#\d+\)$"  # tells a title from an earlier one that is the same: " (#2)"
 
 
 class Plan(Saved):
-    """The task list, as it was last read."""
+    """The task list as it was last read, and where the agent stands in it."""
 
     tasks: dict[str, bool]  # whether each is done, by its title
-    deleted: list[str]  # tasks that were open when they left the list
+    skipped: dict[str, int]  # how many open tasks do not count, by the reason
+    marker: str | None = None  # what marks a task as done; None if release 1.5 read the list
     problem: str | None = None  # why the file could not be read the last time
+    deleted: list[str]  # tasks that were open when they left the list
     ticked: int = 0  # how many tasks the loop has ticked
+    aside: dict[str, str]  # why each task was set aside, by its title
+    next: str | None = None  # the first open task that is not set aside, nor part of one that is
+    heading: str | None = None  # that it is under
+    given: str | None = None  # the task in the latest briefing
+    attempts: int = 0  # how many iterations have ended since that was first given
 
     def __init__(self) -> None:
         self.tasks = {}
+        self.skipped = {}
         self.deleted = []
+        self.aside = {}
 
     @property
     def open(self) -> list[str]:
-        """The tasks that are not done, the next one first."""
+        """The tasks that are not done."""
         return [title for title, done in self.tasks.items() if not done]
 
-    @property
-    def done(self) -> int:
-        """How many tasks are done."""
-        return sum(self.tasks.values())
 
-
-def refresh_plan(loop: Loop) -> None:
-    """Read the task list where the agent works, and note what it has lost."""
+def refresh_plan(loop: Loop, *, by_agent: bool = True) -> None:
+    """Read the task list where the agent works. Only what the agent did is a tick or a loss."""
     plan, name = loop.plan, loop.settings.tasks
     if not name:
         return
     path = loop.worktree / name
     try:  # A new worktree does not have a file that was never committed.
-        tasks = read_tasks(path if os.path.exists(path) else loop.root / name)
+        found = TaskList(path if os.path.exists(path) else loop.root / name)
     except (RalphError, OSError) as error:
-        plan.problem = str(error)
+        plan.problem = one_line(error)
         return
-    still_gone = [title for title in plan.deleted if title not in tasks]
-    plan.deleted = still_gone + deleted_tasks(plan.tasks, tasks)
-    ticked = sum(done and not plan.tasks.get(title) for title, done in tasks.items())
-    if plan.tasks:
+    tasks = {task.title: task.done for task in found.tasks}
+    new = [title for title in tasks if title not in plan.tasks]
+    renamed = find_renamed(
+        [title for title in [*plan.tasks, *plan.deleted] if title not in tasks], new
+    )
+    gone = [title for title in plan.open if title not in tasks] if by_agent else []
+    if not plan.marker:  # Release 1.5 read lists differently, so go by the file's words.
+        words = {"untitled", *words_of(" ".join([found.text, *tasks]))}
+        gone = [title for title in gone if not words.issuperset(words_of(title)[:6])]
+    elif by_agent:
+        ticked = sum(done and not plan.tasks.get(title) for title, done in tasks.items())
         plan.ticked += ticked
         loop.current.ticked += ticked
-    plan.tasks = tasks
-    plan.problem = None
+    plan.deleted = find_lost(plan.deleted + gone, tasks, new, renamed)
+
+    def current_title(title: str) -> str:
+        noted = (other for other in new if title in other)  # such as "BLOCKED: Import billing"
+        return title if title in tasks else renamed.get(title) or next(noted, title)
+
+    aside = {current_title(title): reason for title, reason in plan.aside.items()}
+    plan.aside = {title: aside[title] for title in aside if tasks.get(title) is False}
+    plan.given = plan.given and current_title(plan.given)
+    plan.tasks, plan.skipped, plan.marker, plan.problem = tasks, found.skipped, found.marker, None
+    task = found.first_open(plan.aside)
+    plan.next, plan.heading = (task.title, task.heading) if task else (None, None)
 
 
-def parse_checklist(text: str) -> list[Task]:
-    """Return the tasks in a Markdown file."""
-    text = re.sub(HIDDEN_MARKDOWN, "", text)
-    text = re.sub(UNDERLINED_HEADING, lambda line: f"{'#' if line[2] else '##'} {line[1]}", text)
-    tasks = []
-    optional_level = None  # of the heading whose section is being skipped
-    for line in text.split("\n"):
-        heading = re.match(r" {0,3}(#{1,6})\s+(.*)", line)
-        item = re.match(CHECKBOX, line)
-        if heading and (optional_level is None or len(heading[1]) <= optional_level):
-            is_optional = re.search(OPTIONAL_HEADING, heading[2][:MAX_TITLE_LENGTH])
-            optional_level = len(heading[1]) if is_optional else None
-        elif item and optional_level is None:
-            tasks.append((item["title"], bool(item["done"])))
-    return tasks
+def find_renamed(gone: list[str], new: list[str]) -> dict[str, str]:
+    """Return the new title of each task that has gained a note. The longest old title wins."""
+    renamed = {}
+    unmatched = set(gone)
+    for title in new if gone else []:
+        old = next(
+            (title[:end] for end in range(len(title), 0, -1) if title[:end] in unmatched), ""
+        )
+        if old:
+            unmatched.remove(old)
+            renamed[old] = title
+    return renamed
+
+
+def find_lost(
+    gone: list[str], tasks: dict[str, bool], new: list[str], renamed: dict[str, str]
+) -> list[str]:
+    """Return those of the open tasks that left a list which nothing in it accounts for.
+
+    Agents reword and merge tasks as they tick them. So it is enough if half of a title's first six
+    words are in the new titles, leaving out those that account for one task by beginning with it.
+    """
+    new_words = set(words_of(" ".join(set(new) - set(renamed.values()))))
+    lost = []
+    for title in gone:
+        plain = re.sub(REPEAT_NUMBER, "", title)
+        words = [word for word in words_of(plain) if len(word) >= 3][:6]
+        is_reworded = words and 2 * sum(word in new_words for word in words) >= len(words)
+        if plain not in tasks and title not in renamed and not is_reworded:
+            lost.append(title)
+    return lost
+
+
+def words_of(text: str) -> list[str]:
+    """Return the words of a text, in lower case."""
+    return re.findall(r"\w+", text.lower())
+
+
+def is_blocked_for_loss(loop: Loop) -> bool:
+    """Tell whether a loop ended in order to show the user the tasks that it has lost."""
+    return loop.status == "blocked" and (loop.reason or "").startswith(LOST_TASKS)
+
+
+def give_task(loop: Loop) -> None:
+    """Note that the agent is being given the next task."""
+    plan = loop.plan
+    if plan.given != plan.next:
+        plan.given, plan.attempts = plan.next, 0
+    loop.current.task = plan.next
+
+
+def end_attempt(loop: Loop) -> None:
+    """At a turn's end, count the attempt, and set the task aside if the agent says so."""
+    plan = loop.plan
+    plan.attempts += 1
+    reasons = claims(loop.current.message, "set-aside")
+    if reasons and plan.given and plan.tasks.get(plan.given) is False:
+        plan.aside[plan.given] = shorten(reasons[-1], 500)
+        loop.session.idle = 0
+        refresh_plan(loop)
+
+
+def only_set_aside(plan: Plan) -> Verdict | None:
+    """Return the ending of a loop whose open tasks have all been set aside, if they have."""
+    if not plan.aside or plan.next or plan.problem:
+        return None
+    needs = format_list(describe_aside(plan), 3, width=600)
+    return "blocked", f"the tasks that are left were set aside: {needs}"
+
+
+# ----- What is said about the list
+
+
+def plan_news(loop: Loop) -> str:
+    """Tell the agent where it stands in the task list, if there is one."""
+    plan, name = loop.plan, one_line(loop.settings.tasks)
+    if plan.problem:
+        return f"{plan.problem} Restore it first."
+    lines = []
+    if plan.deleted:
+        titles = format_list(plan.deleted, 10, width=MAX_TITLE_LENGTH)
+        lines.append(
+            f"Put back the open tasks that were deleted, ticked if they are done: {titles}"
+        )
+    if plan.aside:
+        titles = format_list(list(plan.aside), 10)
+        lines.append(f"Set aside so far: {titles}. Set aside any task that relies on those.")
+    if plan.tasks:
+        task = f" Do only the next one: {plan.next}" if plan.next else ""
+        lines.append(f"{tasks_done(plan)} in {name} are done.{task}")
+    if plan.heading:
+        lines.append(
+            f'It is under "{plan.heading}". If the boxes there are steps of one job, do them all.'
+        )
+    return join_lines(*lines)
+
+
+def task_steps(loop: Loop) -> str:
+    """Tell the agent how to go about its task, in the order of the work."""
+    plan, settings = loop.plan, loop.settings
+    mark = f"mark it {plan.marker} in {one_line(settings.tasks)}"
+    if not settings.task and likely_host(loop).can_commit and common_git_folder(loop.worktree):
+        mark += ", and commit"
+    steps = ["Do the task, unless it is done already." if plan.attempts else "Do the task."]
+    if settings.completion_check:
+        steps.append(f"Run {how_to_check(loop)}.")
+        steps.append(f"If it passes, or only a later task can make it pass, {mark}.")
+    else:
+        steps.append(f"Test your work, then {mark}.")
+    again = "run the check again and " if settings.completion_check and loop.files.problem else ""
+    steps.append(f"End your turn. If no task is left, {again}{how_to_promise(settings)}")
+    missed = "</set-aside>" in loop.previous.message and plan.attempts
+    return join_lines(
+        f"This is attempt {plan.attempts + 1}.",
+        *(f"{number}. {step}" for number, step in enumerate(steps, 1)),
+        "If you cannot do it, end with <set-aside>what it needs</set-aside> on its own line, and "
+        "the loop goes on with the next.",
+        "Your last such tag did not count, since it was part of a sentence." if missed else None,
+    )
+
+
+def tasks_done(plan: Plan) -> str:
+    """Return "7 of 12 tasks"."""
+    return f"{sum(plan.tasks.values())} of {plural(len(plan.tasks), 'task')}"
+
+
+def tasks_line(plan: Plan, width: int) -> str:
+    """Say how far the task list has got, and what is next."""
+    aside = f", {len(plan.aside)} set aside" if plan.aside else ""
+    task = f"; next: {shorten(plan.next, width)}" if plan.next else ""
+    return plan.problem or f"{tasks_done(plan)}{aside}{task}"
+
+
+def describe_skipped(skipped: dict[str, int]) -> str:
+    """Return '3 open tasks skipped: 2 under "Future work", 1 cancelled'."""
+    reasons = [f"{count} {reason}" for reason, count in skipped.items()]
+    return f"{plural(sum(skipped.values()), 'open task')} skipped: {format_list(reasons, 5)}"
+
+
+def describe_aside(plan: Plan) -> list[str]:
+    """Name each task that was set aside, with what it needs."""
+    return [f"{shorten(title)} ({reason})" for title, reason in plan.aside.items()]
+
+
+def aside_beyond_reason(loop: Loop) -> list[str]:
+    """Return those of these lines that the reason for a loop's status does not hold already."""
+    return [line for line in describe_aside(loop.plan) if line not in (loop.reason or "")]
+
+
+# ----- Reading the file
+
+MAX_LIST_BYTES = 10_000_000
+MAX_TITLE_LENGTH = 200
+
+DONE_KEYS = ("passes", "completed", "complete", "done", "status")
+DONE_WORDS = ("done", "completed", "complete", "passed", "passing")
+SKIPPED_WORDS = ("cancelled", "canceled", "deferred", "skipped")
+TITLE_KEYS = ("title", "name", "description", "task", "story", "feature", "summary", "text")
+
+BULLET = r"(?: (?: \\? [-*+\u2022] | \d+ \\? [.)] ) [^\S\n]+ )"  # "- ", "3. " or an editor's "\- "
+
+# An item of a checklist: "  - [ ] Port the parser", "3. [x] Done" or "- \[ \]* Optional".
+CHECKBOX = rf"""(?x)
+    (?P<indent> [\s>]* ) {BULLET}+
+    \\? \[ \s* (?: (?: (?P<done> [xX\u2713\u2714\u2705\u2611] ) | [^\w\s\\\[\]] ) \ufe0f? \s* )?
+    \\? \] (?! \( ) (?P<star> \\? \* (?! \S ) )? \s* (?P<title> .* )
+"""
+
+# A heading over tasks that need not be done: "Phase 4: Future work" or "Extras (optional)". Where
+# the word is part of a name, as in "Non-optional" or "Optional chaining", they must be.
+OPTIONAL_HEADING = r"""(?xi)
+    (?: ^ [\W\d]* | [:(\u2013\u2014-] [\s*_]* ) (?<! non- ) (?: optional | future ) \b (?! - )
+    (?! [*`]* \s+ [*`]* (?! (?: work | features | enhancements | improvements | considerations
+                              | tasks | ideas ) \b ) [^\W\d] )
+"""
+
+# What is not part of a Markdown file's text, if it is closed: a code fence or a comment.
+HIDDEN_MARKDOWN = rf"""(?xms)
+    ^ [ \t]* {BULLET}? (?P<fence> `{{3,9}} | ~{{3,9}} ) [^`\n]* \n .*?
+    (?: (?P<fence_end> ^ [ \t]* (?P=fence) ) | \Z )
+  | ^ [ \t]* <!-- .*? (?: (?P<comment_end> --> ) | \Z )
+"""
+UNDERLINED_HEADING = r"(?m)^(\w.*)\n(?:(=+)|--+)[ \t]*$"  # "Title\n=====" or "Title\n-----"
+
+
+class Task:
+    """One task in a file."""
+
+    def __init__(
+        self, title: str, *, done: bool, heading: str | None = None, depth: int = 0
+    ) -> None:
+        self.title = shorten(title, MAX_TITLE_LENGTH) or "(untitled)"
+        self.done = done
+        self.heading = heading
+        self.depth = depth  # The tasks that follow it and are deeper are its sub-items.
+
+
+class TaskList:
+    """The tasks in a Markdown checklist or a JSON file."""
+
+    def __init__(self, path: Path) -> None:
+        """Read a file. Refuse one that has no task that counts."""
+        if not path.is_file():
+            raise RalphError(f"The task list {path} is missing.")
+        if path.stat().st_size > MAX_LIST_BYTES:
+            raise RalphError(f"The task list {path} is over 10 MB. Split it.")
+        self.path = path
+        self.text = read_text(path)
+        self.tasks: list[Task] = []
+        self.skipped: dict[str, int] = {}
+        self.marker = "[x]"
+        if path.suffix.lower() == ".json" or re.match(r'\s*(?:\[\s*)?\{\s*"', self.text):
+            self.read_json()
+        else:
+            self.read_checklist()
+        if not self.tasks and self.skipped:
+            raise RalphError(
+                f"{path} has no tasks that count, with {describe_skipped(self.skipped)}."
+            )
+        if not self.tasks:
+            raise RalphError(
+                f"{path} has no tasks. Ralph reads lines such as `- [ ] Port the parser`, and JSON "
+                f"with a list of objects that have one of the keys {', '.join(DONE_KEYS)}."
+            )
+        repeats: dict[str, int] = {}
+        for task in self.tasks:
+            count = repeats[task.title] = repeats.get(task.title, 0) + 1
+            task.title += f" (#{count})" if count > 1 else ""
+
+    def skip(self, reason: str) -> None:
+        """Count an open task that need not be done."""
+        self.skipped[reason] = self.skipped.get(reason, 0) + 1
+
+    def first_open(self, aside: dict[str, str]) -> Task | None:
+        """Return the first open task that is not set aside, nor a sub-item of one that is."""
+        parent = None
+        for task in self.tasks:
+            if parent and task.depth > parent.depth and task.heading == parent.heading:
+                continue
+            parent = task if task.title in aside else None
+            if not task.done and not parent:
+                return task
+        return None
+
+    def read_checklist(self) -> None:
+        """Take each box as a task."""
+        text = re.sub(
+            HIDDEN_MARKDOWN,
+            lambda part: "" if part["fence_end"] or part["comment_end"] else part[0],
+            self.text,
+        )
+        text = re.sub(
+            UNDERLINED_HEADING, lambda line: f"{'#' if line[2] else '##'} {line[1]}", text
+        )
+        heading = optional_heading = None
+        optional_level = 0
+        for line in text.split("\n"):
+            head = re.match(r" {0,3}(#{1,6})\s+(.*)", line)
+            box = re.match(CHECKBOX, line)
+            if head:
+                heading = shorten(head[2], MAX_TITLE_LENGTH)
+                if not optional_heading or len(head[1]) <= optional_level:
+                    optional_heading = heading if re.search(OPTIONAL_HEADING, heading) else None
+                    optional_level = len(head[1])
+            elif box and not box["done"] and (optional_heading or box["star"]):
+                self.skip(
+                    f'under "{optional_heading}"' if optional_heading else "starred as optional"
+                )
+            elif box and not optional_heading:
+                depth = len(box["indent"].expandtabs(4))
+                self.tasks.append(
+                    Task(box["title"], done=bool(box["done"]), heading=heading, depth=depth)
+                )
+
+    def read_json(self) -> None:
+        """Take each item of the file's one list as a task."""
+        try:
+            document = json.loads(self.text)
+        except (ValueError, RecursionError) as error:
+            raise RalphError(f"The task list {self.path} is not valid JSON ({error}).") from None
+        items, usual_key = self.find_items(document)
+        used = {key for item in items if isinstance(item, dict) for key in item}
+        key = next((key for key in (usual_key, *DONE_KEYS) if key in used), usual_key)
+        done_value: object = "done" if key == "status" else True
+        for item in items:
+            word = text_at(item, key).strip().lower()
+            done = value_at(item, key) is True or word in DONE_WORDS
+            done_value = value_at(item, key) if done else done_value
+            name = next(filter(None, (text_at(item, key) for key in TITLE_KEYS)), text_at(item))
+            title = ": ".join(filter(None, [str(value_at(item, "id") or ""), name]))
+            if word in SKIPPED_WORDS:
+                self.skip(word)
+            else:
+                self.tasks.append(Task(title, done=done))
+        self.marker = f'"{key}": {json.dumps(done_value)}'
+
+    def find_items(self, document: object) -> tuple[list[object], str]:
+        """Return the list of tasks in a document, and the done key that is usual in such a list."""
+        if list_at(document, "userStories"):
+            return sorted(list_at(document, "userStories"), key=story_priority), "passes"
+        if list_at(document, "tasks"):
+            return list_at(document, "tasks"), "completed"
+        if any(isinstance(item, dict) for item in list_at(document)):
+            return list_at(document), "passes"
+        lists = find_lists(document, levels=2)
+        if len(lists) > 1:
+            raise RalphError(
+                f"{self.path} has several lists of tasks: {format_list(list(lists), 10)}. Put the "
+                "one to work through in a file of its own."
+            )
+        return next(iter(lists.values()), []), "passes"
+
+
+def find_lists(value: object, *, levels: int, prefix: str = "") -> dict[str, list[object]]:
+    """Return the lists in a JSON object whose objects have a done key, by their paths."""
+    found = {}
+    for key, child in value.items() if isinstance(value, dict) and levels else ():
+        if any(isinstance(item, dict) and item.keys() & DONE_KEYS for item in list_at(child)):
+            found[prefix + key] = child
+            continue
+        found.update(find_lists(child, levels=levels - 1, prefix=f"{prefix}{key}."))
+        for number, item in enumerate(list_at(child)):  # such as phases[0].tasks
+            found.update(find_lists(item, levels=levels - 1, prefix=f"{prefix}{key}[{number}]."))
+    return found
 
 
 def story_priority(story: object) -> float:
     """Return a story's priority, which may be written as text. One with none goes last."""
     priority = str(value_at(story, "priority"))
     return float(priority) if re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", priority) else float("inf")
-
-
-def parse_json_tasks(document: object) -> list[Task]:
-    """Return the tasks in a prd.json, or in an object with a list of `tasks`."""
-    stories = sorted(list_at(document, "userStories"), key=story_priority)
-    tasks = []
-    for item in stories or list_at(document, "tasks"):
-        names = [text_at(item, key) for key in ("title", "name", "description")]
-        title = [str(value_at(item, "id") or ""), next(filter(None, names), text_at(item))]
-        done = value_at(item, "passes" if stories else "completed") is True
-        tasks.append((": ".join(filter(None, title)), done))
-    return tasks
-
-
-def read_tasks(path: Path) -> dict[str, bool]:
-    """Return whether each task in a file is done, by its title. Refuse a file that has none."""
-    if not path.is_file():
-        raise RalphError(f"The task list {path} is missing.")
-    text = read_text(path)
-    if path.suffix.lower() == ".json" or text.lstrip().startswith('{"'):
-        try:
-            tasks = parse_json_tasks(json.loads(text))
-        except (ValueError, RecursionError) as error:
-            raise RalphError(f"The task list {path} is not valid JSON ({error}).") from None
-    else:
-        tasks = parse_checklist(text)
-    if not tasks:
-        raise RalphError(
-            f"{path} has no tasks. Ralph reads lines such as `- [ ] Port the parser`, and JSON "
-            "with userStories[].passes or tasks[].completed."
-        )
-    titles: dict[str, bool] = {}
-    repeats: dict[str, int] = {}
-    for title, done in tasks:
-        title = shorten(title, MAX_TITLE_LENGTH) or "(untitled)"
-        repeats[title] = repeats.get(title, 0) + 1
-        titles[title if repeats[title] == 1 else f"{title} (#{repeats[title]})"] = done
-    return titles
-
-
-def deleted_tasks(before: dict[str, bool], after: dict[str, bool]) -> list[str]:
-    """Return the open tasks that a list has lost.
-
-    Agents reword a task as they tick it. So a task is not lost if a new one has all of its words,
-    or stands where it stood.
-    """
-    new = {title: words_of(title) for title in after if title not in before}
-    gone = []
-    for title in before:
-        words = words_of(title)
-        longer = [] if title in after else [other for other in new if words <= new[other]]
-        if longer:
-            del new[longer[0]]
-        elif title not in after and not before[title]:
-            gone.append(title)
-    old_places = places_in_list(before, after)
-    new_places = [place for title, place in places_in_list(after, before).items() if title in new]
-    for title in list(gone):
-        if old_places[title] in new_places:
-            new_places.remove(old_places[title])
-            gone.remove(title)
-    return gone
-
-
-def words_of(title: str) -> set[str]:
-    """Return the words of a task's title."""
-    return set(re.findall(r"\w+", title.lower()))
-
-
-def places_in_list(tasks: dict[str, bool], other_list: dict[str, bool]) -> dict[str, str | None]:
-    """Return, for each task, the nearest one above it that is in both lists."""
-    places: dict[str, str | None] = {}
-    above = None
-    for title in tasks:
-        places[title] = above
-        if title in other_list:
-            above = title
-    return places
-
-
-def next_task(loop: Loop) -> str:
-    """Tell the agent where it stands in the task list, if there is one."""
-    plan = loop.plan
-    name = loop.settings.tasks
-    if not name:
-        return ""
-    lines = []
-    if plan.problem:
-        lines.append(f"{plan.problem} Restore it first.")
-    elif plan.open:
-        lines.append(f"{tasks_done(plan)} in {name} are done. Do only the next one: {plan.open[0]}")
-        when = ", before any run of the check" if loop.settings.completion_check else ""
-        lines.append(f"Mark it done in that file{when}. Then end your turn.")
-    else:
-        lines.append(f"{tasks_done(plan)} in {name} are done.")
-    if plan.deleted:
-        lines.append(f"Put back the open tasks that were deleted: {format_list(plan.deleted, 5)}")
-    return printable(join_lines(*lines))
-
-
-def tasks_done(plan: Plan) -> str:
-    """Return "7 of 12 tasks"."""
-    return f"{plan.done} of {plural(len(plan.tasks), 'task')}"
-
-
-def tasks_line(loop: Loop, width: int) -> str | None:
-    """Say how far the task list has got, and what is next."""
-    plan = loop.plan
-    if not loop.settings.tasks:
-        return None
-    if plan.problem or not plan.open:
-        return plan.problem or tasks_done(plan)
-    return f"{tasks_done(plan)}; next: {shorten(plan.open[0], width)}"
 
 
 # ===== Tokens =====================================================================================
@@ -2485,6 +2692,7 @@ def send_run(store: Store, loop: Loop, now: float) -> str:
     loop.current.started_at = now
     loop.current.check = None
     session.conversation = session.owner = session.dialog = session.transcript = None
+    give_task(loop)
     return iteration_notice(loop, refresh_prompt(loop))
 
 
@@ -2548,9 +2756,10 @@ def check_no_fresh_loop(store: Store, loop: Loop) -> None:
             )
 
 
-def shell_loop(host: str | None) -> str:
+def shell_loop(host: Host) -> str:
     """Return the shell loop that runs a loop with --fresh."""
-    return f"while prompt=$({terminal_command('next')}); do {host_named(host).headless}; done"
+    command = host.headless or DEFAULT_HOST.headless
+    return f"while prompt=$({terminal_command('next')}); do {command}; done"
 
 
 # ===== Git and commits ============================================================================
@@ -2723,16 +2932,16 @@ def diff_command(totals: Totals) -> str | None:
 
 
 # ===== What the agent is told =====================================================================
+# A briefing is read by a model that may have no other context. It gives the steps in the order in
+# which to do them, and says what each tag will cause.
 
 BRIEFING_MARK = "[Ralph loop iteration"  # starts every briefing
+
 NOBODY_IS_WATCHING = (
-    "Nobody is watching, so ask no questions; if only the user can unblock you, end with "
-    "<blocked>what you need</blocked> on its own line."
+    "Nobody is watching, so ask no questions. If all work must wait for the user, end the loop "
+    "with <blocked>what you need</blocked> on its own line."
 )
-FRESH_CONTEXT = (
-    "Your context is fresh: you have no history. Read the files and the git log to see how far "
-    "the work has got, and leave your progress there."
-)
+STOP_YOUR_JOBS = "Stop your background jobs before you end your turn."
 TIME_IS_UP = (
     "The Ralph loop has reached its time limit. Start nothing new. Commit the work that you have, "
     "say what is left, and end your turn."
@@ -2748,15 +2957,147 @@ NOTHING_TO_WAIT_FOR = (
 
 
 def briefing(loop: Loop, prompt: str, *, hints: str = "", fresh: bool = False) -> str:
-    """Return all that the agent needs for an iteration, even if it has no other context."""
+    """Return all that the agent needs for an iteration, and note which task it is given."""
+    give_task(loop)
     name = f", loop {loop.id}" if loop.run else ""  # by which a run's conversation is recognised
+    has_task = loop.plan.next and not loop.plan.problem
     parts = [
         f"[Ralph loop {format_position(loop)}{name}]",
         prompt,
-        recap(loop) if fresh else "",
-        join_lines(hints, protection(loop), next_task(loop), rules(loop), NOBODY_IS_WATCHING),
+        recap(loop) if fresh else check_news(loop),
+        join_lines(
+            hints,
+            protection(loop),
+            plan_news(loop),
+            task_steps(loop) if has_task else rules(loop),
+            STOP_YOUR_JOBS if loop.run else None,  # A host waits for them before it exits.
+            NOBODY_IS_WATCHING,
+        ),
     ]
     return "\n\n".join(part for part in parts if part)
+
+
+def recap(loop: Loop) -> str:
+    """Tell an agent that has no history where the last iteration left off."""
+    message = printable(loop.previous.message)
+    return join_lines(
+        f"Your context is fresh. Read {find_notes(loop) or 'the files'} and the git log to see how "
+        "far the work has got.",
+        check_news(loop),
+        "The last iteration ended with:" if message else None,
+        *(f"> {line}" for line in message.splitlines()),
+    )
+
+
+def find_notes(loop: Loop) -> str | None:
+    """Return the name of the notes file, if the loop's folder or that of its task list has one."""
+    list_folder = (loop.worktree / loop.settings.tasks).parent if loop.settings.tasks else None
+    for folder in (loop.work_folder, list_folder or loop.worktree):
+        for path in sorted(folder.glob("*.*")):
+            if re.search(NOTES_FILE, path.name):
+                return one_line(relative_name(path, loop.work_folder))
+    return None
+
+
+def check_news(loop: Loop) -> str | None:
+    """Tell the agent if the check is failing, or if its last run did not count."""
+    previous = loop.previous
+    if loop.totals.check_failure:
+        unless = ", unless a later task is meant to" if loop.plan.next else ""
+        return f"The last check {loop.totals.check_failure}. Fix that first{unless}."
+    if previous.check not in (None, PASSED) and not previous.refusal:
+        return f"In the last iteration, the check {previous.check}."
+    return None
+
+
+def advice(loop: Loop, event: Event | None) -> str:
+    """Tell the agent what it may have forgotten, and what applies after the turn that ended."""
+    previous = loop.previous
+    lines = []
+    if loop.totals.commits and not loop.run:
+        lines.append(f"Recent commits: {format_list(loop.totals.recent_commits[::-1][:3], 3)}")
+    if previous.edited and not loop.run:
+        lines.append(f"Edited in the last iteration: {format_list(previous.edited, 5)}")
+    if previous.refusal:
+        lines.append(f"Your promise was not accepted: {previous.refusal}.")
+    if previous.refusal and loop.settings.completion_check and not loop.plan.next:
+        lines.append("Run the check again as your last action.")  # A pass lasts for one iteration.
+    if isinstance(event, TurnEnd) and (event.background_work or event.scheduled):
+        lines.append(WAITING_HINT)
+    elif isinstance(event, TurnEnd) and claims(previous.message, "waiting"):
+        lines.append(NOTHING_TO_WAIT_FOR)
+    return join_lines(*lines, stall_warning(loop))
+
+
+def rules(loop: Loop) -> str:
+    """Tell an agent that has no task from a list how the loop ends."""
+    settings = loop.settings
+    if not settings.goal:
+        return "This loop has no promise: it goes on until a limit or the user ends it."
+    work = "every task" if settings.tasks else "the task"
+    if not settings.completion_check:
+        return f"When {work} is completely done, {how_to_promise(settings)}"
+    return join_lines(
+        f"When {work} is completely done, run {how_to_check(loop)}, as your last action.",
+        f"If it passes, {how_to_promise(settings)}",
+    )
+
+
+def how_to_check(loop: Loop) -> str:
+    """Say how to run the check so that it counts, in words that can follow "run"."""
+    command = host_named(loop.session.host).check_command(loop.settings.completion_check or "")
+    in_place = loop.session.cwd == loop.work_folder and loop.folder == "."
+    folder = "the project's folder" if in_place else one_line(loop.work_folder)
+    return f"exactly `{command}` in {folder}, by itself and in the foreground"
+
+
+def how_to_promise(settings: Settings) -> str:
+    """Say how to give the promise, in words that can follow a condition."""
+    return f"end with {promise_tags(settings)} on its own line. Never say it falsely."
+
+
+def promise_tags(settings: Settings) -> str:
+    """Return the tags that complete a loop, or nothing if it has no promise."""
+    tags = []
+    if settings.promise:
+        tags.append(f"<promise>{settings.promise}</promise>")
+    if settings.completion_regex:
+        tags.append(f"<promise>text that matches /{settings.completion_regex}/</promise>")
+    return " or ".join(tags)
+
+
+def order_to_stop(loop: Loop) -> str:
+    """Tell the agent to stop, for a host that does not let a hook stop it."""
+    return (
+        f"The Ralph loop has ended ({loop.status}: {loop.reason}). Make no more tool calls in this "
+        "turn, and end it now."
+    )
+
+
+# ----- The user's prompt
+
+
+def prompt_beside(loop: Loop) -> str:
+    """Return the prompt for a briefing that goes beside one of the host's own."""
+    host = host_named(loop.session.host)
+    return prompt_text(loop, host.context_room, is_escaped=host.escapes_context)
+
+
+def prompt_text(loop: Loop, room: int, *, is_escaped: bool = False) -> str:
+    """Return the prompt. If the host would cut or alter it, write it to a file and name that."""
+    prompt = loop.settings.prompt
+    fits = host_named(loop.session.host).size(prompt) <= room
+    if fits and not (is_escaped and re.search("[<>&]", prompt)):
+        return prompt
+    path = loop.root / LOCAL_FOLDER / f"{loop.id}.md"  # A sandboxed agent can read it there.
+    make_ignored_folder(path.parent)
+    write_text(path, prompt)
+    if loop.settings.prompt_file and not loop.settings.instructions:
+        path = resolve(loop.root, loop.settings.prompt_file)  # which git does not ignore
+    pointer = (
+        f"The exact text of your task is in {path} (if your file tool refuses it, use the shell)."
+    )
+    return f"{pointer}\n\n{prompt}" if fits else pointer
 
 
 def refresh_prompt(loop: Loop) -> str | None:
@@ -2782,96 +3123,6 @@ def task_was_edited(loop: Loop) -> bool:
     """Tell whether the prompt file has changed since the agent was given it, ticks aside."""
     given, latest = loop.settings.task, latest_task(loop)[0]
     return re.sub(r"\[[ xX]\]", "", given).split() != re.sub(r"\[[ xX]\]", "", latest).split()
-
-
-def prompt_text(loop: Loop, room: int, *, name_file: bool = False) -> str:
-    """Return the prompt if there is room for it. Otherwise write it to a file, and name that."""
-    prompt = loop.settings.prompt
-    fits = host_named(loop.session.host).size(prompt) <= room
-    if fits and not name_file:
-        return prompt
-    path = loop.root / LOCAL_FOLDER / f"{loop.id}.md"  # A sandboxed agent can read it there.
-    make_ignored_folder(path.parent)
-    write_text(path, prompt)
-    if loop.settings.prompt_file and not loop.settings.instructions:
-        path = resolve(loop.root, loop.settings.prompt_file)  # which git does not ignore
-    pointer = (
-        f"The exact text of your task is in {path} (if your file tool refuses it, use the shell)."
-    )
-    return f"{pointer}\n\n{prompt}" if fits else pointer
-
-
-def recap(loop: Loop) -> str:
-    """Tell an agent that has no history where the last iteration left off."""
-    previous = loop.previous
-    lines = [FRESH_CONTEXT]
-    if loop.settings.completion_check and loop.iteration > 1:
-        lines.append(f"In the last iteration, the check {previous.check or 'was not run'}.")
-    if previous.message:
-        lines.append("The last iteration ended with this message:")
-        lines += [f"> {line}" for line in printable(previous.message).splitlines()]
-    return join_lines(*lines)
-
-
-def advice(loop: Loop, event: Event | None) -> str:
-    """Tell the agent what it may have forgotten, and what applies after the turn that ended."""
-    previous = loop.previous
-    lines = []
-    if loop.totals.commits and not loop.run:
-        lines.append(f"Recent commits: {format_list(loop.totals.recent_commits[::-1][:3], 3)}")
-    if previous.edited and not loop.run:
-        lines.append(f"Edited in the last iteration: {format_list(previous.edited, 5)}")
-    if previous.refusal:
-        lines.append(f"Your promise was not accepted: {previous.refusal}.")
-    elif previous.check_ended_at and previous.check != PASSED and not loop.run:
-        lines.append(f"In the last iteration, the check {previous.check}.")
-    if previous.refusal and loop.settings.completion_check:  # A pass lasts for one iteration.
-        lines.append("Run the check again as your last action.")
-    lines.append(stall_warning(loop) or "")
-    if isinstance(event, TurnEnd) and (event.background_work or event.scheduled):
-        lines.append(WAITING_HINT)
-    elif isinstance(event, TurnEnd) and claims(previous.message, "waiting"):
-        lines.append(NOTHING_TO_WAIT_FOR)
-    return join_lines(*lines)
-
-
-def rules(loop: Loop) -> str:
-    """Tell the agent how the loop ends."""
-    settings = loop.settings
-    if not settings.goal:
-        return "This loop has no promise: it goes on until a limit or the user ends it."
-    work = "every task" if settings.tasks else "the task"
-    lines = [
-        f"When {work} is completely done, end with {promise_tags(settings)} on its own line. "
-        "Never say it falsely, even if you are stuck."
-    ]
-    if settings.completion_check:
-        command = host_named(loop.session.host).check_command(settings.completion_check)
-        in_place = loop.session.cwd == loop.work_folder and loop.folder == "."
-        folder = "the project's folder" if in_place else one_line(loop.work_folder)
-        lines.append(
-            f"Before you promise, run exactly `{command}` in {folder}: by itself, in the "
-            "foreground, and as your last action. It must pass."
-        )
-    return join_lines(*lines)
-
-
-def promise_tags(settings: Settings) -> str:
-    """Return the tags that complete a loop, or nothing if it has no promise."""
-    tags = []
-    if settings.promise:
-        tags.append(f"<promise>{settings.promise}</promise>")
-    if settings.completion_regex:
-        tags.append(f"<promise>text that matches /{settings.completion_regex}/</promise>")
-    return " or ".join(tags)
-
-
-def order_to_stop(loop: Loop) -> str:
-    """Tell the agent to stop, for a host that does not let a hook stop it."""
-    return (
-        f"The Ralph loop has ended ({loop.status}: {loop.reason}). Make no more tool calls in this "
-        "turn, and end it now."
-    )
 
 
 # ===== Starting, resuming and steering ============================================================
@@ -2934,6 +3185,14 @@ def new_loop(store: Store, request: Request, *, id: str, now: float, iteration: 
 def configure(loop: Loop, request: Request) -> None:
     """Apply the text and the options that the user gave, and keep the other settings."""
     settings = loop.settings
+    loop.plan.aside = {}
+    if request.options.get("tasks", settings.tasks) != settings.tasks:
+        loop.plan = Plan()
+    if (
+        request.options.get("completion_check", settings.completion_check)
+        != settings.completion_check
+    ):
+        loop.current.check = loop.totals.check_failure = None
     if "unlimited" in request.options:
         settings.max_iterations = 0
     settings.load(settings.as_json(loop.root) | request.options, loop.root)
@@ -2958,8 +3217,6 @@ def launch_loop(store: Store, loop: Loop, earlier: Loop | None) -> Started:
         earlier = None
     replaced = make_way(store, earlier) if earlier and earlier.id != loop.id else None
     notice = join_lines(replaced, launch(loop, caller, time.time()))
-    refresh_plan(loop)
-    loop.plan.deleted = []
     store.assign(loop)
     store.publish(loop)
     return Started(loop=loop, notice=notice, moved=moved)
@@ -2979,6 +3236,8 @@ def launch(loop: Loop, caller: Caller, now: float) -> str:
     # The commits and the tokens so far are not this iteration's, so they are only marked as read.
     read_reflog(loop)
     count_tokens(loop, caller)
+    refresh_plan(loop, by_agent=False)
+    give_task(loop)
     log(loop, "loop_started")
     begun = f"resumed at {format_position(loop)}" if loop.iteration > 1 else "started"
     return join_lines(refresh_prompt(loop), f"Ralph loop {loop.id} {begun}.")
@@ -2986,8 +3245,7 @@ def launch(loop: Loop, caller: Caller, now: float) -> str:
 
 def announce(loop: Loop, news: str, *, typed: bool = False, fresh: bool = False) -> Reply:
     """Tell the user and the agent that a loop begins with this prompt."""
-    room = host_named(loop.session.host).context_room
-    prompt = "" if typed else prompt_text(loop, room, name_file=True)
+    prompt = "" if typed else prompt_beside(loop)
     return Reply(notice=start_notice(loop, news, 200), context=briefing(loop, prompt, fresh=fresh))
 
 
@@ -3054,6 +3312,8 @@ def loop_with_id(loops: list[Loop], id: str) -> Loop:
 def resume_loop(store: Store, loop: Loop, request: Request) -> None:
     """Take a loop to its next iteration, with the changes that the user asks for."""
     catch_up(loop)
+    if is_blocked_for_loss(loop):
+        del loop.plan.deleted[:SHOWN_LOSSES]
     configure(loop, request)
     check_budget(loop, store.caller.host)
     if loop.cap_used_up or loop.budget_spent:
@@ -3075,13 +3335,9 @@ def steer_loop(store: Store, loop: Loop, request: Request) -> Started:
             f"conversation is gone, first use: {terminal_command(f'cancel {loop.id}')}"
         )
     session = loop.session
-    task, check = loop.settings.task, loop.settings.completion_check
+    task = loop.settings.task
     configure(loop, request)
     check_budget(loop, session.host)
-    if "tasks" in request.options:
-        loop.plan = Plan()
-    if loop.settings.completion_check != check:
-        loop.current.check = None
     session.steered = session.steered or bool(request.text) or loop.settings.task != task
     session.told_to_wrap_up = session.told_to_wrap_up and loop.out_of_time
     catch_up(loop)
@@ -3170,7 +3426,6 @@ def start_notice(loop: Loop, news: str, width: int) -> str:
 def terms(loop: Loop, width: int) -> str:
     """Show a loop's prompt and what ends it, as Ralph understood them."""
     settings = loop.settings
-    tasks = tasks_line(loop, width)
     done = [promise_tags(settings) or "never: with no promise, it runs until a limit"]
     if settings.promise_case_insensitive:
         done.append("in any case")
@@ -3186,7 +3441,8 @@ def terms(loop: Loop, width: int) -> str:
         limits.append(f"{settings.stall_limit} idle in a row")
     return join_lines(
         f"Prompt:  {shorten(settings.prompt, width)}",
-        f"Tasks:   {tasks}" if tasks else None,
+        f"Tasks:   {tasks_line(loop.plan, width)}" if settings.tasks else None,
+        f"         {describe_skipped(loop.plan.skipped)}" if loop.plan.skipped else None,
         f"Done:    {', '.join(done)}",
         f"Protect: {format_list(settings.protect, 10)}" if settings.protect else None,
         f"Limits:  {', '.join(limits)}",
@@ -3233,7 +3489,7 @@ def iteration_notice(loop: Loop, problem: str | None) -> str:
     if loop.totals.tokens_known:
         line += f", {tokens_spent(loop)}"
     if loop.settings.tasks:
-        line += f", {tasks_line(loop, 50)}"
+        line += f", {tasks_line(loop.plan, 50)}"
     if loop.previous.refusal:
         line += f"; promise refused: {loop.previous.refusal}"
     return "; ".join(filter(None, [line, problem, loop.files.problem]))
@@ -3248,6 +3504,7 @@ def summary(loop: Loop) -> str:
     """Say why a loop ended, how far it got, and how to go on."""
     tasks = f", {tasks_done(loop.plan)}" if loop.settings.tasks else ""
     lines = [headline(loop), f"Ended at {progress(loop)}{tasks}."]
+    lines += [f"Set aside: {line}" for line in aside_beyond_reason(loop)]
     lines += [f"Review: {line}" for line in review(loop)]
     if loop.status != "completed":
         lines.append(f"To go on: {resume_command(loop, loop.session.host)}")
@@ -3305,7 +3562,7 @@ def next_steps(loop: Loop, host: str | None, *, by_id: bool) -> list[str]:
     if session.dialog:
         first = "answer the dialog in its chat, unless you have already"
     elif loop.run:
-        first = f"if its shell loop is not running: {shell_loop(session.host)}"
+        first = f"if its shell loop is not running: {shell_loop(likely_host(loop))}"
     elif not session.conversation:
         first = "send your agent any message in this project"
         if loop.settings.max_tokens:
@@ -3328,7 +3585,7 @@ def resume_command(loop: Loop, host: str | None, *, by_id: bool = False) -> str:
     words = [command_for(None if loop.run else host, "loop"), "--resume"]
     if by_id:
         words.append(loop.id)
-    if (loop.status == "blocked" and not loop.plan.deleted) or stated_need(loop.previous):
+    if (loop.status == "blocked" and not is_blocked_for_loss(loop)) or stated_need(loop.previous):
         words.append("YOUR ANSWER")
     if loop.cap_used_up:
         words.append(f"--max-iterations {loop.iteration * 2}")
@@ -3417,7 +3674,7 @@ def describe_in_full(loop: Loop, journal: list[Json], host: str | None) -> str:
         "Chat": loop.session.conversation,
     }
     for kind, names in (changes_json(loop) or {}).items():
-        details[kind.title()] = format_list(names, 50, loop.files.counts.get(kind, 0))
+        details[kind.title()] = format_list(names, 50, total=loop.files.counts.get(kind, 0))
     for label, text in details.items():
         lines += labelled(label, text) if text else []
     # The first release kept no journal, only a line for each recent iteration.
@@ -3442,7 +3699,8 @@ def overview(loop: Loop) -> list[str]:
     if totals.commits:
         lines += labelled("Commits", format_list(totals.recent_commits[::-1][:3], 3))
     if totals.files:
-        lines += labelled("Edited", format_list(totals.files, 5, count_edited(loop)))
+        lines += labelled("Edited", format_list(totals.files, 5, total=count_edited(loop)))
+    lines += labelled("Aside", *aside_beyond_reason(loop))
     lines += [f"Review:  {line}" for line in review(loop)]
     if loop.later_refusal:
         lines += labelled("Since", f"a new loop was refused: {loop.later_refusal}")
@@ -3459,7 +3717,7 @@ def progress_bar(loop: Loop) -> str:
     """Return "[#####---------------]"."""
     done, total = loop.iteration, loop.settings.max_iterations
     if loop.plan.tasks:
-        done, total = loop.plan.done, len(loop.plan.tasks)
+        done, total = sum(loop.plan.tasks.values()), len(loop.plan.tasks)
     filled = min(20, 20 * done // total) if total else 0
     if loop.status == "completed":
         filled = 20
@@ -3475,7 +3733,7 @@ def status_json(loop: Loop) -> Json:
     """Describe a loop to a program."""
     settings = loop.settings
     status, reason = standing(loop)
-    tasks = {"done": loop.plan.done, "total": len(loop.plan.tasks)}
+    tasks = {"done": sum(loop.plan.tasks.values()), "total": len(loop.plan.tasks)}
     return {
         "id": loop.id,
         "host": loop.session.host,
@@ -3495,6 +3753,7 @@ def status_json(loop: Loop) -> Json:
         "seconds": loop.totals.seconds,
         "tokens": tokens_json(loop),
         "tasks": tasks if settings.tasks else None,
+        "set_aside": [{"task": task, "reason": why} for task, why in loop.plan.aside.items()],
         "fresh": settings.fresh,
         "commits": loop.totals.commits,
         "recent_commits": loop.totals.recent_commits,
@@ -3566,6 +3825,8 @@ def record_iteration(loop: Loop, *, again: bool = False) -> None:
         "tokens": vars(closed.tokens) if loop.totals.tokens_known else None,
         "message": closed.message,
     }
+    if closed.task:
+        record["task"] = closed.task
     loop.unjournaled.append(record | {"again": True} if again else record)
 
 
@@ -3601,6 +3862,7 @@ def describe_iteration(record: Json) -> str:
         parts.append(f"{format_count(spent)} tokens")
     lines = [f"Iteration {record.get('iteration')}, {record.get('started_at')}: {', '.join(parts)}"]
     details = {
+        "Task": text_at(record, "task"),
         "Edited": ", ".join(map(str, list_at(record, "files"))),
         "Check": text_at(record, "check"),
         "Promise refused": text_at(record, "refusal"),
@@ -4253,6 +4515,14 @@ def last_agent_text(transcript: str) -> str:
     return ""
 
 
+def unescape(message: str) -> str:
+    """Return a message with its tags restored, if the agent copied them from an escaped text."""
+    if "&lt;/" not in message:
+        return message
+    entities = {"&lt;": "<", "&gt;": ">", "&quot;": '"', "&apos;": "'", "&amp;": "&"}
+    return re.sub("|".join(entities), lambda entity: entities[entity[0]], message)
+
+
 class Host:
     """What the hosts have in common, and what each one must supply."""
 
@@ -4263,8 +4533,10 @@ class Host:
     counts_tokens = False
     clears_context = False  # A re-feed starts with no history.
     escapes_refeed = False  # The agent reads a re-feed's < as &lt;.
+    escapes_context = False  # The same, for a briefing that goes beside a prompt.
+    can_commit = True  # in the sandbox that the agent usually has
     answer_ends_turn = False  # Answering a command that is typed in mid-turn stops the agent.
-    headless = 'claude -p "$prompt" --allowedTools Edit,Write,Bash'  # for the shell loop of --fresh
+    headless: str | None = None  # the command in the shell loop of --fresh
     old_state_file: str | None = None  # of the older tool that Ralph replaces on this host
     shell_variable: str | None = None  # is set in the agent's shell
     conversation_variable: str | None = None  # names the conversation there
@@ -4429,6 +4701,7 @@ class Claude(Host):
     """Claude Code."""
 
     name = "claude"
+    headless = 'claude -p "$prompt" --allowedTools Edit,Write,Bash'
     counts_tokens = True
     old_state_file = ".claude/ralph-loop.local.md"
     shell_variable = conversation_variable = "CLAUDE_CODE_SESSION_ID"
@@ -4713,6 +4986,7 @@ class Gemini(Host):
     name = "gemini"
     counts_tokens = True
     clears_context = True
+    escapes_context = True
     headless = 'gemini -p "$prompt" --yolo'
     default_cap = 5  # as in the extensions that Ralph replaces
     old_state_file = ".gemini/ralph/state.json"
@@ -4769,7 +5043,7 @@ class Gemini(Host):
         if name == "AfterAgent":
             # The payload's text repeats streamed chunks, so the transcript comes first.
             return TurnEnd(
-                message=last_agent_text(text_at(payload, "transcript_path")),
+                message=unescape(last_agent_text(text_at(payload, "transcript_path"))),
                 all_messages=text_at(payload, "prompt_response").removeprefix("[no response text]"),
                 prompt=text_at(payload, "prompt"),
             )
@@ -5027,6 +5301,7 @@ class Codex(Host):
     refeed_room = 5_000  # Codex cuts a whole re-feed near 10,000 bytes.
     counts_tokens = True
     escapes_refeed = True
+    can_commit = False
     answer_ends_turn = True
     headless = 'codex exec --sandbox workspace-write "$prompt"'
     shell_variable = conversation_variable = "CODEX_SESSION_ID"
@@ -5039,7 +5314,6 @@ class Codex(Host):
     plugin_script = '"${PLUGIN_ROOT}/ralph.py"'
 
     QUESTION_TOOL = "request_user_input"
-    ENTITIES = {"&lt;": "<", "&gt;": ">", "&quot;": '"', "&apos;": "'", "&amp;": "&"}
     # Hooks run in the folder where Codex was started, and no variable names the project's top.
     GO_TO_TOP = 'until [ -f ralph.py -a -d .codex ] || [ "$PWD" = / ]; do cd .. || exit 1; done; '
 
@@ -5068,7 +5342,7 @@ class Codex(Host):
         if name == "PermissionRequest":
             return self.read_permission_request(payload)
         if name == "Stop":
-            return TurnEnd(message=self.unescape(text_at(payload, "last_assistant_message")))
+            return TurnEnd(message=unescape(text_at(payload, "last_assistant_message")))
         if name == "SubagentStop":
             return SubagentEnd()
         if name == "Interrupt" and is_main_agent:
@@ -5076,12 +5350,6 @@ class Codex(Host):
         if name == "SessionEnd":
             return ConversationEnd(error=self.last_error(text_at(payload, "transcript_path")))
         return None
-
-    def unescape(self, message: str) -> str:
-        """Return a message with its tags restored, if the agent copied them from a re-feed."""
-        if "&lt;/" not in message:
-            return message
-        return re.sub("|".join(self.ENTITIES), lambda entity: self.ENTITIES[entity[0]], message)
 
     def read_action(self, payload: Json) -> Action:
         """Return a tool call that has ended. Only the transcript has its exit code and folder."""
@@ -5199,6 +5467,17 @@ DEFAULT_HOST = HOSTS["claude"]
 def host_named(name: str | None) -> Host:
     """Return the host of this name. A terminal, or a host of a later release, gets the default."""
     return HOSTS.get(name or "", DEFAULT_HOST)
+
+
+def likely_host(loop: Loop) -> Host:
+    """Return a loop's host. Until it has one, return the first that its project is wired to."""
+    if loop.session.host:
+        return host_named(loop.session.host)
+    for host in HOSTS.values():
+        settings = decode(read_bytes(loop.root / host.settings_file))
+        if host.headless and f"hook --host {host.name}" in settings:
+            return host
+    return DEFAULT_HOST
 
 
 def read_payload() -> Json:
@@ -5982,7 +6261,7 @@ def interpret(store: Store, request: Request) -> Request | Command:
     request = expand_prompt_file(store, request)
     if "tasks" in request.options:
         path = resolve(store.caller.cwd, str(request.options["tasks"]))
-        read_tasks(path)  # A bad list is refused now, while the user is still there.
+        TaskList(path)  # A bad list is refused now, while the user is still there.
         here = worktree_of(store.caller.cwd)
         top = here if here in store.worktrees else store.root
         request.options["tasks"] = relative_name(path, top)
@@ -6074,7 +6353,7 @@ def run_loop_command(store: Store, command: Command) -> Reply:
             raise RalphError(
                 "--fresh needs a terminal, where your shell starts each conversation:\n"
                 f"{terminal_command('setup --fresh PROMPT [options]')} || exit\n"
-                f"{shell_loop(store.caller.host)}\n{terminal_command('status --exit-code')}"
+                f"{shell_loop(store.host)}\n{terminal_command('status --exit-code')}"
             )
         request = interpret(store, parse_text(command.text))
         if isinstance(request, Command):
@@ -6204,7 +6483,7 @@ def run_setup(store: Store, words: list[str]) -> int:
         say(join_lines(started.notice, terms(started.loop, 70)))
     elif started and started.loop.run:
         say(start_notice(started.loop, started.notice, 70))
-        say(f"Run it with a shell loop such as: {shell_loop(None)}")
+        say(f"Run it with a shell loop such as: {shell_loop(likely_host(started.loop))}")
     elif started:
         loop = started.loop
         say(start_notice(loop, started.notice, 70))
@@ -6295,9 +6574,9 @@ def plural(number: int, noun: str) -> str:
     return f"1 {noun}" if number == 1 else f"{number} {noun}s"
 
 
-def format_list(names: list[str], most: int, total: int = 0) -> str:
+def format_list(names: list[str], most: int, *, total: int = 0, width: int = 80) -> str:
     """Return "a.py, b.py, 3 more". `total` is how many there are, if not all names were kept."""
-    shown = [shorten(name) for name in names[:most]]
+    shown = [shorten(name, width) for name in names[:most]]
     more = max(total, len(names)) - len(shown)
     return ", ".join([*shown, f"{more} more"] if more else shown)
 

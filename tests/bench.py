@@ -144,6 +144,22 @@ def parser_growth():
     return report("parsing 1 MB / 100 kB, worst", ratio, 20, "x", f"{slowest:.0f} ms")
 
 
+def plan_growth(cases):
+    """Time reading a list in which every task has been reworded, at 50,000 and 5,000 tasks."""
+
+    def seconds(count):
+        loop = ralph.Loop(id="a", root=cases.root)
+        loop.settings.tasks = "plan.md"
+        times = []
+        for words in ("Port module", "Module ported:") * 3:
+            cases.write("plan.md", "".join(f"- [ ] {words} m{n}x\n" for n in range(count)))
+            times.append(timeit.timeit(lambda: ralph.refresh_plan(loop), number=1))
+        return min(times[1:])
+
+    large, small = seconds(50_000), seconds(5_000)
+    return report("50,000 reworded tasks / 5,000", large / small, 20, "x", f"{large * 1000:.0f} ms")
+
+
 def looks(cases):
     """Measure what the number of a project's files costs."""
     small_call, _, _ = cases.project(100)
@@ -173,7 +189,7 @@ def main():
             ("200 MB transcript / 1 MB", cases.iteration(5, 200), fifth, 1.15),
             ("iteration 5,000 / iteration 5", cases.iteration(5000), fifth, 1.15),
         ]
-        results = [*(compare(*row) for row in rows), parser_growth()]
+        results = [*(compare(*row) for row in rows), parser_growth(), plan_growth(cases)]
         peak = max(case.megabytes() for _, case, _, _ in rows)
         results.append(report("peak memory", peak, MAX_MEGABYTES, " MB"))
         return int(not all([*results, *looks(cases)]))

@@ -100,7 +100,7 @@ class Claude(Player):
     def spend(self, tokens):
         """Make a model request that costs this many tokens, 10 of them output."""
         used = {"input_tokens": tokens - 10, "output_tokens": 10, "cache_read_input_tokens": 7}
-        self.record({"type": "assistant", "message": {"id": f"m{next(NUMBERS)}", "usage": used}})
+        self.record({"type": "assistant", "message": {"id": f"msg-{next(NUMBERS)}", "usage": used}})
 
     def ask(self):
         return self.send("PermissionRequest.AskUserQuestion")

@@ -11,8 +11,9 @@ from .support import DONE, STATE
 CHECK = "make test"
 LIVE = ("running", "waiting")
 TITLES = ["Parse dates", "Import billing", "Write manual"]
+ASIDE = "<set-aside>a key</set-aside>"
 BLOCKED, WAITING = "<blocked>a key</blocked>", "<waiting>the build</waiting>"
-MESSAGES = [DONE] * 5 + ["Working."] * 3 + [f"Not {DONE} yet.", BLOCKED, WAITING]
+MESSAGES = [DONE] * 5 + ["Working."] * 3 + [f"Not {DONE} yet.", BLOCKED, WAITING, ASIDE, ASIDE]
 STALL_LIMIT = 3
 
 
@@ -67,6 +68,7 @@ class Session:
         self.spent, self.budget = 0, 1200 * self.has_budget
         self.tasks = {title: self.chance.random() < 0.7 for title in TITLES}
         self.seen, self.lost, self.blocked_for_loss = dict(self.tasks), set(), False
+        self.aside = set()
         self.write_plan()
         self.test.write("tests/test_a.py", "protected")
         self.tampered, self.restless = False, set()
@@ -81,8 +83,8 @@ class Session:
         """Note that the loop is resumed, and return the options that make room for it."""
         if self.live:
             self.read_plan()
-        self.lost, self.blocked_for_loss = set(), False
-        self.seen = dict(self.tasks)
+        self.lost = set() if self.blocked_for_loss else self.lost
+        self.seen, self.aside, self.blocked_for_loss = dict(self.tasks), set(), False
         self.iteration += 1
         self.cap, self.budget = self.iteration + 2, (self.spent + 1200) * self.has_budget
         self.begin()
@@ -94,6 +96,13 @@ class Session:
         self.loops_turn = True  # Whatever the agent is doing, the loop set it going.
         self.forget_iteration()
         self.looked_at = self.contents()
+        self.give_task()
+
+    def give_task(self):
+        self.given = next((t for t in self.open_tasks() if t not in self.aside), None)
+
+    def open_tasks(self):
+        return [title for title, done in self.tasks.items() if not done]
 
     def forget_iteration(self):
         self.passed = (
@@ -126,6 +135,8 @@ class Session:
 
     def end(self, status, answer=None):
         """End the loop. If a hook ended it, its answer must say so wherever the host shows that."""
+        if self.live:
+            self.read_plan()
         self.status = "cancelled" if self.last_turn and status != "completed" else status
         if answer is not None and self.player.name != "cursor":
             self.test.assertIn(f" {self.status}: ", answer.notice or answer.get("stopReason", ""))
@@ -145,10 +156,14 @@ class Session:
         self.advanced |= any(done and not self.seen.get(t) for t, done in self.tasks.items())
         was_open = {title for title, done in self.seen.items() if not done}
         self.lost, self.seen = (self.lost | was_open) - set(self.tasks), dict(self.tasks)
+        self.aside &= set(self.open_tasks())
 
     def verdict(self, message, behind):
         """Return the status that a turn's end must bring."""
         self.read_plan()
+        if message == ASIDE and self.given in self.open_tasks():
+            self.aside.add(self.given)
+            self.advanced = True
         proven = behind != "subagent" and self.is_proven()
         busy = self.acted and (self.worked or message == WAITING or behind == "subagent")
         self.idle = 0 if busy or self.advanced else self.idle + 1
@@ -159,6 +174,8 @@ class Session:
             return "cancelled"
         if message == DONE and self.lost:
             self.blocked_for_loss = True
+            return "blocked"
+        if self.aside and self.aside == set(self.open_tasks()) and behind != "subagent":
             return "blocked"
         if self.limit():
             return self.limit()
@@ -185,6 +202,7 @@ class Session:
             self.cap += 1
             id = self.test.loops()[0]["id"]
             self.test.ralph("setup", "--resume", id, "--max-iterations", self.cap)
+            self.aside = set()
             self.read_plan()
 
     def pass_time(self):
@@ -273,7 +291,7 @@ class Session:
             self.act(self.chat.edit, "plan.md")
 
     def first_open(self):
-        return [title for title, done in self.tasks.items() if not done][:1]
+        return self.open_tasks()[:1]
 
     def tick_task(self):
         self.edit_plan(self.tasks | dict.fromkeys(self.first_open(), True))
@@ -299,6 +317,7 @@ class Session:
             verdict = self.verdict(message, behind)
             if verdict == "running":
                 self.go_on()
+                self.give_task()
             elif verdict == "waiting":
                 self.status = "waiting"
             else:
@@ -319,6 +338,7 @@ class Session:
                 self.end(self.limit(), answer)
             else:
                 self.status, self.iteration = "running", self.iteration + 1
+                self.give_task()
 
 
 class ChatSession(Session):
@@ -440,6 +460,7 @@ class FreshSession(Session):
     def meet_error(self):
         if self.at_work and self.player.name == "claude" and not self.last_turn:
             self.chat.fail()
+            self.read_plan()
             self.status, self.run = "waiting", "failed"
 
     def run_next(self):
@@ -456,6 +477,7 @@ class FreshSession(Session):
             else:
                 self.status, self.run, self.passed = "running", "joined", False
                 self.iteration += not repeats
+                self.give_task()
                 self.chat = self.test.chat(self.player)
                 self.chat.say(done.out)
         self.test.assertEqual((done.code, bool(done.out)), (0, True) if self.live else (1, False))

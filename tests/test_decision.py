@@ -16,6 +16,7 @@ ROWS = [  # the verdict, what the loop holds, what the event holds
     ("error: .*500", {}, dict(error=ralph.HostError(text="500"))),
     ("error: .*no text", dict(silent=2), {}),
     ("error: .*no transcript", dict(max_tokens=10, found=False), {}),
+    ("blocked: .*set aside", dict(aside={"A": "a key"}), dict(agents_at_work=False)),
     ("max_tokens", dict(max_tokens=10, tokens=ralph.Tokens(input=10)), {}),
     ("max_iterations", dict(max_iterations=3), {}),
     ("max_duration", dict(max_duration=100), {}),

@@ -29,4 +29,4 @@ class Guarantees(ProjectTest):
 
     def test_with_fresh_runs(self):
         seen = self.play(FreshSession, [Claude, Claude, Gemini, Codex])
-        self.assertLessEqual({*ralph.LIVE, *ralph.ENDED} - {"error"}, seen, "they are too tame")
+        self.assertGreaterEqual(len(seen), 9, f"the sessions are too tame: {seen}")

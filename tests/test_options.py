@@ -287,7 +287,7 @@ class PromptFile(ProjectTest):
     def test_an_unusable_edit_is_reported(self):
         self.write("PROMPT.md", "First task")
         chat = self.chat(Claude)
-        self.assertIn("PROMPT.md", chat.start("--prompt-file PROMPT.md").context)
+        self.assertIn("First task", chat.start("--prompt-file PROMPT.md").context)
         self.write("PROMPT.md", "Second --max-iter 3")
         self.assertIn("Did you mean", chat.stop().notice)
 

@@ -67,6 +67,12 @@ class Resume(ProjectTest):
         self.assertEqual(path.read_text("utf-8"), "Keep <b> as it is")
 
     @on_each_host
+    def test_a_prompt_that_the_host_passes_on_whole_is_given_no_file(self, chat):
+        chat.start("A plain task")
+        self.assertIn("\n\nA plain task\n\n", chat.start("--resume").context)
+        self.assertFalse((self.root / ".ralph-loop").exists())
+
+    @on_each_host
     def test_another_conversation_takes_only_an_ended_loop(self, chat):
         chat.start("Task")
         other = self.chat(Claude)

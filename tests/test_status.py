@@ -84,7 +84,7 @@ class Status(ProjectTest):
             "completion_promise": None, "completion_regex": None, "completion_check": None,
             "promise_case_insensitive": False, "commits": 0, "recent_commits": [], "files": [],
             "max_tokens": 0, "tokens": None, "tasks": None, "fresh": False, "protect": [],
-            "changes": {"added": [], "changed": [], "deleted": []}, "review": [],
+            "changes": {"added": [], "changed": [], "deleted": []}, "review": [], "set_aside": [],
         })  # fmt: skip
 
     def test_the_exit_code_is_zero_only_if_the_latest_loop_completed(self):

@@ -1,85 +1,13 @@
-"""`--tasks`: reading task lists, and holding the promise to them."""
+"""`--tasks`: giving out the tasks, and holding the promise to them."""
 
-import json
+import re
 
-from .inputs import SAVED_FORMS
-from .players import Claude
-from .support import DONE, ProjectTest, needs_git, on_each_host
-
-CHECKLIST = """\
-# The plan
-
-- [x] One
-* [X] Two
-  + [ ] Three, which is nested
-1. [ ] Four
-2) [~] Five, begun
-- [ ] Four
-- [x](a-link.html) and - [ ] prose
-
-```markdown
-- [ ] An example
-```
-<!--
-- [ ] A thought
--->
-## Phase 2: Future work
-- [ ] Not now
-### More of that
-- [ ] Nor this
-## Make the field optional
-- [ ] Seven
-## Extras (optional)
-- [ ] Nice to have
-
-Release
--------
-- [ ] Eight
-"""
-PRD = {
-    "branchName": "feature",
-    "userStories": [
-        {"id": "US-4", "title": "No priority", "passes": False},
-        {"id": "US-3", "title": "Later", "priority": 10, "passes": "true", "notes": ""},
-        {"id": "US-2", "title": "Sooner", "priority": "2", "passes": False},
-        {"id": "US-1", "title": "First", "priority": 1, "passes": True},
-    ],
-}
+from .players import Claude, Codex
+from .support import DONE, ProjectTest, cases, needs_git, on_each_host
 
 
 def checklist(**tasks):
     return "".join(f"- [{'x' if done else ' '}] Task {name}\n" for name, done in tasks.items())
-
-
-class Reading(ProjectTest):
-    def assert_read(self, name, content, done, total, following):
-        self.write(name, content)
-        self.assertIn(f"next: {following}\n", self.ralph("setup", "--tasks", name).out)
-        self.assert_loop(tasks={"done": done, "total": total})
-
-    def test_a_checklist_is_read_as_people_write_and_save_it(self):
-        for save in SAVED_FORMS.values():
-            self.assert_read("plan.md", save(CHECKLIST), 2, 8, "Three, which is nested")
-
-    def test_stories_go_by_priority_and_only_true_is_done(self):
-        for save in SAVED_FORMS.values():
-            self.assert_read("prd.json", save(json.dumps(PRD, indent=2)), 1, 4, "US-2: Sooner")
-
-    def test_a_json_list_of_tasks_keeps_its_order(self):
-        tasks = [{"title": "A", "completed": True}, {"name": "B"}, {"id": 3, "completed": False}]
-        self.assert_read("tasks.json", {"tasks": tasks}, 1, 3, "B")
-
-    def test_a_list_that_cannot_be_used_is_refused_at_the_start(self):
-        self.assert_refused(self.ralph("setup", "--tasks", "plan.md"), "plan.md is missing")
-        for name, content, cause in (
-            ("a.md", "- no boxes", "no tasks"),
-            ("b.md", b"- [ ] caf\xe9", "UTF-8"),
-            ("c.json", '{"userStories": [', "line 1 column 18"),
-            ("d.json", {"stories": []}, "no tasks"),
-        ):
-            self.write(name, content)
-            self.assert_refused(self.ralph("setup", "--tasks", name), name, cause)
-        self.assertEqual(self.loops(), [])
 
 
 class Working(ProjectTest):
@@ -114,22 +42,6 @@ class Working(ProjectTest):
         self.assertIn("one: Task b", self.stop(chat, DONE, a=1, b=0).refeed)
         self.assertIn("one: Task a", self.stop(chat, DONE, a=0, b=1).refeed)
 
-    @on_each_host
-    def test_deleting_open_tasks_is_not_finishing_them(self, chat):
-        self.start(chat, a=0, b=0, c=0)
-        self.assertRegex(self.stop(chat, "Tidied.", a=1, c=0).refeed, "Put back .*Task b")
-        self.assert_stops(self.stop(chat, DONE, a=1, c=1, d=1), "blocked")
-        self.assertRegex(self.ralph("status").out, "deleted.*Task b")
-        chat.start("--resume")
-        self.assert_stops(chat.stop(DONE), "completed")
-
-    def test_rewording_restoring_and_dropping_done_tasks_are_fine(self):
-        chat = self.chat(Claude)
-        self.start(chat, a=1, b=0, c=0, d=0)
-        self.stop(chat, "Oops.", b=0, c=0)
-        self.write("my plan.md", "- [x] Task d\n- [x] Task b (see the log)\n- [x] The third\n")
-        self.assert_stops(chat.stop(DONE), "completed")
-
     def test_a_list_that_goes_missing_or_bad_never_counts_as_finished(self):
         chat = self.chat(Claude)
         self.start(chat, a=1)
@@ -154,3 +66,147 @@ class Working(ProjectTest):
         self.assertIn("one: Task a", chat.stop(DONE).refeed)
         self.write(chat.cwd / "my plan.md", checklist(a=1))
         self.assert_stops(chat.stop(DONE), "completed")
+
+
+class Briefings(ProjectTest):
+    def setUp(self):
+        super().setUp()
+        self.write("plan.md", "## Dates\n- [ ] Parse dates\n## Billing\n- [ ] Import billing")
+        self.claude = self.chat(Claude)
+
+    def start(self, chat=None, text=""):
+        return (chat or self.claude).start(f"{text} --tasks plan.md --completion-check 'make test'")
+
+    def test_the_steps_come_in_the_order_of_the_work(self):
+        steps = ["Parse dates", '"Dates"', "attempt 1", "Do the task", "`make test`", r"\[x\]"]
+        steps += [
+            "commit",
+            "End your turn",
+            DONE,
+            "<set-aside>.*goes on",
+            "end the loop.*<blocked>",
+        ]
+        self.assertRegex(self.start().context, "(?s)" + ".*".join(steps))
+
+    def test_only_the_made_up_prompt_asks_for_commits_and_only_where_they_can_be_made(self):
+        self.assertNotIn("commit", self.start(text="Do it my way").context)
+        self.assertNotIn("commit", self.start(self.chat(Codex)).context)
+        self.leave_git()
+        self.assertNotIn("commit", self.start().context)
+
+    def test_attempts_are_counted_for_each_task_and_the_journal_has_the_task(self):
+        self.start()
+        self.assertRegex(self.claude.stop().refeed, "(?s)attempt 2.*done already")
+        self.write("plan.md", "- [ ] Parse dates (begun)\n- [ ] Import billing")
+        self.assertIn("attempt 3", self.claude.stop().refeed)
+        self.write("plan.md", "- [x] Parse dates (begun)\n- [ ] Import billing")
+        self.assertIn("attempt 1", self.claude.stop().refeed)
+        self.claude.stop()
+        tasks = re.findall("  Task: (.*)", self.ralph("status", self.loops()[0]["id"]).out)
+        self.assertEqual(tasks, ["Parse dates"] * 2 + ["Parse dates (begun)", "Import billing"])
+
+    @on_each_host
+    def test_a_failing_check_comes_first_until_it_passes_and_is_no_gate(self, chat):
+        self.write("plan.md", "- [ ] Parse dates\n- [ ] Import billing")
+        self.start(chat)
+        self.write("plan.md", "- [x] Parse dates\n- [ ] Import billing")
+        chat.check("make test", code=2)
+        for _ in range(2):
+            text = "(?s)check failed.*Fix that first, unless a later task.*next one: Import billing"
+            self.assertRegex(chat.stop().refeed, text)
+        chat.check("make test")
+        self.assertNotIn("failed", chat.stop().refeed)
+
+    def test_a_fresh_context_is_pointed_to_the_notes_if_there_are_any(self):
+        for name, words in (("notes.md", "the files"), ("Claude-Progress.txt",) * 2):
+            self.write(name, "")
+            self.ralph("setup", "--fresh", "--tasks", "plan.md")
+            self.assertIn(f"Read {words} and", self.ralph("next").out)
+            self.ralph("cancel")
+
+
+class LostTasks(ProjectTest):
+    def setUp(self):
+        super().setUp()
+        self.claude = self.chat(Claude)
+
+    def start(self, chat, options=""):
+        self.write("plan.md", "- [ ] Parse dates\n- [ ] Import the billing export\n")
+        chat.start(f"--tasks plan.md {options}")
+        self.write("plan.md", "- [x] Parse dates\n")
+
+    def test_a_task_is_lost_as_the_case_table_says(self):
+        more = [
+            ("- [ ] A\n- [ ] B", "- [x] A\n- [x] C", True),
+            ("- [ ] A\n- [ ] B", "- [x] A\n- [ ]* B", True),
+            ("- [ ] Step 1\n- [ ] Step 10", "- [x] Step 10 (done)", True),
+            (
+                "- [x] Old\n- [ ] Step 1\n- [ ] Step 10",
+                "- [x] Step 10, ok\n- [x] Step 1, ok",
+                False,
+            ),
+        ]
+        table = [(c["before"], c["after"], c["lost"]) for c in cases("plans") if "lost" in c]
+        for before, after, lost in table + more:
+            with self.subTest(after):
+                self.write("plan.md", before)
+                self.claude.start("--tasks plan.md")
+                self.write("plan.md", after)
+                self.assertEqual("Put back" in self.claude.stop().refeed, lost)
+
+    @on_each_host
+    def test_deleting_open_tasks_is_not_finishing_them(self, chat):
+        self.start(chat)
+        self.assertRegex(chat.stop("Tidied.").refeed, "Put back .*: Import the billing export")
+        self.assert_stops(chat.stop(DONE), "blocked")
+        self.assertRegex(self.ralph("status").out, "blocked: .*deleted.*Import the billing export")
+        chat.start("--resume")
+        self.assert_stops(chat.stop(DONE), "completed")
+
+    def test_no_other_ending_makes_resume_accept_a_loss(self):
+        for options, end in (
+            ("--max-iterations 1", self.claude.stop),
+            ("", lambda: self.claude.stop("<blocked>a key</blocked>")),
+            ("--max-tokens 1k", lambda: [self.claude.spend(1000), self.claude.shell("ls")]),
+            ("", self.claude.escape),
+            ("", lambda: self.ralph("cancel")),
+        ):
+            self.start(self.claude, options)
+            end()
+            self.assertRegex(self.ralph("status").out, "Review: +open tasks were lost: Import")
+            self.claude.start("--resume --max-iterations 9 --max-tokens 0 --tasks plan.md")
+            self.assert_stops(self.claude.stop(DONE), "blocked")
+
+    def test_resume_accepts_only_as_many_as_were_shown(self):
+        self.write("plan.md", "".join(f"- [ ] Number{n}\n" for n in range(101)))
+        self.claude.start("--tasks plan.md")
+        self.write("plan.md", "- [x] Nothing")
+        self.assertRegex(self.claude.stop(DONE).notice, "Number99, 1 more")
+        self.claude.start("--resume")
+        self.assertRegex(self.claude.stop(DONE).notice, "blocked: .*: Number100")
+
+    def test_what_the_user_deletes_from_an_ended_loop_is_no_loss(self):
+        self.write("plan.md", "- [x] Parse dates\n- [ ] Import billing")
+        self.claude.start("--tasks plan.md")
+        self.ralph("cancel")
+        self.write("plan.md", "- [x] Parse dates")
+        self.claude.start("--resume")
+        self.assert_stops(self.claude.stop(DONE), "completed", review=[])
+
+    def test_a_task_that_is_put_back_is_matched_loosely_and_only_among_those_that_count(self):
+        for line, status in (
+            ("- [x] Import the billing export (see the log)", "completed"),
+            ("- [x] Billing export imported", "completed"),
+            ("## Future work\n- [ ] Import the billing export", "blocked"),
+        ):
+            self.start(self.claude)
+            self.claude.stop()
+            self.write("plan.md", f"- [x] Parse dates\n{line}")
+            self.assert_stops(self.claude.stop(DONE), status)
+
+    def test_the_briefing_gives_a_long_title_whole(self):
+        title = "Import " + "all of it, " * 15 + "today"
+        self.write("plan.md", f"- [ ] {title}")
+        self.claude.start("--tasks plan.md")
+        self.write("plan.md", "- [x] Nothing")
+        self.assertIn(title, self.claude.stop().refeed)

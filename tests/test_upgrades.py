@@ -190,6 +190,12 @@ class Format2(UpgradeTest):
             self.assert_accepted(chat)
             self.assert_loop(review=[])
 
+    def test_a_list_that_is_now_read_differently_has_lost_nothing_but_a_deletion_counts(self):
+        for rest, lost in (("- [ ]* Import billing", False), ("", True)):
+            for _, _, chat in self.each_fixture("running"):
+                self.write("plan.md", f"- [x] Parse dates\n- [ ] Write the manual\n{rest}")
+                self.assertEqual("Put back" in chat.stop().refeed, lost)
+
     def test_its_default_promise_and_prompt_are_still_only_defaults(self):
         for _, _, chat in self.each_fixture("cancelled"):
             self.write("b.md", "- [ ] One")
