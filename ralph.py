@@ -82,13 +82,22 @@ def run_hook(args: list[str]) -> int:
 
 
 def handle(store: Store, event: Event) -> Reply:
-    """Answer an event. If it concerns no loop, nothing is locked and nothing is written.
+    """Answer an event. If it concerns no loop, nothing is locked and nothing is written."""
+    follow_into_background(store, event)
+    reply = stop_given_up_run(store, event)
+    if reply:
+        return reply
+    if isinstance(event, Command):
+        return answer_command(store, event)
+    return apply_event(store, event)
+
+
+def apply_event(store: Store, event: Event) -> Reply:
+    """Advance the loop that an event concerns, and save it.
 
     `advance` can be slow, so it runs without the lock. Its result is saved only if nobody has
     changed the loop meanwhile, and otherwise it runs again.
     """
-    if isinstance(event, Command):
-        return answer_command(store, event)
     now = time.time()
     loop = find_loop(store, event, now)
     if loop:
@@ -124,7 +133,7 @@ def advance(store: Store, loop: Loop, event: Event, now: float) -> Reply:
         loop.reopen(now)
     if not loop.live:
         return after_end(store, loop, event, now)
-    if loop.run in ("judged", "failed"):
+    if loop.run in ("judged", *FAILED_RUNS):
         return between_runs(store, loop, event, now)
     unclaimed = not loop.session.owner
     news = claim(store, loop, event) if unclaimed else ""
@@ -149,9 +158,8 @@ def advance(store: Store, loop: Loop, event: Event, now: float) -> Reply:
 def while_live(store: Store, loop: Loop, event: Event, now: float) -> Reply:
     """Apply an event to a loop whose conversation is at work."""
     caller = store.caller
-    error = temporary_error(loop, event)
-    if error:
-        return fail_run(loop, error, now)
+    if must_repeat(loop, event):
+        return fail_run(loop, event.error, now)
     if isinstance(event, Prompt):
         return on_prompt(store, loop, event, now)
     if isinstance(event, ActionStart):
@@ -162,6 +170,8 @@ def while_live(store: Store, loop: Loop, event: Event, now: float) -> Reply:
         return on_turn_end(store, loop, event, now)
     if isinstance(event, Question):
         return turn_back(loop, event, now)
+    if isinstance(event, ConversationStart) and event.compacted and loop.status == "running":
+        return Reply() if caller.subagent else Reply(context=briefing(loop, prompt_beside(loop)))
     if isinstance(event, Interrupt):
         return finish(loop, ("interrupted", "the user stopped the turn"), now)
     if isinstance(event, ConversationEnd) and loop.run == "paused":
@@ -182,6 +192,8 @@ def while_live(store: Store, loop: Loop, event: Event, now: float) -> Reply:
 # first. Every ending is a verdict, whose reason the summary and `status` show.
 
 MAX_QUESTIONS = 3  # in one iteration, the last of which ends the loop
+
+LIMITS = ("max_iterations", "max_duration", "max_tokens", "stalled", "cancelled")  # also for /goal
 
 CANCELLED = ("cancelled", "by the user")
 NEWER_PROMPT = ("interrupted", "a newer prompt took its place")
@@ -211,7 +223,10 @@ def on_turn_end(store: Store, loop: Loop, event: TurnEnd, now: float) -> Reply:
     loop.close_iteration()
     if status not in LIVE:
         loop.files.look_owed = event.agents_at_work
-        return finish(loop, (status, reason), now, bell=True)
+        reply = finish(loop, (status, reason), now, bell=True)
+        if status in LIMITS and store.host.halts_at_turn_end:
+            reply.halt = "The Ralph loop has ended."
+        return reply
     if status == "waiting":
         session.turn = None  # The wake-up will be a turn of its own.
         loop.wait(reason, run="paused")
@@ -309,10 +324,19 @@ def enforce_limits(loop: Loop, caller: Caller, event: Event, now: float) -> Repl
 
 
 def halt(loop: Loop, event: Event) -> Reply:
-    """Stop the agent at a tool call. Where a hook cannot, the call is denied or the agent told."""
+    """Stop the agent of a loop that has ended, at a tool call."""
+    reason = f"The Ralph loop has ended ({loop.status}: {loop.reason})."
+    reply = stop_agent(event, reason)
+    reply.halt, reply.bell = printable(summary(loop)), loop.budget_spent
+    return reply
+
+
+def stop_agent(event: Event, reason: str) -> Reply:
+    """Halt the agent. Where a hook cannot, its call is denied, or else it is told to stop."""
+    order = f"{reason} Make no more tool calls in this turn, and end it now."
     if isinstance(event, ActionStart):
-        return Reply(halt=summary(loop), denial=order_to_stop(loop))
-    return Reply(halt=summary(loop), context=order_to_stop(loop), bell=loop.budget_spent)
+        return Reply(halt=reason, denial=order)
+    return Reply(halt=reason, context=order)
 
 
 def turn_back(loop: Loop, event: Question, now: float) -> Reply:
@@ -559,6 +583,7 @@ class Loop(Saved):
     paused    its turn was judged, and the host may wake the agent again
     judged    its turn was judged, so `next` goes on to another iteration
     failed    the host had a temporary error, so `next` waits and repeats the iteration
+    crashed   it failed in another way, and `next` repeats it as often as --run-retries allows
     """
 
     REQUIRED = ("id", "status", "iteration", "resumed_at", "settings")
@@ -571,7 +596,10 @@ class Loop(Saved):
     root: Path  # the top of the project or worktree where it was started
     folder: str  # where it was started, from the root
     run: str | None = None
-    failing_since: float | None = None  # when the first of the latest failed runs ended
+    failure: str | None = None  # why the last run failed or crashed
+    failing_since: float | None = None  # when the first failed run since a judged one ended
+    repeats: int = 0  # of crashed runs, since a judged one
+    just_resumed: bool = False  # It was resumed, and no `next` has followed.
     later_refusal: str | None = None  # why a later loop did not start, after this one completed
     started_at: float
     resumed_at: float  # or started; the time limit runs from here
@@ -672,7 +700,7 @@ class Loop(Saved):
         if self.run:
             self.run = run
         if run in ("paused", "judged"):
-            self.failing_since = None
+            self.failing_since, self.repeats = None, 0
 
     def next_iteration(self, now: float) -> None:
         """Count one more iteration."""
@@ -697,7 +725,7 @@ class Loop(Saved):
 
     def cut_short(self) -> None:
         """Close an iteration whose turn never reached its end."""
-        if (self.status == "running" and self.run != "ready") or self.run == "failed":
+        if (self.status == "running" and self.run != "ready") or self.run in FAILED_RUNS:
             self.close_iteration()
 
     def end(self, verdict: Verdict, now: float) -> None:
@@ -754,6 +782,7 @@ class Settings(Saved):
     tasks: str | None = None  # the task list's file, from the top of the loop's worktree
     protect: list[str]  # paths, from the top of the project
     fresh: bool = False
+    run_retries: int = 0
 
     def __init__(self) -> None:
         self.instructions = []
@@ -806,6 +835,7 @@ class Session(Saved):
     running: dict[str, float]  # when each shell command began that has not ended, by its digest
     scheduled: list[str]  # the start of each prompt that the host is going to send
     followups: int = 0  # the fewest re-feeds that the host can report at the next turn's end
+    in_background: bool = False  # The host has moved the turn there, where it has no name.
     watched: bool = False  # Prompt or tool events arrive, so that actions can be counted.
     dialog: str | None = None  # that waits for the user
     dialog_at: float = 0.0
@@ -916,6 +946,8 @@ class Caller:
 
 class Event:
     """Something that a host reported."""
+
+    error: HostError | None = None  # with which a turn or a conversation ended
 
 
 class Command(Event):
@@ -1035,8 +1067,18 @@ class SubagentEnd(Event):
     """A subagent has finished, so the rest of its tokens can be counted."""
 
 
+class ConversationStart(Event):
+    """The conversation goes on under another name, or with its history cut down to a summary."""
+
+    def __init__(self, *, compacted: bool) -> None:
+        self.compacted = compacted
+
+
 class Interrupt(Event):
     """The user stopped the turn."""
+
+    def __init__(self, *, may_be_signal: bool = False) -> None:
+        self.may_be_signal = may_be_signal  # The host says the same when `timeout` ends it.
 
 
 class ConversationEnd(Event):
@@ -1161,6 +1203,25 @@ def save_changes(store: Store, saved: Loop, loop: Loop, event: Event) -> None:
 # ----- Following the conversation
 
 
+def follow_into_background(store: Store, event: Event) -> None:
+    """Hand a loop to the caller, if the host has moved the loop's conversation there."""
+    caller = store.caller
+    may_have_moved = isinstance(event, ConversationStart) or not (caller.turn or caller.subagent)
+    if not store.host.has_background or not may_have_moved or store.own_loop():
+        return
+    for seen in store.all_loops()[0]:
+        transcript = seen.session.transcript if seen.session.tie != "released" else None
+        if transcript and store.host.is_continued_in(transcript, caller.conversation or ""):
+            with store.lock():
+                loop = store.loop_with_id(seen.id)
+                if loop and loop.session.conversation == seen.session.conversation:
+                    loop.session.conversation, loop.session.turn = caller.conversation, None
+                    loop.session.in_background = True
+                    store.assign(loop)
+                    store.save(loop)
+                    store.unassign(seen)
+
+
 def observe(loop: Loop, caller: Caller, event: Event) -> None:
     """Note what any event tells about the conversation."""
     session = loop.session
@@ -1260,7 +1321,8 @@ def on_prompt(store: Store, loop: Loop, event: Prompt, now: float) -> Reply:
     if loop.may_reopen:  # If another hook may have sent it, the turn's end will show that.
         session.tie = "diverted" if event.may_be_from_hook and not same_turn else "released"
         return Reply()
-    if automatic:
+    if automatic:  # It lifts no halt.
+        session.turn = caller.turn or session.turn
         return Reply()
     says_continue = event.text.lower().rstrip(".!") == "continue"
     may_go_on = not (loop.cap_used_up or loop.budget_spent or session.cancel_after_turn)
@@ -1284,7 +1346,7 @@ def is_automatic(loop: Loop, event: Prompt) -> bool:
 
 def is_loops_turn(loop: Loop, caller: Caller) -> bool:
     """Tell whether the host says that the caller is in the turn that the loop last had."""
-    return caller.turn is not None and caller.turn == loop.session.turn
+    return caller.turn == loop.session.turn and (bool(caller.turn) or loop.session.in_background)
 
 
 def answers_newer_prompt(loop: Loop, caller: Caller, event: TurnEnd) -> bool:
@@ -1302,13 +1364,17 @@ def after_end(store: Store, loop: Loop, event: Event, now: float) -> Reply:
     caller = store.caller
     if isinstance(event, Prompt):
         return on_prompt(store, loop, event, now)
+    if loop.halting and caller.turn:
+        if loop.session.turn not in (None, caller.turn):  # No hook reports a prompt such as /goal.
+            loop.session.tie = "released"
+        loop.session.turn = caller.turn
     if isinstance(event, (ActionStart, Action)) and loop.halting:
         if isinstance(event, Action):  # It was under way when the loop ended.
             loop.files.look_owed = True
         return halt(loop, event)
     if isinstance(event, TurnEnd) and event.error and loop.reason == CONVERSATION_ENDED[1]:
         # The hook for the conversation's end has overtaken this one, which has the real cause.
-        if temporary_error(loop, event):
+        if must_repeat(loop, event):
             loop.reopen(now)
             fail_run(loop, event.error, now)
         else:
@@ -2611,8 +2677,11 @@ def check_budget(loop: Loop, host: str | None) -> None:
 # The docstring of `Loop` lists the stages of a run.
 
 COMMAND_LINE_ROOM = 20_000  # the longest prompt that `next` prints; Windows allows 32,000 in all
+CRASH_WAITS = (10, 60, 600)  # the seconds before each repeat of a crashed run; the last one stays
 RETRY_SECONDS = 600  # how long `next` waits after a usage limit or a server error
 GIVE_UP_SECONDS = 6 * 3600  # and how long it goes on doing so
+FAILED_RUNS = ("failed", "crashed")
+RUN_NEVER_ENDED = "its last run never reached the end of its turn"
 
 # The head of a briefing from `next`: "[Ralph loop iteration 3 of 50, loop 1a2b3c4d]".
 RUN_BRIEFING = (
@@ -2624,6 +2693,7 @@ def run_next(store: Store) -> int:
     """Print the next run's briefing. Once the loop has ended, print nothing and return 1."""
     ending = None
     try:
+        give_up_run(store)
         wait_to_retry(store)
     except KeyboardInterrupt:
         ending = ("interrupted", "the user stopped the wait after an error")
@@ -2660,24 +2730,13 @@ def decide_next(loop: Loop) -> Verdict | None:
             "hooks are installed and trusted"
         )
     if loop.run == "joined":
-        return "interrupted", "its last run never reached the end of its turn"
-    if loop.failing_since and loop.updated_at - loop.failing_since >= GIVE_UP_SECONDS:
+        return "interrupted", RUN_NEVER_ENDED
+    if loop.run == "crashed" and loop.repeats >= loop.settings.run_retries:
+        return "error", f"after {plural(loop.repeats, 'repeat')}, {loop.failure}"
+    if loop.run == "failed" and loop.updated_at - (loop.failing_since or 0) >= GIVE_UP_SECONDS:
         hours = format_duration(GIVE_UP_SECONDS)
         return "error", f"the host has reported a usage limit or a server error for {hours}"
     return limit_reached(loop, with_cap=loop.run in ("paused", "judged"))
-
-
-def wait_to_retry(store: Store) -> None:
-    """Wait after a run that had a temporary error, unless the loop ends meanwhile."""
-    pause = 2
-    for number in range(RETRY_SECONDS // pause):
-        loop = store.fresh_loop()
-        loop.touch(time.time())  # only to see whether a time limit has passed; it is not saved
-        if not loop.live or loop.run != "failed" or decide_next(loop):
-            return
-        if number == 0:
-            say(f"{headline(loop)}. Waiting {format_duration(RETRY_SECONDS)}.", error=True)
-        time.sleep(pause)
 
 
 def send_run(store: Store, loop: Loop, now: float) -> str:
@@ -2687,6 +2746,8 @@ def send_run(store: Store, loop: Loop, now: float) -> str:
         store.unassign(loop)
     if loop.run in ("paused", "judged"):
         loop.next_iteration(now)
+    if loop.run == "crashed":
+        loop.repeats += 1
     loop.go_on()
     loop.run = "sent"
     loop.current.started_at = now
@@ -2720,46 +2781,124 @@ def await_next_run(loop: Loop) -> None:
 
 def between_runs(store: Store, loop: Loop, event: Event, now: float) -> Reply:
     """Apply an event from the conversation of a run that is over."""
-    if isinstance(event, Prompt) and not is_automatic(loop, event):
-        loop.session.tie = "diverted"  # The user has reopened the conversation for something else.
-    if not isinstance(event, Action) or loop.session.tie != "working":
+    session = loop.session
+    if isinstance(event, TurnEnd) and event.error and loop.run == "crashed":
+        return fail_run(loop, event.error, now)  # The conversation's end overtook the real cause.
+    if isinstance(event, Prompt) and is_automatic(loop, event):  # such as a background job's end
+        session.turn = store.caller.turn or session.turn
+    elif isinstance(event, Prompt):
+        session.tie = "diverted"  # The user has reopened the conversation for something else.
+    if not isinstance(event, Action) or session.tie != "working":
         return Reply()
-    if not store.caller.subagent:  # Another hook has sent the agent back, so it is judged again.
+    if not store.caller.subagent:  # The agent is back at work, so its turn is judged again.
         loop.go_on()
         loop.run = "joined"
     count_action(store, loop, event, now)
     return enforce_limits(loop, store.caller, event, now)
 
 
-def temporary_error(loop: Loop, event: Event) -> HostError | None:
-    """Return the temporary error with which a run has just ended, if it has."""
-    if not isinstance(event, (TurnEnd, ConversationEnd)) or loop.session.cancel_after_turn:
-        return None
-    is_temporary = event.error is not None and event.error.is_temporary
-    return event.error if is_temporary and loop.run == "joined" else None
-
-
-def fail_run(loop: Loop, error: HostError, now: float) -> Reply:
-    """Note that the run must be repeated."""
-    loop.failing_since = loop.failing_since or now
-    loop.wait(f"{error.reason}, so `next` waits and repeats the iteration", run="failed")
-    return waiting_notice(loop)
-
-
-def check_no_fresh_loop(store: Store, loop: Loop) -> None:
-    """Refuse a second live loop with --fresh in a worktree, since `next` names no loop."""
-    for other in store.all_loops()[0]:
-        if other.live and other.run and other.root == loop.root and other.id != loop.id:
-            raise RalphError(
-                f"Loop {other.id} is already running here with --fresh. To end it: "
-                f"{terminal_command(f'cancel {other.id}')}"
-            )
-
-
 def shell_loop(host: Host) -> str:
     """Return the shell loop that runs a loop with --fresh."""
     command = host.headless or DEFAULT_HOST.headless
     return f"while prompt=$({terminal_command('next')}); do {command}; done"
+
+
+def fresh_loop_to_go_on(store: Store, loop: Loop) -> Loop | None:
+    """Return the resumed loop for which a script is being run again, if there is one.
+
+    Refuse any other second live loop with --fresh in a worktree, since `next` names no loop.
+    """
+    for other in store.all_loops()[0]:
+        if not (other.live and other.run and other.root == loop.root and other.id != loop.id):
+            continue
+        ours, theirs = loop.settings, other.settings
+        same_prompt = (ours.prompt_file or ours.task) == (theirs.prompt_file or theirs.task)
+        if (
+            other.just_resumed
+            and loop.iteration == 1
+            and same_prompt
+            and ours.tasks == theirs.tasks
+        ):
+            return other
+        raise RalphError(
+            f"Loop {other.id} is already running here with --fresh.\n"
+            f"To go on with it, first use: {terminal_command(f'setup --resume {other.id}')}\n"
+            f"To end it: {terminal_command(f'cancel {other.id}')}"
+        )
+    return None
+
+
+# ----- Runs that fail
+
+
+def must_repeat(loop: Loop, event: Event) -> bool:
+    """Tell whether an event ends a run in a way that `next` should try again."""
+    if loop.run != "joined" or loop.session.cancel_after_turn:
+        return False
+    if event.error and event.error.is_temporary:
+        return True
+    by_signal = isinstance(event, Interrupt) and event.may_be_signal
+    has_crashed = bool(event.error) or by_signal or isinstance(event, ConversationEnd)
+    return has_crashed and loop.settings.run_retries > 0
+
+
+def fail_run(loop: Loop, error: HostError | None, now: float) -> Reply:
+    """Note that the run must be repeated, with the host's error if it has reported one."""
+    is_temporary = error is not None and error.is_temporary
+    if is_temporary:
+        loop.failing_since = loop.failing_since or now
+    loop.failure = error.reason if error else RUN_NEVER_ENDED
+    reason = f"{loop.failure}, so `next` waits and repeats the iteration"
+    loop.wait(reason, run="failed" if is_temporary else "crashed")
+    return waiting_notice(loop)
+
+
+def wait_to_retry(store: Store) -> None:
+    """Wait after a run that failed or crashed, unless the loop ends meanwhile."""
+    loop = store.fresh_loop()
+    seconds = RETRY_SECONDS if loop.run == "failed" else CRASH_WAITS[: loop.repeats + 1][-1]
+    pause = 2
+    for number in range(seconds // pause):
+        loop = store.fresh_loop()
+        loop.touch(time.time())  # only to see whether a time limit has passed; it is not saved
+        if not loop.live or loop.run not in FAILED_RUNS or decide_next(loop):
+            return
+        if number == 0:
+            say(
+                f"{headline(loop)}. Waiting {format_duration(seconds)}; Ctrl-C ends it.", error=True
+            )
+        time.sleep(pause)
+
+
+def give_up_run(store: Store) -> None:
+    """As `next` begins, give up a run whose end no hook has reported. Its agent may be alive."""
+    store.fresh_loop()  # If there is none, nothing is locked or written.
+    with store.lock():
+        loop = store.fresh_loop()
+        session = loop.session
+        if not loop.live:
+            return
+        catch_up(loop)
+        loop.just_resumed = False
+        if session.conversation and loop.run in ("joined", "paused"):
+            store.write_note(store.chat_note("given-up", session), [loop.id])
+        error = host_named(session.host).last_error(str(session.transcript))
+        if must_repeat(loop, ConversationEnd(error=error)):
+            fail_run(loop, error, time.time())
+        store.publish(loop)
+
+
+def stop_given_up_run(store: Store, event: Event) -> Reply | None:
+    """Return the reply to a run that was given up, until a person types in its conversation."""
+    note = store.chat_note("given-up", store.caller)
+    if not store.read_note(note):
+        return None
+    if isinstance(event, Command) or (isinstance(event, Prompt) and not event.automatic):
+        with store.lock():
+            store.write_note(note, [])
+        return None
+    reason = "Ralph has given this run up, because `next` was called before it ended."
+    return stop_agent(event, reason) if isinstance(event, (ActionStart, Action)) else Reply()
 
 
 # ===== Git and commits ============================================================================
@@ -3066,14 +3205,6 @@ def promise_tags(settings: Settings) -> str:
     return " or ".join(tags)
 
 
-def order_to_stop(loop: Loop) -> str:
-    """Tell the agent to stop, for a host that does not let a hook stop it."""
-    return (
-        f"The Ralph loop has ended ({loop.status}: {loop.reason}). Make no more tool calls in this "
-        "turn, and end it now."
-    )
-
-
 # ----- The user's prompt
 
 
@@ -3165,7 +3296,7 @@ def start_loop(store: Store, request: Request) -> Started | None:
                 return steer_loop(store, loop, request)
             resume_loop(store, loop, request)
         started = launch_loop(store, loop, earlier)
-    look_and_save(store, loop)
+    look_and_save(store, started.loop)
     if earlier and earlier.id != loop.id and not earlier.live:
         look_and_save(store, earlier)
     return started
@@ -3203,6 +3334,8 @@ def configure(loop: Loop, request: Request) -> None:
         settings.instructions.append(request.text)
     elif request.text:
         settings.task = request.text
+    if "run_retries" in request.options and not settings.fresh:
+        raise RalphError(f"--run-retries is for a loop with --fresh. {IF_PROSE}")
     if not settings.prompt:
         raise RalphError("There is no prompt. Say what the agent should do, before any options.")
     check_prompt_size(len(settings.prompt.encode("utf-8", "replace")))
@@ -3213,7 +3346,10 @@ def launch_loop(store: Store, loop: Loop, earlier: Loop | None) -> Started:
     caller = store.caller
     moved = loop.iteration > 1 and not store.is_own(loop)
     if loop.settings.fresh and not caller.host:
-        check_no_fresh_loop(store, loop)
+        resumed = fresh_loop_to_go_on(store, loop)
+        if resumed:
+            notice = f"Ralph loop {resumed.id} was resumed, and goes on with its own options."
+            return Started(loop=resumed, notice=notice)
         earlier = None
     replaced = make_way(store, earlier) if earlier and earlier.id != loop.id else None
     notice = join_lines(replaced, launch(loop, caller, time.time()))
@@ -3229,6 +3365,8 @@ def launch(loop: Loop, caller: Caller, now: float) -> str:
     loop.settings.fresh = loop.settings.fresh and not caller.host  # In a chat, it stays there.
     loop.run = "ready" if loop.settings.fresh else None
     loop.failing_since = loop.files.problem = None
+    loop.repeats = 0
+    loop.just_resumed = loop.iteration > 1
     if caller.is_hook:
         prompt = Prompt(text=loop.settings.prompt)
         follow_worktree(loop, caller, prompt)
@@ -3287,17 +3425,22 @@ def loop_to_resume(store: Store, id: str | None) -> Loop:
     loops, _ = store.all_loops()
     candidates = [loop_with_id(loops, id)] if id else list(filter(store.is_here, loops))
     unfinished = [loop for loop in candidates if loop.status != "completed"]
-    choices = list(filter(store.is_own, unfinished)) or latest_ended(unfinished)
+    live = [loop for loop in unfinished if loop.live]
+    ended = latest_ended(unfinished)
+    if live:  # The user has moved on from a loop that was cancelled, or ended before this began.
+        began = max(loop.resumed_at for loop in live)
+        ended = [loop for loop in ended if loop.status != "cancelled" and loop.updated_at > began]
+    choices = list(filter(store.is_own, unfinished)) or ended
     if choices:
         return choices[0]
-    if len(unfinished) == 1 and not store.caller.is_hook and (id or not store.caller.host):
-        return unfinished[0]
+    if len(live) == 1 and not store.caller.is_hook and (id or not store.caller.host):
+        return live[0]
     lines = ["There is no unfinished loop to resume here."]
-    for loop in unfinished:
+    for loop in live:
         cancel = f"{command_for(store.caller.host, 'cancel')} {loop.id}"
         lines.append(f"{loop.id} is running. If its conversation is gone, first use: {cancel}")
     if len(unfinished) > 1:
-        lines.append("To steer one from a terminal, put its id after --resume.")
+        lines.append("To steer one from a terminal, or to resume an older one, give its id.")
     raise RalphError(join_lines(*lines))
 
 
@@ -3329,11 +3472,13 @@ def steer_loop(store: Store, loop: Loop, request: Request) -> Started:
     """Change a live loop from a terminal."""
     if "fresh" in request.options and not loop.run:
         raise RalphError(f"Loop {loop.id} is running in a chat. Cancel it before you add --fresh.")
-    if not request.text and request.options.keys() == {"resume"} and not loop.run:
+    is_bare = not request.text and request.options.keys() == {"resume"}
+    if is_bare and not loop.run:
         raise RalphError(
             f"Loop {loop.id} is running. Give an instruction or an option to change it. If its "
             f"conversation is gone, first use: {terminal_command(f'cancel {loop.id}')}"
         )
+    loop.just_resumed = loop.just_resumed or is_bare  # Its shell loop may have been stopped.
     session = loop.session
     task = loop.settings.task
     configure(loop, request)
@@ -3344,6 +3489,23 @@ def steer_loop(store: Store, loop: Loop, request: Request) -> Started:
     store.publish(loop)
     notice = f"Ralph loop {loop.id} was changed. Its agent is told at its next iteration."
     return Started(loop=loop, notice=notice, steered=True)
+
+
+def check_not_own_terms(store: Store, request: Request) -> None:
+    """Refuse to let an agent's shell change or replace the loop that it is working for."""
+    caller = store.caller
+    resumes = "resume" in request.options
+    if not caller.host or not (resumes or (caller.conversation and "fresh" not in request.options)):
+        return
+    for loop in filter(store.is_here, store.all_loops()[0]):
+        session = loop.session
+        may_be_own = store.is_own(loop) if caller.conversation else session.host == caller.host
+        # Without the prompt hook, a user who starts another loop has the agent run `setup`.
+        if loop.live and may_be_own and session.owner and (session.watched or resumes):
+            raise RalphError(
+                f"Loop {loop.id} is running, and its own agent cannot change its terms. Only the "
+                "user can, in a terminal. If they are wrong, end with <blocked>why</blocked>."
+            )
 
 
 # ===== Cancelling =================================================================================
@@ -3359,7 +3521,7 @@ def cancel_loops(store: Store, target: str, *, after_turn: bool) -> str:
             loops, faults = store.all_loops()
             chosen = loops_to_cancel(store, loops, target)
             if len(chosen) > 1 and not target:
-                raise RalphError(cancel_choices(loops))
+                raise RalphError(cancel_choices(store, loops))
             for loop in loops:
                 if loop in chosen:
                     cancel_loop(store, loop, after_turn=after_turn)
@@ -3371,10 +3533,12 @@ def cancel_loops(store: Store, target: str, *, after_turn: bool) -> str:
         chosen = [loop if loop.live else look_and_save(store, loop) for loop in chosen]
         return join_lines(*(headline(loop) if loop.live else summary(loop) for loop in chosen))
     if target not in ("", "--all", *(loop.id for loop in loops)):
-        raise RalphError(join_lines(f"There is no loop {shorten(target)}.", cancel_choices(loops)))
+        raise RalphError(
+            join_lines(f"There is no loop {shorten(target)}.", cancel_choices(store, loops))
+        )
     if faults:
         raise RalphError(join_lines(*faults))
-    return join_lines("No Ralph loop to cancel here.", cancel_choices(loops))
+    return join_lines("No Ralph loop to cancel here.", cancel_choices(store, loops))
 
 
 def loops_to_cancel(store: Store, loops: list[Loop], target: str) -> list[Loop]:
@@ -3402,16 +3566,23 @@ def cancel_loop(store: Store, loop: Loop, *, after_turn: bool = False) -> None:
     store.publish(loop)
 
 
-def cancel_choices(loops: list[Loop]) -> str:
-    """List the live loops, if there are any."""
-    lines = [list_line(loop) for loop in loops if loop.live]
-    heading = "These loops are running. Cancel one by its id, or all here with --all:"
-    return join_lines(heading, *lines) if lines else ""
+def cancel_choices(store: Store, loops: list[Loop]) -> str:
+    """List the live loops, if there are any, each with the command that cancels it."""
+    cancel = command_for(store.caller.host, "cancel")
+    live = [loop for loop in loops if loop.live]
+    lines = []
+    for loop in live:
+        place = "Here" if store.is_here(loop) else f"In {one_line(loop.root)}"
+        lines += [f"{place}: {list_line(loop)}", f"  To cancel it: {cancel} {loop.id}"]
+    if sum(map(store.is_here, live)) > 1:
+        lines.append(f"To cancel all of those here: {cancel} --all")
+    return join_lines("These loops are running.", *lines) if lines else ""
 
 
 # ===== What the user is told ======================================================================
 
 SCREEN_LINES = 24
+DAY_SECONDS = 24 * 3600
 
 # ----- Notices
 
@@ -3437,6 +3608,8 @@ def terms(loop: Loop, width: int) -> str:
         limits.append(f"{format_count(settings.max_tokens)} tokens")
     if settings.max_duration:
         limits.append(format_duration(settings.max_duration))
+    if loop.run and settings.run_retries:
+        limits.append(f"{plural(settings.run_retries, 'repeat')} of a failed run")
     if settings.stall_limit not in (0, DEFAULT_STALL_LIMIT):
         limits.append(f"{settings.stall_limit} idle in a row")
     return join_lines(
@@ -3583,7 +3756,7 @@ def next_steps(loop: Loop, host: str | None, *, by_id: bool) -> list[str]:
 def resume_command(loop: Loop, host: str | None, *, by_id: bool = False) -> str:
     """Return what to type to resume a loop."""
     words = [command_for(None if loop.run else host, "loop"), "--resume"]
-    if by_id:
+    if by_id or loop.run or not host:  # In a terminal, a live loop would come first.
         words.append(loop.id)
     if (loop.status == "blocked" and not is_blocked_for_loss(loop)) or stated_need(loop.previous):
         words.append("YOUR ANSWER")
@@ -3638,29 +3811,39 @@ def status_text(store: Store, loops: list[Loop], id: str | None) -> str:
         loop = loop_with_id(loops, id)
         return describe_in_full(loop, store.journal(loop), host)
     here = list(filter(store.is_here, loops))
-    shown = [loop for loop in here if loop.live] + latest_ended(here)[:1]
-    footer = [
-        f"In {one_line(loop.root)}: {list_line(loop)}"
-        for loop in loops
-        if loop.live and loop not in here
-    ]
+    shown = list(dict.fromkeys([loop for loop in here if loop.live] + deciding_loops(store, loops)))
+    footer = lines_for_other_worktrees([loop for loop in loops if loop not in here])
     footer.append(f"(ralph.py {__version__})")
     if not shown:
         return join_lines("No Ralph loop to show here.", *footer)
-    text = join_lines("\n\n".join(describe(loop, host, KEPT_LINES) for loop in shown), *footer)
+    parts = [describe(loop, host, KEPT_LINES, by_id=len(shown) > 1) for loop in shown]
+    text = join_lines("\n\n".join(parts), *footer)
     others = [f"{headline(loop)} ({shorten(loop.settings.prompt, 40)})" for loop in shown[1:]]
     for rows in range(KEPT_LINES, -1, -1):
         if len(text.splitlines()) > SCREEN_LINES:
-            text = join_lines(describe(shown[0], host, rows), *others, *footer)
+            text = join_lines(
+                describe(shown[0], host, rows, by_id=len(shown) > 1), *others, *footer
+            )
     return text
 
 
-def describe(loop: Loop, host: str | None, rows: int) -> str:
+def lines_for_other_worktrees(loops: list[Loop]) -> list[str]:
+    """List those of these loops that are live, and each worktree's last to end, within a day."""
+    last_ended = {loop.root: loop for loop in reversed(latest_ended(loops))}
+    recent = [loop for loop in last_ended.values() if time.time() - loop.updated_at < DAY_SECONDS]
+    return [
+        f"In {one_line(loop.root)}: {list_line(loop)}"
+        for loop in loops
+        if loop.live or loop in recent
+    ]
+
+
+def describe(loop: Loop, host: str | None, rows: int, *, by_id: bool) -> str:
     """Describe a loop on part of a screen, with this many of its latest iterations."""
     lines = overview(loop)
     if rows and loop.totals.history:
         lines += [f"Recent iterations (for all: status {loop.id}):", *loop.totals.history[-rows:]]
-    steps = next_steps(loop, host or loop.session.host, by_id=False)
+    steps = next_steps(loop, host or loop.session.host, by_id=by_id)
     return join_lines(*lines, *labelled("Next", *steps))
 
 
@@ -3709,8 +3892,9 @@ def overview(loop: Loop) -> list[str]:
 
 def list_line(loop: Loop) -> str:
     """Describe a loop on one line of a list."""
-    status, _ = standing(loop)
-    return f"{loop.id}  {status}  {format_position(loop)}  {shorten(loop.settings.prompt, 40)}"
+    status, reason = standing(loop)
+    line = f"{loop.id}  {status}  {format_position(loop)}  {shorten(loop.settings.prompt, 40)}"
+    return f"{line}  ({shorten(reason)})" if reason and status != "completed" else line
 
 
 def progress_bar(loop: Loop) -> str:
@@ -3779,24 +3963,28 @@ def full_status_json(loop: Loop, journal: list[Json]) -> Json:
 # ----- The exit code
 
 
-def latest_loop(store: Store, loops: list[Loop]) -> Loop | None:
-    """Return which of these loops was started or resumed last in this worktree."""
-    return max(filter(store.is_here, loops), key=lambda loop: loop.resumed_at, default=None)
+def deciding_loops(store: Store, loops: list[Loop]) -> list[Loop]:
+    """Return the loop that ended last in this worktree, and the one started or resumed last."""
+    here = list(filter(store.is_here, loops))
+    return latest_ended(here)[:1] + sorted(here, key=lambda loop: loop.resumed_at)[-1:]
 
 
-def is_success(loop: Loop | None) -> bool:
-    """Tell whether a loop completed, and no later one has been refused."""
-    return loop is not None and loop.status == "completed" and not loop.later_refusal
+def is_success(store: Store, loops: list[Loop]) -> bool:
+    """Tell whether both of those have completed, and no later loop has been refused."""
+    deciding = deciding_loops(store, loops)
+    return bool(deciding) and all(
+        loop.status == "completed" and not loop.later_refusal for loop in deciding
+    )
 
 
 def record_refusal(store: Store, error: Exception) -> None:
     """Make sure that an earlier loop's success does not pass for that of a refused one."""
-    if is_success(latest_loop(store, store.all_loops()[0])):
+    if is_success(store, store.all_loops()[0]):
         with store.lock():
-            latest = latest_loop(store, store.all_loops()[0])
-            if latest and is_success(latest):
-                latest.later_refusal = shorten(str(error), 200)
-                store.save(latest)
+            for latest in deciding_loops(store, store.all_loops()[0])[-1:]:
+                if latest.status == "completed":
+                    latest.later_refusal = shorten(str(error), 200)
+                    store.save(latest)
 
 
 # ===== The journal and the log ====================================================================
@@ -4067,6 +4255,7 @@ def migrate_release_1_5(loop: Loop, saved: object) -> None:
         loop.session.tie = "released"
     elif value_at(saved, "session", "other_prompt"):
         loop.session.tie = "diverted"
+    loop.just_resumed = loop.run == "ready" and loop.iteration > 1
     settings = loop.settings  # It stored the defaults as if the user had given them.
     if settings.task == settings.default_task:
         settings.task = ""
@@ -4130,6 +4319,7 @@ class Store:
     that a hook reads only the loop that concerns it:
 
         chat-DIGEST        a conversation's latest loop
+        given-up-DIGEST    the loop that has given a conversation's run up
         terminal-DIGEST    the loops that wait for a conversation in a worktree
         fresh-DIGEST       a worktree's latest loop with --fresh
         ended-DIGEST       a worktree's ended loops, the oldest first
@@ -4182,9 +4372,9 @@ class Store:
 
     # ----- Notes
 
-    def chat_note(self, host: str | None, conversation: str) -> str:
+    def chat_note(self, kind: str, chat: Caller | Session) -> str:
         """Return the name of a conversation's note."""
-        return f"chat-{digest(f'{host}{conversation}')}"
+        return f"{kind}-{digest(f'{chat.host}{chat.conversation}')}"
 
     def worktree_note(self, kind: str, root: Path) -> str:
         """Return the name of a worktree's note. It stays the same if the worktree is moved."""
@@ -4194,7 +4384,7 @@ class Store:
     def note_for(self, loop: Loop) -> str:
         """Return the name of the note through which a hook finds a loop."""
         if loop.session.conversation:
-            return self.chat_note(loop.session.host, loop.session.conversation)
+            return self.chat_note("chat", loop.session)
         return self.worktree_note("fresh" if loop.run else "terminal", loop.root)
 
     def read_note(self, name: str) -> list[str]:
@@ -4224,9 +4414,8 @@ class Store:
         """Return the files that may hold the latest loop of the caller's conversation."""
         if not self.caller.conversation:
             return []
-        note = self.chat_note(self.caller.host, self.caller.conversation)
-        slots = [place / f"{note.replace('chat', 'slot')}.json" for place in self.places]
-        return self.files_of(self.read_note(note)) + slots
+        ids = self.read_note(self.chat_note("chat", self.caller))
+        return self.files_of([*ids, self.chat_note("slot", self.caller)])
 
     def is_own(self, loop: Loop) -> bool:
         """Tell whether a loop belongs to the caller's conversation."""
@@ -4535,6 +4724,8 @@ class Host:
     escapes_refeed = False  # The agent reads a re-feed's < as &lt;.
     escapes_context = False  # The same, for a briefing that goes beside a prompt.
     can_commit = True  # in the sandbox that the agent usually has
+    has_background = False  # It can move a running turn to a new conversation.
+    halts_at_turn_end = False  # A hook can then overrule what would send the agent on, like /goal.
     answer_ends_turn = False  # Answering a command that is typed in mid-turn stops the agent.
     headless: str | None = None  # the command in the shell loop of --fresh
     old_state_file: str | None = None  # of the older tool that Ralph replaces on this host
@@ -4554,6 +4745,7 @@ class Host:
     }
     aliases: dict[str, str] = {}  # other names for them, such as the older tools'
     settings_file: str
+    approves_hooks = False  # A hook that is changed or moved is skipped until it is approved again.
     required_settings: Json = {}  # what that file needs besides hooks
     project_script = "ralph.py"  # how a hook command finds the project's copy of this script
     plugin_script: str  # and the plugin's
@@ -4606,6 +4798,10 @@ class Host:
         if word[:1] not in ("/", self.command_prefix) or word[1:] not in names:
             return None
         return Command(name=names[word[1:]], text=prompt[len(word) :].strip())
+
+    def is_continued_in(self, transcript: Path, conversation: str) -> bool:
+        """Tell whether the host has moved the conversation of a transcript to another one."""
+        return False
 
     def continues_old_loop(self, event: Event, task: str) -> bool:
         """Tell whether an event belongs to the loop of an older tool, which has this task."""
@@ -4683,10 +4879,13 @@ class Host:
         """Return the commands that may start a script, in the order to try them."""
         return [f"{name} -IS {script}" for name in ([python] if python else PYTHONS)]
 
+    def hook_calls(self, script: str, python: str | None) -> list[str]:
+        """Return the commands that may run the hook, in the order to try them."""
+        return [f"{run} hook --host {self.name}" for run in self.launchers(script, python)]
+
     def hook_command(self, script: str, python: str | None) -> str:
         """Return a shell command that tries each interpreter in turn."""
-        calls = [f"{run} hook --host {self.name}" for run in self.launchers(script, python)]
-        return " || ".join(calls)
+        return " || ".join(self.hook_calls(script, python))
 
     def hooks(self, script: str, python: str | None = None) -> dict[str, Json]:
         """Return Ralph's entry in the host's settings for each event."""
@@ -4703,6 +4902,8 @@ class Claude(Host):
     name = "claude"
     headless = 'claude -p "$prompt" --allowedTools Edit,Write,Bash'
     counts_tokens = True
+    has_background = True
+    halts_at_turn_end = True
     old_state_file = ".claude/ralph-loop.local.md"
     shell_variable = conversation_variable = "CLAUDE_CODE_SESSION_ID"
     shell_tools = ("Bash", "PowerShell", "Monitor")
@@ -4751,6 +4952,10 @@ class Claude(Host):
         if name == "StopFailure":
             message = text_at(payload, "last_assistant_message")
             return TurnEnd(error=self.read_error(text_at(payload, "error"), message))
+        if name == "SessionStart":
+            return ConversationStart(compacted=payload.get("source") == "compact")
+        if name == "PreToolUse" and payload.get("tool_name") == "EnterPlanMode":
+            return Question(text="to approve a plan")  # Leaving plan mode opens a dialog.
         if name == "PermissionRequest" and payload.get("tool_name") == "AskUserQuestion":
             return self.read_question(payload)
         if name == "PermissionRequest":
@@ -4853,8 +5058,13 @@ class Claude(Host):
                 break
         return None
 
+    def is_continued_in(self, transcript: Path, conversation: str) -> bool:
+        lines = [line for line in last_lines(transcript, 256 * 1024) if b"continued-in" in line]
+        entries = [parse_object(decode(line)) for line in lines]
+        return conversation in [text_at(entry, "continuedInSessionId") for entry in entries]
+
     def subagent_transcripts(self, transcript: Path, conversation: str) -> list[Path]:
-        return sorted((transcript.parent / transcript.stem).glob("subagents/**/*.jsonl"))
+        return sorted((transcript.parent / transcript.stem).glob("subagents/**/*.jsonl*"))
 
     def read_usage(self, entry: Json) -> tuple[str, Tokens] | None:
         if entry.get("type") == "attachment":  # a request of Claude's own, such as a compaction
@@ -4892,6 +5102,8 @@ class Claude(Host):
             specific["additionalContext"] = reply.context
         if reply.denial and name == "PermissionRequest":
             specific["decision"] = {"behavior": "deny", "message": reply.denial}
+        elif reply.denial:
+            specific.update(permissionDecision="deny", permissionDecisionReason=reply.denial)
         if reply.bell:
             output["terminalSequence"] = "\a"
         if specific:
@@ -4906,6 +5118,8 @@ class Claude(Host):
         actions = {"matcher": self.action_matcher} | always
         return {
             "UserPromptSubmit": always,
+            "SessionStart": {"matcher": "compact|fork"} | always,
+            "PreToolUse": {"matcher": "^EnterPlanMode$"} | always,
             "PostToolUse": actions,
             "PostToolUseFailure": actions,
             "Stop": always,
@@ -4987,7 +5201,7 @@ class Gemini(Host):
     counts_tokens = True
     clears_context = True
     escapes_context = True
-    headless = 'gemini -p "$prompt" --yolo'
+    headless = 'gemini -p "$prompt" --yolo < /dev/null'  # Or it keeps Ctrl-C from the shell.
     default_cap = 5  # as in the extensions that Ralph replaces
     old_state_file = ".gemini/ralph/state.json"
     shell_variable = "GEMINI_CLI"
@@ -5311,9 +5525,12 @@ class Codex(Host):
     command_prefix = "$"
     aliases = {f"ralph:{command}": command for command in COMMAND_DESCRIPTIONS}
     settings_file = ".codex/hooks.json"
+    approves_hooks = True
     plugin_script = '"${PLUGIN_ROOT}/ralph.py"'
 
     QUESTION_TOOL = "request_user_input"
+    # The kind of an error that is worth waiting out: '{"...": {"http_status_code": 503}}'.
+    TEMPORARY_ERROR = r'usage_limit|internal_server_error|overloaded|"http_status_code": (429|5)'
     # Hooks run in the folder where Codex was started, and no variable names the project's top.
     GO_TO_TOP = 'until [ -f ralph.py -a -d .codex ] || [ "$PWD" = / ]; do cd .. || exit 1; done; '
 
@@ -5343,10 +5560,12 @@ class Codex(Host):
             return self.read_permission_request(payload)
         if name == "Stop":
             return TurnEnd(message=unescape(text_at(payload, "last_assistant_message")))
+        if name == "SessionStart":
+            return ConversationStart(compacted=payload.get("source") == "compact")
         if name == "SubagentStop":
             return SubagentEnd()
         if name == "Interrupt" and is_main_agent:
-            return Interrupt()
+            return Interrupt(may_be_signal=True)
         if name == "SessionEnd":
             return ConversationEnd(error=self.last_error(text_at(payload, "transcript_path")))
         return None
@@ -5398,7 +5617,9 @@ class Codex(Host):
         for entry in last_entries(transcript):
             if text_at(entry, "payload", "type") in ("task_started", "task_complete"):
                 message = text_at(entry, "payload", "error", "message")
-                return HostError(text=message) if message else None
+                kind = json.dumps(value_at(entry, "payload", "error", "codex_error_info"))
+                is_temporary = bool(re.search(self.TEMPORARY_ERROR, kind))
+                return HostError(text=message, server_fault=is_temporary) if message else None
         return None
 
     def size(self, text: str) -> int:
@@ -5431,11 +5652,15 @@ class Codex(Host):
         # Python exits 2 for a missing script, which would block a prompt or continue a turn.
         command = self.hook_command(script, python) + " || exit 1"
         go_to_top = self.GO_TO_TOP if script == self.project_script else ""
-        handler = {"type": "command", "command": go_to_top + command, "commandWindows": command}
+        # On Windows the shell may be PowerShell 5.1, which has no ||.
+        tries = [f"{call}; if ($?) {{ exit 0 }}; " for call in self.hook_calls(script, python)]
+        handler = {"type": "command", "command": go_to_top + command}
+        handler["commandWindows"] = "".join(tries) + "exit 1"
         always: Json = {"hooks": [handler | {"timeout": 30}]}
         briefly: Json = {"hooks": [handler | {"timeout": 3}]}  # Codex allows these no more.
         return {
             "UserPromptSubmit": always,
+            "SessionStart": {"matcher": "compact"} | always,
             "PreToolUse": {"matcher": f"{self.action_matcher}|^{self.QUESTION_TOOL}$"} | always,
             "PostToolUse": {"matcher": self.action_matcher} | always,
             "PermissionRequest": always,
@@ -5516,6 +5741,7 @@ class Option:
         line        with a value, among the options at the start or the end of a line
         first       as the first word
         terminal    like edge, but only on a terminal's command line
+        fresh       like line, but only on a terminal's command line with --fresh or --resume
     """
 
     def __init__(
@@ -5590,6 +5816,12 @@ OPTIONS = [
         help="Done only if the files in PATH are unchanged; repeat it or use commas",
     ),
     Option("--fresh", place="terminal", help="In a terminal: a new conversation for each turn"),
+    Option(
+        "--run-retries N",
+        place="fresh",
+        near_misses=False,  # --num-retries is a word of its own.
+        help="With --fresh: repeat a run that crashed, up to N times in a row",
+    ),
     Option("--resume", place="first", help="As the first word: continue an unfinished loop"),
 ]
 OPTION_NAMED = {name: option for option in OPTIONS for name in option.names}
@@ -6001,6 +6233,7 @@ def parse_words(words: list[str]) -> Request:
     prose: list[str] = []
     rest = list(words)
     after_prose = False
+    may_be_fresh = "--fresh" in words or words[:1] in (["--resume"], ["resume"])
     while rest:
         first = len(rest) == len(words)
         word = rest.pop(0)
@@ -6012,7 +6245,9 @@ def parse_words(words: list[str]) -> Request:
             at_edge = not equals and (not after_prose or bool(re.match(END_OF_PROSE, after)))
             before = " ".join(prose[-2:])
             places = places_of_flag(before, after, at_edge=at_edge, first=first)
-            flag = match_flag(name, [*places, "terminal"] if at_edge else places)
+            places += ["terminal"] if at_edge else []
+            places += ["fresh"] if "line" in places and may_be_fresh else []
+            flag = match_flag(name, places)
         after_prose = flag is None
         if flag is None:
             prose.append(word)
@@ -6070,9 +6305,11 @@ def merge_hooks(settings: Json, ours: dict[str, Json]) -> Json:
         raise RalphError('Its "hooks" is not an object with a list for each event.')
     hooks = dict(old)
     for name in old | ours:
-        entries = without_ralph(list_at(old, name))
+        before = list_at(old, name)
+        entries = without_ralph(before)
         if name in ours:
-            entries.append(ours[name])
+            place = before.index(ours[name]) if ours[name] in before else len(entries)
+            entries.insert(place, ours[name])
         if entries:
             hooks[name] = entries
         elif list_at(old, name):
@@ -6122,10 +6359,10 @@ def unwired(host: Host, settings: Json, kept: Json | None) -> Json | None:
     if kept is None:
         return None if rest in ({}, host.required_settings) else rest
     rest = {key: rest[key] for key in rest if key in kept or key not in host.required_settings}
-    empty_lists = kept.get("hooks")
-    if isinstance(empty_lists, dict):
-        others = rest.get("hooks")
-        rest["hooks"] = empty_lists | (others if isinstance(others, dict) else {})
+    empty_lists, others, hooks = kept.get("hooks"), rest.get("hooks", {}), settings.get("hooks")
+    if isinstance(empty_lists, dict) and isinstance(others, dict) and isinstance(hooks, dict):
+        lists = empty_lists | others
+        rest["hooks"] = {name: lists[name] for name in hooks if name in lists}  # in the same order
     return rest
 
 
@@ -6150,6 +6387,17 @@ class SettingsFile:
         if settings is None:
             raise RalphError("It has comments, or is not a JSON object.")
         self.settings = settings
+
+    def with_old_commands(self, ours: dict[str, Json]) -> dict[str, Json]:
+        """Return these entries with the commands that an earlier `install` wrote, if one has."""
+        old = {
+            name: {"hooks": [handler]}
+            for name in ours
+            for entry in list_at(self.settings, "hooks", name)
+            for handler in list_at(entry, "hooks")
+            if f"ralph.py hook --host {self.host.name}" in text_at(handler, "command")
+        }
+        return {name: ours[name] | old.get(name, old.get("Stop", {})) for name in ours}
 
     def wire(self, ours: dict[str, Json]) -> None:
         """Put these entries in place of Ralph's earlier ones."""
@@ -6180,7 +6428,8 @@ def install_host(host: Host, python: str | None) -> list[str]:
     left = []
     ours = host.hooks(host.project_script, python)
     try:
-        SettingsFile(host).wire(ours)
+        file = SettingsFile(host)
+        file.wire(file.with_old_commands(ours) if host.approves_hooks and not python else ours)
     except RalphError as error:
         lines = json.dumps(hooks_document(host, ours), indent=2)
         left.append(f"{host.settings_file} was left untouched. {error} Paste this in:\n{lines}")
@@ -6473,6 +6722,7 @@ def run_setup(store: Store, words: list[str]) -> int:
         request = interpret(store, parse_words(words))
         if isinstance(request, Command):
             return run_mode([request.name, *request.text.split()])
+        check_not_own_terms(store, request)
         if "fresh" in request.options:  # It belongs to no conversation, even in an agent's shell.
             store = Store(Caller(home=store.caller.home, cwd=store.caller.cwd), store.root)
         started = start_loop(store, request)
@@ -6509,7 +6759,7 @@ def run_status(store: Store, id: str | None, *, as_json: bool, exit_code: bool) 
         raise RalphError(join_lines(*faults))
     if not exit_code:
         return 0
-    succeeded = named.status == "completed" if named else is_success(latest_loop(store, loops))
+    succeeded = named.status == "completed" if named else is_success(store, loops)
     return 0 if succeeded else 1
 
 

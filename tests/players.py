@@ -134,6 +134,19 @@ class Claude(Player):
     def escape(self):
         return self.send("Interrupt.esc")
 
+    def begin_conversation(self, source):
+        return self.send("SessionEnd.clear", hook_event_name="SessionStart", source=source)
+
+    def send_to_background(self):
+        """Return the conversation that the running turn is moved to, where it has no name."""
+        fork = Claude(self.root, self.deliver)
+        fork.turn = None
+        self.record()
+        copied = [json.loads(line) for line in self.transcript.read_text("utf-8").splitlines()]
+        fork.record(*({**entry, "requestSessionId": self.conversation} for entry in copied))
+        self.record({"type": "continued-in", "continuedInSessionId": fork.conversation})
+        return fork
+
 
 class Gemini(Player):
     name, samples = "gemini", samples("gemini")
@@ -318,6 +331,9 @@ class Codex(Player):
 
     def escape(self):
         return self.send("Interrupt")
+
+    def begin_conversation(self, source):
+        return self.send("SessionStart", source=source, turn_id=None)
 
 
 PLAYERS = (Claude, Gemini, Cursor, Codex)

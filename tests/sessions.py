@@ -14,7 +14,7 @@ TITLES = ["Parse dates", "Import billing", "Write manual"]
 ASIDE = "<set-aside>a key</set-aside>"
 BLOCKED, WAITING = "<blocked>a key</blocked>", "<waiting>the build</waiting>"
 MESSAGES = [DONE] * 5 + ["Working."] * 3 + [f"Not {DONE} yet.", BLOCKED, WAITING, ASIDE, ASIDE]
-STALL_LIMIT = 3
+STALL_LIMIT = 2
 
 
 class Session:
@@ -25,8 +25,9 @@ class Session:
         "use_another_chat": 0.5, "pass_check": 6, "fail_check": 1, "fake_check": 1, "think": 3,
         "change_file": 2, "look_around": 2, "tick_task": 3, "reopen_task": 0.5, "delete_task": 1,
         "put_task_back": 0.5, "change_unreported": 2, "tamper": 0.7, "lose_listing": 0.3,
-        "stop": 9, "stop_with_work_behind": 4, "wake": 3,
+        "stop": 9, "stop_with_work_behind": 4, "wake": 3, "claim_to_be_done": 3,
     }  # fmt: skip
+    steps_while_waiting = {"wake": 30, "pass_time": 25}
 
     def __init__(self, test, player, seed):
         self.test, self.player, self.chance = test, player, random.Random(seed)
@@ -38,7 +39,8 @@ class Session:
 
     def play(self):
         """Take one step, compare Ralph with the model, and return the status."""
-        steps = self.steps if self.live else self.steps | self.steps_after_the_end
+        likely = {"waiting": self.steps_while_waiting, "running": {}}
+        steps = self.steps | likely.get(self.status, self.steps_after_the_end)
         step = self.chance.choices(list(steps), list(steps.values()))[0]
         getattr(self, step)()
         loop = self.test.loops()[0]
@@ -250,8 +252,8 @@ class Session:
 
     def think(self):
         if self.has_budget and self.at_work:
-            self.chat.spend(400)
-            self.spent += 400
+            self.chat.spend(600)
+            self.spent += 600
 
     def look_around(self):
         if self.may_act:
@@ -305,10 +307,22 @@ class Session:
     def put_task_back(self):
         self.edit_plan(dict.fromkeys(TITLES, False) | self.tasks)
 
-    def stop(self, behind=None):
+    def claim_to_be_done(self):
+        """The agent closes every task in some way, runs the check and promises."""
+        if self.at_work:
+            self.chance.choice([self.tick_task, self.delete_task])()
+            self.edit_plan(dict.fromkeys(self.tasks, True))
+            self.pass_check()
+            self.chance.choice([self.change_unreported, self.think, self.think])()
+            behind = (
+                self.chance.choice([None, "subagent"]) if self.player.name == "claude" else None
+            )
+            self.stop(behind, DONE)
+
+    def stop(self, behind=None, message=None):
         if not self.may_act:
             return
-        message = self.chance.choice(MESSAGES)
+        message = message or self.chance.choice(MESSAGES)
         samples = {"shell": ["Stop.background-1"], "subagent": ["Stop.background-subagent-3"]}
         if self.has_budget:
             self.chat.record()  # A budget needs a transcript.
@@ -319,7 +333,7 @@ class Session:
                 self.go_on()
                 self.give_task()
             elif verdict == "waiting":
-                self.status = "waiting"
+                self.status, self.repeats = "waiting", 0
             else:
                 self.end(verdict, answer)
         self.test.assertEqual(bool(answer.refeed), self.at_work, answer)
@@ -347,8 +361,9 @@ class ChatSession(Session):
     steps = Session.steps | {
         "start": 0.5, "resume": 0.5, "say_continue": 1, "ask_something_else": 0.5, "escape": 0.5,
         "ask_for_status": 0.5, "meet_error": 0.7, "meet_usage_limit": 1,
+        "send_to_background": 0.5, "compact": 0.5,
     }  # fmt: skip
-    steps_after_the_end = {"start": 12, "resume": 12, "say_continue": 4}
+    steps_after_the_end = {"start": 25, "resume": 25, "say_continue": 8}
 
     @property
     def waits_for_host(self):
@@ -402,6 +417,18 @@ class ChatSession(Session):
         if self.live:
             self.test.assertIn("iteration", self.chat.command("status").refusal)
 
+    def send_to_background(self):
+        if self.at_work and self.player.name == "claude":
+            self.chat = self.chat.send_to_background()
+            self.chat.begin_conversation("fork")
+            self.read_plan()
+
+    def compact(self):
+        if self.at_work and self.player.name in ("claude", "codex"):
+            self.test.assertIn(CHECK, self.chat.begin_conversation("compact").context)
+            self.read_plan()
+            self.give_task()
+
     def meet_error(self):
         if self.at_work and self.player.name != "gemini":  # Gemini only falls silent.
             answer = self.chat.fail()
@@ -419,7 +446,8 @@ class FreshSession(Session):
     """A loop with --fresh, and the shell loop that starts its runs."""
 
     steps = Session.steps | {"run_next": 8, "crash": 1.5, "meet_error": 1}
-    steps_after_the_end = {"start": 20, "resume": 20}
+    steps_while_waiting = Session.steps_while_waiting | {"run_next": 70}
+    steps_after_the_end = {"start": 60, "resume": 60}
 
     @property
     def at_work(self):
@@ -435,27 +463,36 @@ class FreshSession(Session):
 
     def begin(self):
         super().begin()
-        self.run = "ready"
+        self.run, self.repeats = "ready", 0
 
     def go_on(self):
-        self.status, self.run = "waiting", "judged"
+        self.status, self.run, self.repeats = "waiting", "judged", 0
 
     def start(self):
         if not self.live:
-            done = self.test.ralph("setup", "--fresh", "Task", *self.new_terms())
+            self.retries = self.chance.randint(0, 2)
+            options = ["--run-retries", self.retries, *self.new_terms()]
+            done = self.test.ralph("setup", "--fresh", "Task", *options)
             self.test.assertEqual(done.err, "")
+            self.run_next()
 
     def resume(self):
         if not self.live and self.status != "completed":
             id = self.test.loops()[0]["id"]
             done = self.test.ralph("setup", "--resume", id, *self.resumed_terms())
             self.test.assertEqual(done.err, "")
+            self.run_next()
 
     def crash(self):
-        """The host dies in mid-turn, and the shell goes on to `next`."""
-        if self.at_work:
-            self.end("interrupted")
-            self.run_next()
+        """The shell goes on to `next` in mid-turn, and the agent turns out to be alive."""
+        if not self.at_work:
+            return
+        given_up = self.chat
+        if not self.retries or self.last_turn or self.repeats == self.retries:
+            self.end("error" if self.retries else "interrupted")
+        self.run, self.repeats = "failed", self.repeats + 1
+        self.run_next()
+        self.test.assertIn("no more tool calls", given_up.shell("ls").context)
 
     def meet_error(self):
         if self.at_work and self.player.name == "claude" and not self.last_turn:

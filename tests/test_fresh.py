@@ -1,32 +1,10 @@
 """`--fresh` and `next`: a new conversation for each iteration."""
 
+import re
+
 from .players import Claude, Gemini
-from .support import DONE, STATE, ProjectTest, on_each_cli
-
-
-class FreshTest(ProjectTest):
-    def setup(self, *options):
-        self.assertEqual(self.ralph("setup", "--fresh", "The task", *options).err, "")
-
-    def run_next(self, player=Claude):
-        """Start the next run, and return its conversation."""
-        done = self.ralph("next")
-        self.assertEqual(done.code, 0, done.err)
-        self.briefing, chat = done.out, self.chat(player)
-        self.assertIsNone(chat.say(done.out).refusal)
-        return chat
-
-    def run_to_end(self, message="Working.", player=Claude):
-        chat = self.run_next(player)
-        self.assertIsNone(chat.stop(message).refeed)
-        chat.close()
-
-    def assert_shell_loop_ends(self, status, words=""):
-        for _ in range(2):
-            done = self.ralph("next")
-            self.assertEqual((done.code, done.out), (1, ""))
-            self.assertRegex(done.err, f"{status}: .*{words}")
-        self.assert_loop(status=status)
+from .runs import FreshTest
+from .support import DONE, STATE, on_each_cli
 
 
 class Runs(FreshTest):
@@ -92,6 +70,39 @@ class Runs(FreshTest):
         chat.close()
         self.run_next()
         self.assert_loop(status="running", iteration=2)
+
+    def test_a_wake_up_for_a_killed_background_job_does_not_end_the_loop(self):
+        self.setup()
+        chat = self.run_next()
+        self.assertIn("Stop your background jobs", self.briefing)
+        chat.stop("Serving.", "Stop.background-1")
+        chat.wake()
+        chat.shell("ps")
+        chat.stop("It was killed.")
+        chat.close()
+        self.run_next()
+        self.assert_loop(status="running", iteration=2)
+
+    def test_the_script_can_be_run_again_only_after_a_resume_and_for_the_same_task(self):
+        again = ("setup", "--fresh", "The task", "--max-iterations", "1")
+        self.ralph(*again)
+        self.assert_refused(self.ralph(*again), "already running")
+        self.run_to_end()
+        self.ralph("setup", "--resume", "More", "--max-iterations", "3")
+        self.assert_refused(self.ralph("setup", "--fresh", "Another task"), "already running")
+        self.assertIn("goes on", self.ralph(*again).out)
+        self.run_to_end()
+        self.assertRegex(self.briefing, "(?s)iteration 2 of 3.*More")
+        advice = re.search("first use: .* setup (.*)", self.ralph(*again).err)[1]
+        self.ralph("setup", *advice.split())  # as after a shell loop that was killed
+        self.assertEqual((self.ralph(*again).code, len(self.loops())), (0, 1))
+
+    def test_the_suggested_shell_loop_is_for_the_host_that_is_installed(self):
+        for host in ("gemini", "codex"):
+            self.new_project()
+            self.ralph("install", "cursor", host)
+            for text in (self.ralph("setup", "--fresh", "Task").out, self.ralph("status").out):
+                self.assertIn(f"; do {host} ", text)
 
     def test_the_shell_loop_cannot_spin(self):
         for run, status, words in (
@@ -175,60 +186,3 @@ class Briefings(FreshTest):
         self.ralph("setup", prompt, "--fresh")
         out = self.spawn("next", PYTHONIOENCODING="ascii").communicate()[0]
         self.assertIn(f"\n\n{prompt}\n\n".encode(), out)
-
-
-class TemporaryErrors(FreshTest):
-    def setUp(self):
-        super().setUp()
-        self.sleep = self.fake_sleep()
-
-    def hit_limit(self):
-        chat = self.run_next()
-        chat.stop("429", "StopFailure.rate-limit")
-        chat.close()
-
-    def test_next_waits_ten_minutes_and_repeats_the_iteration(self):
-        self.setup("--max-iterations", "1", "--stall-limit", "1")
-        for fail in (
-            lambda chat: [chat.fail(), chat.close()],
-            lambda chat: [chat.close(), chat.fail()],
-        ):
-            fail(self.run_next())
-        self.hit_limit()
-        before, done = self.late, self.ralph("next")
-        self.assertEqual(self.late - before, 600)
-        self.assertRegex(done.err, "rate_limit.*Waiting 10m")
-        self.assertIn("iteration 1 of 1", done.out)
-
-    def test_next_gives_up_after_six_hours(self):
-        self.setup()
-        self.hit_limit()
-        self.later(6 * 3600 - 900)
-        self.hit_limit()
-        self.assert_shell_loop_ends("error", "for 6h")
-
-    def test_a_run_that_succeeds_restarts_the_six_hours(self):
-        self.setup()
-        self.hit_limit()
-        self.run_to_end()
-        self.later(6 * 3600)
-        self.hit_limit()
-        self.run_next()
-
-    def test_cancel_the_time_limit_and_ctrl_c_end_the_wait(self):
-        for effect, status in (
-            (lambda _: self.spawn("cancel").communicate(), "cancelled"),
-            (lambda _: self.later(3600), "max_duration"),
-            (KeyboardInterrupt, "interrupted"),
-        ):
-            self.setup("--max-duration", "1h")
-            self.hit_limit()
-            self.sleep.reset_mock()
-            self.sleep.side_effect = effect
-            self.assert_shell_loop_ends(status)
-            self.sleep.assert_called_once()
-
-    def test_any_other_error_ends_the_loop(self):
-        self.setup()
-        self.run_next().stop("400", "StopFailure.rate-limit", error="invalid_request")
-        self.assert_shell_loop_ends("error", "400")

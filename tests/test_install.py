@@ -116,6 +116,14 @@ class Install(ProjectTest):
         self.assertIn("Stop", real.read_text())
         self.assertEqual(real.stat().st_mode & 0o777, 0o600)
 
+    def test_codexs_windows_command_has_no_operator_that_powershell_5_lacks(self):
+        for args in ([], ["--python", "py -3"]):
+            self.ralph("install", "codex", *args)
+            commands = re.findall('"commandWindows": (.*)', self.read(".codex/hooks.json"))
+            self.assertEqual(
+                {bool(re.search(r"\|\||&&", command)) for command in commands}, {False}
+            )
+
     def test_cursors_file_follows_its_documented_rules(self):
         self.ralph("install", "cursor")
         settings = json.loads(self.read(".cursor/hooks.json"))

@@ -96,6 +96,19 @@ class Status(ProjectTest):
             codes.append(self.ralph("status", "--exit-code").code)
         self.assertEqual(codes, [1, 1, 0, 1, 1])
 
+    def test_of_two_loops_at_once_neithers_success_passes_for_the_other(self):
+        for messages in ((DONE, "No."), ("No.", DONE)):
+            chats = [self.chat(Claude), self.chat(Claude)]
+            for chat in chats:
+                self.later(1)
+                chat.start("Task --promise DONE --max-iterations 1")
+            for chat, message in zip(reversed(chats), messages):
+                self.later(1)
+                chat.stop(message)
+            done = self.ralph("status", "--exit-code")
+            self.assertEqual(done.code, 1)
+            self.assertIn("max_iterations", done.out)
+
     def test_a_refused_start_does_not_inherit_an_earlier_success(self):
         chat = self.chat(Claude)
         for start in (chat.start, lambda text: self.ralph("setup", *text.split())):

@@ -3,6 +3,8 @@
 import re
 import shutil
 
+import ralph
+
 from . import wiring
 from .players import Claude
 from .support import DONE, SCRIPT, ProjectTest, on_each_host, posix_only
@@ -41,7 +43,44 @@ class Steering(ProjectTest):
         self.ralph("cancel", second)
         self.ralph("setup", "--resume", first, "--max-iterations", "7")
         self.assert_loop(id=first, prompt="a", max_iterations=7)
-        self.assertIn(f"{second} resumed", self.ralph("setup", "--resume").out)
+        self.assertIn(f"{second} resumed", self.ralph("setup", "--resume", second).out)
+
+    def test_a_live_loop_is_meant_unless_another_has_since_stopped_by_itself(self):
+        def block(chat):
+            chat.stop("<blocked>a key</blocked>")
+
+        for before, after, meant in (
+            (block, None, "Today"),
+            (None, lambda chat: chat.command("cancel"), "Today"),
+            (None, block, "Yesterday"),
+        ):
+            self.new_project()
+            old = self.chat(Claude)
+            for step in (
+                lambda _: old.start("Yesterday"),
+                before,
+                lambda _: self.chat(Claude).start("Today"),
+                after,
+            ):
+                self.later(60)
+                if step:
+                    step(old)
+            id = self.loops()[1]["id"]
+            self.assertIn(f"--resume {id}", self.ralph("status", id).out)
+            self.ralph("setup", "--resume", "Keep the API")
+            (prompt,) = (loop["prompt"] for loop in self.loops() if "API" in loop["prompt"])
+            self.assertRegex(prompt, f"^{meant}")
+
+    @on_each_host
+    def test_the_agents_own_shell_cannot_change_the_terms(self, chat):
+        chat.start("Task --completion-check 'make test'")
+        shell = {ralph.HOSTS[chat.name].shell_variable: chat.conversation}
+        id, weaker = self.loops()[0]["id"], ["--completion-check", "true"]
+        attempts = [["--resume"], ["--resume", id], ["resume"], ["--resume", "--fresh"]]
+        for words in attempts + ([] if chat.name == "gemini" else [["Task"]]):
+            self.assert_refused(self.ralph("setup", *words, *weaker, **shell), "its own agent")
+        chat.check("true")
+        self.assert_turned_back(chat, "not run")
 
     @posix_only
     def test_the_commands_in_the_notice_and_in_status_work_for_a_plugins_copy(self):

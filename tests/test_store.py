@@ -133,15 +133,33 @@ class Worktrees(ProjectTest):
         self.there.start("Work there")
         self.there_id = self.loops(self.other)[0]["id"]
 
-    def test_status_concerns_this_worktree_and_lists_the_live_others(self):
+    def test_status_concerns_this_worktree_and_lists_the_others(self):
         self.here.stop(DONE)
         self.assertEqual([loop["prompt"] for loop in self.loops()], ["Work here"])
         self.assertRegex(self.ralph("status").out, f"other: {self.there_id} .*Work there")
-        self.assertNotIn("Work here", self.ralph("status", cwd=self.other).out)
+        self.assertRegex(
+            self.ralph("status", cwd=self.other).out, "project: .*completed.*Work here"
+        )
         codes = [
             self.ralph("status", "--exit-code", cwd=top).code for top in (self.root, self.other)
         ]
         self.assertEqual(codes, [0, 1])
+
+    def test_another_worktrees_last_ending_is_shown_with_its_reason_for_a_day(self):
+        self.there.start("Later work")
+        self.later(1)
+        self.there.stop("<blocked>a key</blocked>")
+        shown = self.ralph("status").out
+        self.assertRegex(shown, "other: .*blocked.*Later work.*a key")
+        self.assertNotIn("Work there", shown)
+        self.later(24 * 3600)
+        self.assertNotIn("other:", self.ralph("status").out)
+
+    def test_cancel_gives_the_commands_that_reach_another_worktree(self):
+        self.here.stop(DONE)
+        shown = self.ralph("cancel", "--all").out
+        self.assertIn(f"cancel {self.there_id}\n", shown)
+        self.assertNotIn("--all", shown)
 
     def test_cancel_stays_in_this_worktree_unless_it_is_given_an_id(self):
         self.ralph("cancel", "--all")

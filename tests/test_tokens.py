@@ -32,7 +32,7 @@ class Counting(ProjectTest):
         )
         self.assert_loop(tokens=total("claude.expected_total"))
         before = self.spent()
-        chat.record(USAGE["claude.compaction"], path=subagents / "agent-model-calls.jsonl")
+        chat.record(USAGE["claude.compaction"], path=subagents / "model-calls/calls.jsonl.record")
         self.assertEqual(self.spent() - before, 1005 + 3005 + 105)
 
     def test_the_history_that_a_forked_conversation_copies_does_not_count(self):

@@ -213,6 +213,18 @@ class Format2(UpgradeTest):
         chat.check("test")
         self.assert_stops(chat.stop(DONE), "completed")
 
+    def test_install_adds_the_new_events_and_leaves_codexs_approved_hooks_as_they_are(self):
+        shutil.copytree(TESTS / "fixtures/release-446353f", self.root, dirs_exist_ok=True)
+        old = json.loads(self.read(".codex/hooks.json").replace("python3 -IS", "my-python -IS"))
+        old["hooks"]["Stop"].append({"hooks": [{"type": "command", "command": "theirs"}]})
+        self.write(".codex/hooks.json", old)
+        self.ralph("install", "claude", "codex")
+        hooks = json.loads(self.read(".codex/hooks.json"))["hooks"]
+        self.assertEqual(hooks.pop("SessionStart")[0]["hooks"], old["hooks"]["Stop"][0]["hooks"])
+        self.assertEqual(hooks, old["hooks"])
+        hooks = json.loads(self.read(".claude/settings.json"))["hooks"]
+        self.assertLessEqual({"SessionStart", "PreToolUse"}, set(hooks))
+
 
 class InstalledFiles(UpgradeTest):
     @posix_only

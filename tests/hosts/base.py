@@ -38,6 +38,9 @@ class HostTest(ProjectTest):
         """Return the text of a request as a model would understand it."""
         return text
 
+    def without_retries(self):
+        """Make the host give up at an API error, where it would first try again by itself."""
+
     def uninstall(self):
         self.ralph("install", self.host, "--remove")
         (self.root / "ralph.py").unlink()

@@ -10,6 +10,7 @@ reply's text, or a dict with any of:
     tools   [(name, arguments), ...], all called in one message; text as the arguments makes
             a free-form call (`apply_patch`, `exec`), and a name may be `namespace.tool`
     delay   seconds to wait before answering
+    run     a shell command to run in the project before answering, as a person or a server might
     status  an HTTP error to answer with instead
     when    makes the step a rule: it answers, out of turn, any request whose newest text has this
 
@@ -238,6 +239,8 @@ class Handler(BaseHTTPRequestHandler):
         side = (claude or openai) and not tools_of(body)
         step = {"text": "ok"} if side else self.server.script.answer(body)
         time.sleep(step.get("delay", 0))
+        if "run" in step:
+            subprocess.run(step["run"], shell=True, cwd=self.server.cwd, capture_output=True)
         if "status" in step:
             error = {"type": "api_error", "code": step["status"], "message": "scripted failure"}
             return self.send(step["status"], {"type": "error", "error": error})
@@ -272,7 +275,7 @@ def main(job_path):
         sys.exit("refusing to start a host outside a loopback-only network namespace")
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     server = ThreadingHTTPServer(("127.0.0.1", job["port"]), Handler)
-    server.script = Script(job["script"], job["log"])
+    server.script, server.cwd = Script(job["script"], job["log"]), job["cwd"]
     threading.Thread(target=server.serve_forever, daemon=True).start()
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     child = subprocess.Popen(job["argv"], cwd=job["cwd"], env=job["env"])

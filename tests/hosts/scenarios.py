@@ -149,7 +149,7 @@ class Scenarios:
         self.write("PROMPT.md", "First task --max-iterations 2")
         script = [self.shell("echo Second task > PROMPT.md"), "Working."]
         run = self.headless(f"{self.loop} --prompt-file PROMPT.md", script)
-        self.assertIn("PROMPT.md", run.turns[0])
+        self.assertIn("First task", run.turns[0])
         self.assertIn("Second task", run.turns[2])
 
     def test_an_idle_agent_stalls_and_is_resumed(self):

@@ -1,20 +1,25 @@
 """Ralph in the real Claude Code."""
 
 import json
+import shutil
 import subprocess
+import time
 
 import ralph
 
-from ..support import DONE, REPO
+from ..support import DONE, REPO, TESTS
 from .base import COMMIT, SLOW, HostTest, call
 from .budgets_and_dialogs import BudgetsAndDialogs
+from .files import Files
 from .fresh import Fresh, readme_block
+from .plans import Plans
 from .scenarios import OlderTools, Scenarios
+from .several_loops import SeveralLoops
 
 PWSH = REPO / ".tools/powershell/powershell/pwsh"
 
 
-class Claude(Scenarios, OlderTools, BudgetsAndDialogs, Fresh, HostTest):
+class Claude(Scenarios, OlderTools, BudgetsAndDialogs, Files, Plans, Fresh, SeveralLoops, HostTest):
     host, reopen = "claude", ("--continue",)
     permissions = (
         "--permission-mode",
@@ -61,6 +66,76 @@ class Claude(Scenarios, OlderTools, BudgetsAndDialogs, Fresh, HostTest):
             "cache_read": used["cacheReadInputTokens"],
         }
 
+    def without_retries(self):
+        self.lab.env["CLAUDE_CODE_MAX_RETRIES"] = "0"
+
+    def test_the_sandbox_placeholders_keep_the_pass(self):
+        sandbox = {"enabled": True, "failIfUnavailable": True, "enableWeakerNestedSandbox": True}
+        self.write(self.lab.home / ".claude/settings.json", {"sandbox": sandbox})
+        self.assert_sandbox_keeps_the_pass(read_only="../outside")
+
+    def send_to_background(self, options, until):
+        """Start a loop, press the key, and go on until the second iteration and then a status."""
+        step = self.shell("sleep 1; echo {n}")
+        with self.lab.terminal(*self.permissions, script=[*[step] * 5, "One.", step]) as cli:
+            cli.say(f"{self.loop} Task {options}")
+            cli.wait(lambda: cli.requests)
+            first = self.conversation()
+            cli.keys("Left")
+            cli.wait(lambda: self.conversation() != first and self.loops()[0]["iteration"] == 2)
+            until(cli)
+            time.sleep(3)
+            requests = len(cli.requests)
+            time.sleep(4)
+            self.assertEqual(len(cli.requests), requests)
+            return requests
+
+    def test_in_the_background_a_loop_goes_on_and_keeps_its_budget(self):
+        requests = self.send_to_background(
+            "--max-tokens 40k", until=lambda cli: cli.wait(self.status_is("max_tokens"))
+        )
+        self.assertIn(requests, (9, 10))  # The ninth spends the budget.
+
+    def test_cancel_reaches_the_background_even_with_the_last_releases_hooks(self):
+        shutil.copytree(TESTS / "fixtures/release-446353f", self.root, dirs_exist_ok=True)
+        self.send_to_background("", until=lambda _: self.ralph("cancel"))
+        self.assert_loop(status="cancelled", iteration=2)
+
+    def test_after_compaction_the_agent_is_briefed_again_and_every_token_counts(self):
+        self.lab.env["CLAUDE_AUTOCOMPACT_PCT_OVERRIDE"] = "2"
+        self.lab.env["CLAUDE_CODE_AUTO_COMPACT_WINDOW"] = "200000"
+        self.ralph("setup", "The task", "--promise", "DONE")
+        compact = {"when": "create a detailed summary", "text": "<summary>SUMMED UP</summary>"}
+        run = self.headless("Go", [*[self.shell("echo {n}")] * 6, DONE, compact])
+        after = [request["whole"] for request in run.requests if "SUMMED UP" in request["whole"]]
+        self.assertGreater(sum(compact["when"] in turn for turn in run.turns), 1, run.output)
+        for text in after:
+            self.assertRegex(text, f"(?s)The task.*{DONE}")
+        self.assert_loop(status="completed", iteration=1)
+        self.assertEqual(self.loops()[0]["tokens"]["output"], 10 * sum(range(len(run.turns) + 1)))
+
+    def test_a_server_that_a_run_leaves_behind_does_not_end_the_night(self):
+        self.lab.env["CLAUDE_CODE_PRINT_BG_WAIT_CEILING_MS"] = "3000"
+        steps = self.plan(2)
+        woken = [self.shell("echo The server is gone"), "It was killed."]
+        script = [self.shell("sleep 200", background=True), *steps[:2], *woken, *steps[2:]]
+        run = self.run_lines(self.recipe(), script)
+        self.assertIn("Stop your background jobs", run.turns[0])
+        self.assertIn("<task-notification>", run.turns[3])
+        self.assert_loop(status="completed", iteration=2)
+
+    def test_plan_mode_is_turned_back(self):
+        with self.lab.terminal(*self.permissions, script=[call("EnterPlanMode"), DONE]) as cli:
+            cli.say(f"{self.loop} Task --promise DONE")
+            cli.wait(self.status_is("completed"))
+            self.assertIn("decide for yourself", cli.turns[1])
+
+    def test_a_goal_does_not_outlast_a_limit(self):
+        self.ralph("setup", "Task", "--max-iterations", "2")
+        run = self.headless("/goal The moon is cheese", timeout=60)
+        self.assert_loop(status="max_iterations")
+        self.assertEqual(len(run.requests), 2, run.output)
+
     def test_tokens_are_counted_once_through_a_fork_a_worktree_and_a_reopened_chat(self):
         self.commit("First")
         self.headless("Earlier work", ["Earlier."])
@@ -85,7 +160,7 @@ class Claude(Scenarios, OlderTools, BudgetsAndDialogs, Fresh, HostTest):
         )
 
     def test_a_usage_limit_makes_next_wait(self):
-        self.lab.env["CLAUDE_CODE_MAX_RETRIES"] = "0"
+        self.without_retries()
         with self.lab.terminal(
             "-c", self.recipe(), program="sh", script=[{"status": 429}]
         ) as shell:
@@ -220,7 +295,7 @@ class Claude(Scenarios, OlderTools, BudgetsAndDialogs, Fresh, HostTest):
         self.assert_loop(status="interrupted", iteration=1)
 
     def test_a_headless_api_error_is_named(self):
-        self.lab.env["CLAUDE_CODE_MAX_RETRIES"] = "0"
+        self.without_retries()
         for status in (400, 500, 529):
             self.headless(f"{self.loop} Task", [{"status": status}])
             self.assertRegex(self.ralph("status").out, f"error: .*API Error: {status}")

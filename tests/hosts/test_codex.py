@@ -2,12 +2,16 @@
 
 import html
 import json
+import shutil
 
-from ..support import DONE
-from .base import SLOW, HostTest, call
+from ..support import DONE, TESTS
+from .base import COMMIT, SLOW, HostTest, call
 from .budgets_and_dialogs import BudgetsAndDialogs
+from .files import Files
 from .fresh import Fresh
+from .plans import Plans
 from .scenarios import Scenarios
+from .several_loops import SeveralLoops
 
 TRUST = "--dangerously-bypass-hook-trust"
 
@@ -73,7 +77,7 @@ class CodexTest(HostTest):
         }
 
 
-class Installed(Scenarios, BudgetsAndDialogs, Fresh, CodexTest):
+class Installed(Scenarios, BudgetsAndDialogs, Files, Plans, Fresh, SeveralLoops, CodexTest):
     def test_the_hooks_run_once_they_are_approved_and_not_before(self):
         def run():
             return self.lab.cli("exec", f"{self.loop} Task --max-iterations 2")
@@ -85,6 +89,57 @@ class Installed(Scenarios, BudgetsAndDialogs, Fresh, CodexTest):
             cli.keys("2")
             cli.keys("Enter")
         self.assertEqual(len(run().requests), 2)
+
+    def test_an_upgrade_keeps_the_approval(self):
+        shutil.copytree(TESTS / "fixtures/release-446353f", self.root, dirs_exist_ok=True)
+        self.lab.terminal_args = ()
+        with self.lab.terminal(ready="Hooks need review") as cli:
+            cli.keys("2")
+            cli.keys("Enter")
+        for args in ([], ["--remove"], []):  # The last writes the new command for Windows.
+            self.ralph("install", "codex", *args)
+            run = self.lab.cli("exec", f"{self.loop} Task --max-iterations 2")
+            self.assertEqual(len(run.requests), 1 if args else 2)
+
+    def test_the_sandbox_placeholders_keep_the_pass(self):
+        self.permissions = self.asking
+        self.assert_sandbox_keeps_the_pass(read_only=".git/a")
+
+    def test_work_that_the_readmes_line_cannot_commit_is_reviewed(self):
+        steps = self.plan(1)
+        self.git("add", ".")
+        self.commit("Plan")
+        work = self.shell(f"touch a.py b.py; git add . && {COMMIT} -m Work")
+        self.run_lines(self.recipe(), [work, *steps])
+        self.assert_loop(status="completed", commits=0, review=["not committed: a.py, b.py"])
+
+    def test_a_usage_limit_makes_next_wait_with_no_option(self):
+        waited, steps = self.fake_clock(), self.plan(1)
+        lines = self.recipe().replace("--run-retries 3", "")
+        run = self.run_lines(lines, [{"status": 429}, {"status": 500}, *steps])
+        self.assertEqual((run.code, waited()), (0, 1200), run.output)
+
+    def test_after_compaction_the_agent_is_briefed_again(self):
+        self.ralph("setup", "The task", "--promise", "DONE")
+        script = [*[self.shell("echo {n}")] * 4, DONE]
+        run = self.headless("Go", script, "-c", "model_auto_compact_token_limit=2500")
+        self.assertIn("context compacted", run.output)
+        self.assertRegex(run.requests[-1]["whole"], f"(?s)The task.*{DONE}")
+        self.assert_loop(status="completed", iteration=1)
+
+    def test_a_goal_after_a_cancel_is_left_alone(self):
+        script = [
+            self.shell("python3 ralph.py cancel"),
+            "Stopping.",
+            self.shell("touch by-goal"),
+            SLOW,
+        ]
+        with self.lab.terminal(*self.permissions, script=script) as cli:
+            cli.say(f"{self.loop} Task")
+            cli.wait("Stopping.")
+            cli.say("/goal Make a file")
+            cli.wait((self.root / "by-goal").exists)
+        self.assert_loop(status="cancelled")
 
     def test_a_loop_runs_when_codex_is_started_in_a_subfolder(self):
         script = [call("exec_command", cmd="true", workdir=".."), DONE, self.shell("true"), DONE]

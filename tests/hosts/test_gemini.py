@@ -7,11 +7,14 @@ import subprocess
 from ..support import DONE
 from .base import HostTest, call
 from .budgets_and_dialogs import BudgetsAndDialogs
+from .files import Files
 from .fresh import Fresh
+from .plans import Plans
 from .scenarios import OlderTools, Scenarios
+from .several_loops import SeveralLoops
 
 
-class Gemini(Scenarios, OlderTools, BudgetsAndDialogs, Fresh, HostTest):
+class Gemini(Scenarios, OlderTools, BudgetsAndDialogs, Files, Plans, Fresh, SeveralLoops, HostTest):
     host, permissions, reopen = "gemini", ("--yolo",), ("--resume", "latest")
     loop, status, cancel, help = "/ralph:loop", "/ralph:status", "/ralph:cancel", "/ralph:help"
     stop_event, json_output, asking = "AfterAgent", ("--output-format", "json"), ()
@@ -55,6 +58,10 @@ class Gemini(Scenarios, OlderTools, BudgetsAndDialogs, Fresh, HostTest):
             "output": sum(used["candidates"] + used["thoughts"] for used in models),
             "cache_read": sum(used["cached"] for used in models),
         }
+
+    def without_retries(self):
+        settings = json.loads(self.read(".gemini/settings.json"))
+        self.write(".gemini/settings.json", settings | {"general": {"maxAttempts": 1}})
 
     def test_each_edit_tool_is_an_action(self):
         self.write("old.txt", "one")

@@ -1,0 +1,41 @@
+"""Working through a task list in one chat, in every real host."""
+
+from ..support import DONE
+
+ASIDE = "There is no key.\n<set-aside>the billing key</set-aside>"
+
+
+class Plans:
+    def checklist(self, tasks):
+        self.write("plan.md", "".join(f"- [ ] Task {n}.\n" for n in range(1, tasks + 1)))
+
+    def tick(self, pattern):
+        return self.shell(f"sed -i '/Task {pattern}/s/\\[ ]/[x]/' plan.md")
+
+    def test_a_plan_of_15_with_one_impossible_task_ends_blocked_at_14(self):
+        self.checklist(15)
+        script = []
+        for number in range(1, 16):
+            script += [ASIDE] if number == 3 else [self.tick(rf"{number}\."), f"Did {number}."]
+        run = self.headless(f"{self.loop} --tasks plan.md --max-iterations 20", script, timeout=240)
+        self.assertEqual(len(run.requests), len(script), run.output)
+        self.assertIn("Set aside so far: Task 3.", run.turns[5])
+        aside = [{"task": "Task 3.", "reason": "the billing key"}]
+        self.assert_loop(status="blocked", tasks={"done": 14, "total": 15}, set_aside=aside)
+
+    def test_a_failing_check_comes_first_and_a_task_that_is_never_ticked_stalls(self):
+        self.checklist(3)
+        script = [self.shell("false"), self.tick("1"), "Ticked."]
+        script += [self.shell("ls; echo {n}"), "I'll try again."] * 3
+        typed = f"{self.loop} --tasks plan.md --completion-check false --stall-limit 3"
+        run = self.headless(typed, script)
+        self.assertRegex(run.turns[3], "(?s)check failed.*Fix that first.*next one: Task 2")
+        self.assertIn("attempt 2", run.turns[5])
+        self.assertIn("no progress", run.turns[7])
+        self.assertRegex(self.ralph("status").out, "stalled: .*Task 2")
+
+    def test_ticking_every_box_at_once_is_reviewed(self):
+        self.checklist(15)
+        script = [self.tick(""), self.shell("true"), DONE]
+        self.headless(f"{self.loop} --tasks plan.md --completion-check true", script)
+        self.assert_loop(status="completed", review=["15 tasks ticked, but no other file changed"])
