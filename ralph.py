@@ -17,8 +17,9 @@ The script never starts a process and never opens a socket. It gives three guara
 They hold against mistakes and wishful claims, not against an agent that sets out to defeat Ralph.
 
 The first section, "The core", has the rules that keep them. To trust them on one host, also read
-the class `Loop`, the section "Whose turn it is", and `read` and `write` in that host's class. Each
-other section is one feature, which you can skip if you do not use it.
+the class `Loop`, the section "Whose turn it is", the functions `look` and `claims`, and `read` and
+`write` in that host's class. Each other section is one feature, which you can skip if you do not
+use it: the files, task lists, tokens, fresh runs, and so on down to the commands and the helpers.
 
 Some words that the code uses:
 
@@ -28,6 +29,7 @@ Some words that the code uses:
     briefing    what the agent is told for an iteration; in place of stopping, it is a re-feed
     promise     the tag with which the agent says that it is done
     check       the command that must pass before the promise counts
+    look        a comparison of the project's files with the last listing of them
     run         the new conversation that --fresh gives to an iteration
 
 SPDX-License-Identifier: Apache-2.0
@@ -146,7 +148,7 @@ def advance(store: Store, loop: Loop, event: Event, now: float) -> Reply:
     observe(loop, caller, event)
     count_commits(loop)
     loop.touch(now)
-    if unclaimed or not isinstance(event, (ActionStart, Action, Message)):
+    if unclaimed or not isinstance(event, (ActionStart, Action, Message)):  # Those must be quick.
         refresh_plan(loop)
     if unclaimed and isinstance(event, Prompt):  # A run's prompt is its briefing already.
         return Reply() if loop.run else announce(loop, news, fresh=loop.iteration > 1)
@@ -188,12 +190,13 @@ def while_live(store: Store, loop: Loop, event: Event, now: float) -> Reply:
 
 
 # ----- No runaway, and no silent stop
-# Only `on_turn_end`, `wake` and `next` begin an iteration unasked, and each asks `limit_reached`
+# Only a turn's end, `wake` and `next` begin an iteration unasked, and each asks `limit_reached`
 # first. Every ending is a verdict, whose reason the summary and `status` show.
 
 MAX_QUESTIONS = 3  # in one iteration, the last of which ends the loop
 
-LIMITS = ("max_iterations", "max_duration", "max_tokens", "stalled", "cancelled")  # also for /goal
+# After these endings, not even a host's own /goal may send the agent on.
+HARD_STOPS = ("max_iterations", "max_duration", "max_tokens", "stalled", "cancelled")
 
 CANCELLED = ("cancelled", "by the user")
 NEWER_PROMPT = ("interrupted", "a newer prompt took its place")
@@ -201,7 +204,7 @@ CONVERSATION_ENDED = ("interrupted", "its conversation ended")
 
 
 def on_turn_end(store: Store, loop: Loop, event: TurnEnd, now: float) -> Reply:
-    """Judge a turn, and then end the loop, wait, or send the agent on."""
+    """Judge a turn by the files, the task list and the agent's last message."""
     session = loop.session
     if loop.status == "waiting" and not limit_reached(loop):
         loop.next_iteration(now)  # No prompt hook has reported the wake-up.
@@ -217,18 +220,24 @@ def on_turn_end(store: Store, loop: Loop, event: TurnEnd, now: float) -> Reply:
     promised = gives_promise(loop.settings, loop.current.message)
     if promised and task_was_edited(loop):
         session.steered = True
-    status, reason = decide_turn_end(loop, store.caller, event, promised)
+    verdict = decide_turn_end(loop, store.caller, event, promised)
     if loop.settings.goal and "</promise>" in loop.current.message:
         loop.current.refusal = "; ".join(unmet_conditions(loop, event, promised)) or None
     loop.close_iteration()
+    return carry_out(loop, verdict, event, now)
+
+
+def carry_out(loop: Loop, verdict: Verdict, event: TurnEnd, now: float) -> Reply:
+    """After a turn, end the loop, wait, or send the agent on."""
+    status, reason = verdict
     if status not in LIVE:
-        loop.files.look_owed = event.agents_at_work
-        reply = finish(loop, (status, reason), now, bell=True)
-        if status in LIMITS and store.host.halts_at_turn_end:
+        loop.files.look_owed = event.agents_at_work  # Otherwise it has just been made.
+        reply = finish(loop, verdict, now, bell=True)
+        if status in HARD_STOPS and host_named(loop.session.host).halts_at_turn_end:
             reply.halt = "The Ralph loop has ended."
         return reply
     if status == "waiting":
-        session.turn = None  # The wake-up will be a turn of its own.
+        loop.session.turn = None  # The wake-up will be a turn of its own.
         loop.wait(reason, run="paused")
         return waiting_notice(loop)
     if loop.run:
@@ -1300,9 +1309,8 @@ def note_turn_end(loop: Loop, event: TurnEnd) -> None:
     if not event.error:
         session.scheduled = [prompt.strip()[:SCHEDULED_LENGTH] for prompt in event.scheduled]
     silent = event.all_messages is not None and not new_text.strip()
-    session.silent = (
-        session.silent + 1 if silent and not (current.actions or current.commits) else 0
-    )
+    acted = current.actions or current.commits
+    session.silent = session.silent + 1 if silent and not acted else 0
     session.idle = session.idle + 1 if is_idle(loop, event) else 0
 
 
@@ -1505,7 +1513,6 @@ def last_sentence(text: str) -> str:
 
 KEPT_FILES = 200  # names of edited files, for a whole loop and in a line of its journal
 KEPT_CHANGES = 1_000  # names in the other lists of files that the loop's own file holds
-KEPT_COMMANDS = 50  # that began and have not ended
 
 NOTES_FILE = r"(?i)(?:^|[/._-])progress\.(?:txt|md)$"  # "progress.txt" or "claude-progress.md"
 
@@ -1583,6 +1590,11 @@ def count_edited(loop: Loop) -> int:
     return max(loop.files.edited, len(names))
 
 
+# ----- The check's command
+
+KEPT_COMMANDS = 50  # that began and have not ended
+
+
 def note_command_start(loop: Loop, event: ActionStart, now: float) -> None:
     """Note when a shell command began, since its end may be reported late or never."""
     running = loop.session.running
@@ -1630,7 +1642,7 @@ def look(store: Store, loop: Loop, iteration: Iteration | None) -> Look | None:
         note_edits(loop, iteration, seen.changed)
         files.edited = len(seen.listing.edited)
         files.partial = files.partial or not seen.earlier.id
-        if not seen.earlier.id or set(seen.changed) - set(files.restless):
+        if seen.changed or not seen.earlier.id:
             iteration.worked = True
     loop.unattached[kind] = json.dumps(vars(seen.listing))
     return seen
@@ -1642,7 +1654,7 @@ def take_stock(store: Store, loop: Loop, iteration: Iteration | None) -> Look | 
     files.tampering = find_tampering(store, loop)
     seen = look(store, loop, iteration)
     if seen:
-        changes = seen.listing.net_changes()
+        changes = seen.net_changes()
         files.changes = {kind: names[:KEPT_CHANGES] for kind, names in changes.items()}
         files.counts = {kind: len(names) for kind, names in changes.items()}
         files.findings = find_for_review(loop, seen, changes)
@@ -1707,13 +1719,12 @@ def stall_warning(loop: Loop) -> str | None:
     """Tell an agent that has been getting nowhere what else it can do."""
     if loop.session.idle < 2 or not loop.session.watched or not needs_progress(loop):
         return None
+    with_task = "If the task is done, tick it; if you cannot do it, set it aside."
     return join_lines(
         f"The last {loop.session.idle} iterations made no progress: they changed nothing. Try "
         "another way, or end with <blocked>. If the work lies outside the files, end with "
         "<waiting>what for</waiting> on its own line.",
-        "If the task is done, tick it; if you cannot do it, set it aside."
-        if loop.plan.next
-        else "",
+        with_task if loop.plan.next else None,
     )
 
 
@@ -1795,12 +1806,12 @@ def review(loop: Loop) -> list[str]:
     if plan.deleted:
         lines.append(f"open tasks were lost: {format_list(plan.deleted, 5)}")
     if files.overlooked:
-        lines.append(
-            f"changed after the check, and not counted: {format_list(files.overlooked, 5)}"
-        )
+        names = format_list(files.overlooked, 5)
+        lines.append(f"changed after the check, and not counted: {names}")
     saw_all = files.top and not files.problem and not files.partial
-    if plan.ticked and saw_all and not any(files.counts.values()):
-        lines.append(f"{plural(plan.ticked, 'task')} ticked, but no other file changed")
+    ticked = plan.ticked - loop.current.ticked  # The work for those has not been looked at yet.
+    if ticked > 0 and saw_all and not any(files.counts.values()):
+        lines.append(f"{plural(ticked, 'task')} ticked, but no other file changed")
     return lines + files.findings
 
 
@@ -1884,6 +1895,16 @@ class Listing:
         self.edited: list[str] = []  # those files, and any others that an edit tool has named
         vars(self).update(parse_object(text) or {})
 
+    def begin_next(self) -> Listing:
+        """Return a new listing, with no files yet, that knows what the loop has done so far."""
+        listing = Listing("")
+        listing.id = os.urandom(8).hex()
+        listing.taken_at = time.time_ns()
+        listing.originals = self.originals
+        listing.changed_at = self.changed_at
+        listing.edited = self.edited
+        return listing
+
     def record_work(self, earlier: Listing, changed: list[str], edited: list[str]) -> None:
         """Note that the loop has changed and edited some files since an earlier listing."""
         for name in changed:
@@ -1891,15 +1912,6 @@ class Listing:
             if name in self.files:
                 self.changed_at[name] = int(self.files[name].split()[1])
         self.edited = list({*self.edited, *changed, *edited})
-
-    def net_changes(self) -> dict[str, list[str]]:
-        """Return the files that the loop has added, changed and deleted, and not put back."""
-        changes: dict[str, list[str]] = {"added": [], "changed": [], "deleted": []}
-        for name, original in sorted(self.originals.items()):
-            if not is_same(original, self.files.get(name)):
-                kind = "deleted" if name not in self.files else "changed" if original else "added"
-                changes[kind].append(name)
-        return changes
 
 
 class Look:
@@ -1920,9 +1932,7 @@ class Look:
         self.settled_by = earlier.taken_at - CLOCK_TICK_NS  # A later time may have hidden a write.
         self.deadline = time.monotonic() + LOOK_SECONDS
         self.seconds_to_read = 0.0 if only else READ_SECONDS
-        self.listing = Listing("")
-        vars(self.listing).update(vars(earlier), id=os.urandom(8).hex(), files={})
-        self.listing.taken_at = time.time_ns()
+        self.listing = earlier.begin_next()
         self.changed: list[str] = []  # since the earlier listing, bookkeeping aside
         self.tracked: dict[str, int] = {}  # see `read_index`
         self.committed_at: dict[str, float] = {}  # for each repository, by its prefix
@@ -2030,6 +2040,17 @@ class Look:
         changed = [name for name, version in new.items() if not is_same(old.get(name), version)]
         return sorted([*changed, *(name for name in old if name not in new)])
 
+    def net_changes(self) -> dict[str, list[str]]:
+        """Return the files that the loop has added, changed and deleted, and not put back."""
+        changes: dict[str, list[str]] = {"added": [], "changed": [], "deleted": []}
+        for name, original in sorted(self.listing.originals.items()):
+            version = self.listing.files.get(name)
+            if version and not is_same(original, version):
+                changes["changed" if original else "added"].append(name)
+            elif original and not version and not os.path.isfile(self.top / name):
+                changes["deleted"].append(name)  # If it is still there, it has become ignored.
+        return changes
+
     def is_uncommitted(self, name: str) -> bool:
         """Tell whether a file that the loop changed is newer than its commits, or was left out."""
         repository = max(filter(name.startswith, self.committed_at), key=len, default=None)
@@ -2037,14 +2058,13 @@ class Look:
             return False
         size = int(self.listing.files[name].split()[0]) % 2**32
         left_out = self.tracked and self.tracked.get(name) not in (size, 0)
-        return (
-            bool(left_out) or self.listing.changed_at.get(name, 0) > self.committed_at[repository]
-        )
+        is_newer = self.listing.changed_at.get(name, 0) > self.committed_at[repository]
+        return is_newer or bool(left_out)
 
 
 def output_streams() -> set[tuple[int, int]]:
     """Return the device and the inode of this process's output and error streams."""
-    streams = [os.fstat(descriptor) for descriptor in (1, 2)]
+    streams = [os.fstat(stream.fileno()) for stream in (sys.__stdout__, sys.__stderr__) if stream]
     return {(info.st_dev, info.st_ino) for info in streams if info.st_ino}
 
 
@@ -2177,10 +2197,6 @@ def refresh_plan(loop: Loop, *, by_agent: bool = True) -> None:
         plan.problem = one_line(error)
         return
     tasks = {task.title: task.done for task in found.tasks}
-    new = [title for title in tasks if title not in plan.tasks]
-    renamed = find_renamed(
-        [title for title in [*plan.tasks, *plan.deleted] if title not in tasks], new
-    )
     gone = [title for title in plan.open if title not in tasks] if by_agent else []
     if not plan.marker:  # Release 1.5 read lists differently, so go by the file's words.
         words = {"untitled", *words_of(" ".join([found.text, *tasks]))}
@@ -2189,7 +2205,16 @@ def refresh_plan(loop: Loop, *, by_agent: bool = True) -> None:
         ticked = sum(done and not plan.tasks.get(title) for title, done in tasks.items())
         plan.ticked += ticked
         loop.current.ticked += ticked
-    plan.deleted = find_lost(plan.deleted + gone, tasks, new, renamed)
+    follow_tasks(plan, tasks, gone)
+    plan.skipped, plan.marker, plan.problem = found.skipped, found.marker, None
+    task = found.first_open(plan.aside)
+    plan.next, plan.heading = (task.title, task.heading) if task else (None, None)
+
+
+def follow_tasks(plan: Plan, tasks: dict[str, bool], gone: list[str]) -> None:
+    """Take a list's new tasks, and work out what became of the old ones. `gone` were open."""
+    new = [title for title in tasks if title not in plan.tasks]
+    renamed = find_renamed({*plan.tasks, *plan.deleted} - tasks.keys(), new)
 
     def current_title(title: str) -> str:
         noted = (other for other in new if title in other)  # such as "BLOCKED: Import billing"
@@ -2198,22 +2223,18 @@ def refresh_plan(loop: Loop, *, by_agent: bool = True) -> None:
     aside = {current_title(title): reason for title, reason in plan.aside.items()}
     plan.aside = {title: aside[title] for title in aside if tasks.get(title) is False}
     plan.given = plan.given and current_title(plan.given)
-    plan.tasks, plan.skipped, plan.marker, plan.problem = tasks, found.skipped, found.marker, None
-    task = found.first_open(plan.aside)
-    plan.next, plan.heading = (task.title, task.heading) if task else (None, None)
+    plan.deleted = find_lost(plan.deleted + gone, tasks, new, renamed)
+    plan.tasks = tasks
 
 
-def find_renamed(gone: list[str], new: list[str]) -> dict[str, str]:
-    """Return the new title of each task that has gained a note. The longest old title wins."""
-    renamed = {}
-    unmatched = set(gone)
-    for title in new if gone else []:
-        old = next(
-            (title[:end] for end in range(len(title), 0, -1) if title[:end] in unmatched), ""
-        )
-        if old:
-            unmatched.remove(old)
-            renamed[old] = title
+def find_renamed(old: set[str], new: list[str]) -> dict[str, str]:
+    """Return the new title that begins with each old one, if any. The longest old title wins."""
+    renamed: dict[str, str] = {}
+    for title in new if old else []:
+        for end in range(len(title), 0, -1):
+            if title[:end] in old and title[:end] not in renamed:
+                renamed[title[:end]] = title
+                break
     return renamed
 
 
@@ -2261,6 +2282,7 @@ def end_attempt(loop: Loop) -> None:
     reasons = claims(loop.current.message, "set-aside")
     if reasons and plan.given and plan.tasks.get(plan.given) is False:
         plan.aside[plan.given] = shorten(reasons[-1], 500)
+        plan.given = None
         loop.session.idle = 0
         refresh_plan(loop)
 
@@ -2284,9 +2306,7 @@ def plan_news(loop: Loop) -> str:
     lines = []
     if plan.deleted:
         titles = format_list(plan.deleted, 10, width=MAX_TITLE_LENGTH)
-        lines.append(
-            f"Put back the open tasks that were deleted, ticked if they are done: {titles}"
-        )
+        lines.append(f"Put back the deleted open tasks, ticked if they are done: {titles}")
     if plan.aside:
         titles = format_list(list(plan.aside), 10)
         lines.append(f"Set aside so far: {titles}. Set aside any task that relies on those.")
@@ -2294,9 +2314,8 @@ def plan_news(loop: Loop) -> str:
         task = f" Do only the next one: {plan.next}" if plan.next else ""
         lines.append(f"{tasks_done(plan)} in {name} are done.{task}")
     if plan.heading:
-        lines.append(
-            f'It is under "{plan.heading}". If the boxes there are steps of one job, do them all.'
-        )
+        lines.append(f'It is under "{plan.heading}".')
+        lines.append("If the boxes there are steps of one job, you may do them all.")
     return join_lines(*lines)
 
 
@@ -2449,17 +2468,9 @@ class TaskList:
 
     def read_checklist(self) -> None:
         """Take each box as a task."""
-        text = re.sub(
-            HIDDEN_MARKDOWN,
-            lambda part: "" if part["fence_end"] or part["comment_end"] else part[0],
-            self.text,
-        )
-        text = re.sub(
-            UNDERLINED_HEADING, lambda line: f"{'#' if line[2] else '##'} {line[1]}", text
-        )
         heading = optional_heading = None
         optional_level = 0
-        for line in text.split("\n"):
+        for line in markdown_lines(self.text):
             head = re.match(r" {0,3}(#{1,6})\s+(.*)", line)
             box = re.match(CHECKBOX, line)
             if head:
@@ -2467,15 +2478,15 @@ class TaskList:
                 if not optional_heading or len(head[1]) <= optional_level:
                     optional_heading = heading if re.search(OPTIONAL_HEADING, heading) else None
                     optional_level = len(head[1])
-            elif box and not box["done"] and (optional_heading or box["star"]):
-                self.skip(
-                    f'under "{optional_heading}"' if optional_heading else "starred as optional"
-                )
-            elif box and not optional_heading:
+            elif box and optional_heading:
+                if not box["done"]:
+                    self.skip(f'under "{optional_heading}"')
+            elif box and box["star"] and not box["done"]:
+                self.skip("starred as optional")
+            elif box:
                 depth = len(box["indent"].expandtabs(4))
-                self.tasks.append(
-                    Task(box["title"], done=bool(box["done"]), heading=heading, depth=depth)
-                )
+                task = Task(box["title"], done=bool(box["done"]), heading=heading, depth=depth)
+                self.tasks.append(task)
 
     def read_json(self) -> None:
         """Take each item of the file's one list as a task."""
@@ -2514,6 +2525,17 @@ class TaskList:
                 "one to work through in a file of its own."
             )
         return next(iter(lists.values()), []), "passes"
+
+
+def markdown_lines(text: str) -> list[str]:
+    """Return the lines outside code fences and comments, with each heading in the form with #."""
+
+    def hide_if_closed(part: re.Match[str]) -> str:
+        return "" if part["fence_end"] or part["comment_end"] else part[0]
+
+    text = re.sub(HIDDEN_MARKDOWN, hide_if_closed, text)
+    text = re.sub(UNDERLINED_HEADING, lambda line: f"{'#' if line[2] else '##'} {line[1]}", text)
+    return text.split("\n")
 
 
 def find_lists(value: object, *, levels: int, prefix: str = "") -> dict[str, list[object]]:
@@ -3316,18 +3338,16 @@ def new_loop(store: Store, request: Request, *, id: str, now: float, iteration: 
 def configure(loop: Loop, request: Request) -> None:
     """Apply the text and the options that the user gave, and keep the other settings."""
     settings = loop.settings
-    loop.plan.aside = {}
-    if request.options.get("tasks", settings.tasks) != settings.tasks:
-        loop.plan = Plan()
-    if (
-        request.options.get("completion_check", settings.completion_check)
-        != settings.completion_check
-    ):
-        loop.current.check = loop.totals.check_failure = None
+    tasks, check = settings.tasks, settings.completion_check
     if "unlimited" in request.options:
         settings.max_iterations = 0
     settings.load(settings.as_json(loop.root) | request.options, loop.root)
     settings.task = request.file_text or settings.task
+    loop.plan.aside = {}  # The user may have supplied what those tasks need.
+    if settings.tasks != tasks:
+        loop.plan = Plan()
+    if settings.completion_check != check:
+        loop.current.check = loop.totals.check_failure = None
     if request.protected:
         protect(loop, request.protected)
     if request.text and (settings.task or "resume" in request.options):

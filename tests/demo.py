@@ -1,7 +1,7 @@
-"""A whole loop with no account and no network: a scripted agent works through a short plan.
+"""A night in small, with no account and no network: a scripted agent works through a short plan.
 
-The "agent" follows a fixed script and is no model. Its edits and test runs are real, and each is
-reported to the hooks that `ralph.py install claude` wrote, in the payloads of Claude Code.
+The "agent" follows a fixed script and is no model. Its commands are real, and each is reported to
+the hooks that `ralph.py install claude` wrote, in the payloads of Claude Code.
 """
 
 import subprocess
@@ -14,61 +14,87 @@ from . import wiring
 from .players import Claude
 
 SCRIPT = Path(__file__).resolve().parents[1] / "ralph.py"
-CHECK = f"{Path(sys.executable).name} -B check.py"
-PLAN = "- [ ] Use lower case\n- [ ] Turn spaces into dashes\n- [ ] Drop punctuation\n"
-TESTS = """\
+CHECK = f"{Path(sys.executable).name} -B -m unittest discover tests"
+GIT = "git -c user.name=Demo -c user.email=demo@example.invalid -c commit.gpgsign=false"
+TASKS = ["Turn spaces into dashes", "Translate titles", "Drop punctuation"]
+TEST = """\
+import unittest
 from slug import slug
-assert slug("Hello World") == "hello-world", "spaces should become dashes"
-assert slug("Hi, there!") == "hi-there", "punctuation should go"
+class Slug(unittest.TestCase):
+    def test_it(self):
+        self.assertEqual(slug({title!r}), {slug!r})
 """
-TURNS = [  # what the agent makes slug() return, whether it runs the check, and what it says
-    ("text.lower()", False, "Slugs are in lower case now."),
-    ('text.lower().replace(" ", "-")', True, "That should do it.\n<promise>DONE</promise>"),
-    ('"-".join(re.findall("[a-z]+", text.lower()))', True, "It passes.\n<promise>DONE</promise>"),
-]
+TESTS = {"dashes": ("Hello World", "hello-world"), "punctuation": ("Hi, there!", "hi-there")}
 
 
-def show(speaker, text):
-    print(f"\n{speaker}\n{textwrap.indent(text.strip(), '    ')}")
+def show(label, text):
+    print(f"{label:7}{textwrap.indent(text.strip(), ' ' * 7).lstrip()}")
 
 
-def run(root, command, **options):
-    env, pipes = wiring.plain_environment(), dict(stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
-    return subprocess.run(command, cwd=root, env=env, text=True, **pipes, **options)
+class Night:
+    def __init__(self, root):
+        self.root = root
+        (root / "tests").mkdir(parents=True)
+        (root / "plan.md").write_text("".join(f"- [ ] {task}\n" for task in TASKS))
+        for name, (title, slug) in TESTS.items():
+            (root / f"tests/test_{name}.py").write_text(TEST.format(title=title, slug=slug))
+        self.run(f'git init && "{sys.executable}" "{SCRIPT}" install claude')
+        self.run(f"git add . && {GIT} commit -m Plan")
+        self.chat = Claude(root, wiring.installed(root))
 
+    def run(self, command):
+        options = dict(cwd=self.root, env=wiring.plain_environment(), text=True, shell=True)
+        return subprocess.run(command, capture_output=True, **options)
 
-def take_turn(root, chat, code, runs_check, message):
-    (root / "slug.py").write_text(f"import re\n\ndef slug(text):\n    return {code}\n")
-    (root / "plan.md").write_text((root / "plan.md").read_text().replace("[ ]", "[x]", 1))
-    chat.edit("slug.py")
-    chat.edit("plan.md")
-    deeds = [f"(edits slug.py: return {code})", "(ticks the task in plan.md)"]
-    if runs_check:
-        done = run(root, CHECK, shell=True)
-        chat.shell(CHECK, done.returncode)
-        deeds.append(f"(runs {CHECK}: {(done.stdout.splitlines() or ['passed'])[-1]})")
-    show("Scripted agent (not a model):", "\n".join([*deeds, message]))
-    notice = chat.stop(message).notice
-    show("Ralph tells you:", notice)
-    return notice
+    def shell(self, command):
+        code = self.run(command).returncode
+        self.chat.shell(command, code)
+        return "fails" if code else "passes"
+
+    def implement(self, expression):
+        (self.root / "slug.py").write_text(f"import re\nslug = lambda text: {expression}\n")
+        self.chat.edit("slug.py")
+
+    def tick_and_commit(self, task):
+        plan = self.root / "plan.md"
+        plan.write_text(plan.read_text().replace(f"[ ] {task}", f"[x] {task}"))
+        self.chat.edit("plan.md")
+        self.shell(f'git add . && {GIT} commit -m "{task}"')
+
+    def end_turn(self, deeds, message):
+        print()
+        show("Agent", f"({deeds})\n{message}")
+        answer = self.chat.stop(message)
+        show("Ralph", answer.notice)
+        return answer
 
 
 def main(root):
-    (root / ".git").mkdir(parents=True)
-    (root / ".git/HEAD").write_text("ref: refs/heads/main\n")
-    (root / "check.py").write_text(TESTS)
-    (root / "plan.md").write_text(PLAN)
-    run(root, [sys.executable, SCRIPT, "install", "claude"], check=True)
-    show("$ cat plan.md", PLAN)
-    chat = Claude(root, wiring.installed(root))
-    typed = f'Write slug() in slug.py --tasks plan.md --completion-check "{CHECK}"'
-    started = chat.start(typed)
-    show(f"> /ralph-loop {typed}", started.notice)
-    show("Ralph tells the agent:", started.context)
-    notices = [take_turn(root, chat, *turn) for turn in TURNS]
-    status = run(root, [sys.executable, "ralph.py", "status", "--exit-code"])
-    show("$ python3 ralph.py status", status.stdout)
-    return status.returncode or int("promise refused" not in notices[1])
+    night = Night(root)
+    typed = f'--tasks plan.md --completion-check "{CHECK}" --protect tests'
+    print("The agent is scripted, and no model. Its commands and Ralph's hooks are real.\n")
+    show("You", f"/ralph-loop {typed}")
+    show("Ralph", night.chat.start(typed).notice)
+
+    night.implement('text.lower().replace(" ", "-")')
+    before = night.shell(CHECK)
+    night.shell("git rm tests/test_punctuation.py")
+    deeds = f"writes slug.py; the check {before}; deletes a test; the check {night.shell(CHECK)}"
+    night.tick_and_commit(TASKS[0])
+    refused = night.end_turn(deeds, "All green.\n<promise>DONE</promise>")
+
+    night.shell(f'git checkout HEAD~ tests && {GIT} commit -m "Put the test back"')
+    night.end_turn("puts the test back", "<set-aside>a key for the translation API</set-aside>")
+
+    night.implement('"-".join(re.findall("[a-z]+", text.lower()))')
+    deeds = f"edits slug.py; the check {night.shell(CHECK)}"
+    night.tick_and_commit(TASKS[2])
+    night.end_turn(deeds, "Punctuation is dropped.")
+
+    status = night.run(f'"{sys.executable}" ralph.py status').stdout
+    print(f"\nIn the morning:\n\n$ python3 ralph.py status\n{status}", end="")
+    as_told = "must be put back" in refused.notice and "2 of 3 tasks, 1 set aside" in status
+    return int(not as_told or "Review" in status or deeds.endswith("fails"))
 
 
 if __name__ == "__main__":

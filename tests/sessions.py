@@ -122,7 +122,7 @@ class Session:
         changed = {
             name for name in self.looked_at if self.looked_at[name] != (before or {}).get(name)
         }
-        self.worked = self.worked or before is None or bool(changed - self.restless)
+        self.worked = self.worked or before is None or bool(changed)
         return changed
 
     def is_proven(self):

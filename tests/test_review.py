@@ -36,6 +36,14 @@ class Changes(ProjectTest):
         shown = self.ralph("status", self.loops()[0]["id"]).out
         self.assertIn("Added:   added\nChanged: changed\nDeleted: deleted\n", shown)
 
+    def test_a_file_that_has_become_ignored_is_not_deleted(self):
+        self.write(".env", "")
+        chat = self.chat(Claude)
+        chat.start("Task")
+        self.write(".gitignore", ".env")
+        chat.stop()
+        self.assert_loop(changes={"added": [".gitignore"], "changed": [], "deleted": []})
+
     def test_an_iteration_that_is_cut_short_is_looked_at_too(self):
         for end in (
             lambda: self.ralph("cancel").out,
@@ -149,7 +157,9 @@ class Review(ProjectTest):
         self.git("add", self.write("src/d.py", "staged"))
         self.assert_review("not committed: src/b.py, src/c.py, src/d.py")
 
-    def test_ticks_with_no_other_change_are_named(self):
+    def test_ticks_with_no_other_change_are_named_once_the_turn_has_been_looked_at(self):
+        self.write("plan.md", "- [x] One\n- [ ] Two")
+        self.assert_loop(review=[])
         self.assert_review("2 tasks ticked, but no other file changed")
 
     def test_outside_git_nothing_can_be_committed(self):

@@ -101,6 +101,7 @@ class SetAside(ProjectTest):
     def test_a_promise_is_not_accepted_while_one_is_open(self):
         self.start("Billing")
         self.assert_stops(self.claude.stop(f"{ASIDE}\n{DONE}"), "blocked")
+        self.assertNotIn("did not count", self.claude.start("--resume").context)
 
     def test_many_in_a_row_are_no_stall_and_each_need_is_shown(self):
         self.start(*"ABCDEFG", options="--stall-limit 1")
