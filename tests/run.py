@@ -16,6 +16,7 @@ from pathlib import Path
 
 REPO = Path(__file__).resolve().parents[1]
 TEST_SECONDS = float(os.environ.get("TEST_SECONDS", "600"))
+WORKERS = (os.cpu_count() or 1) + 1  # The hosts' tests spend much of their time waiting.
 
 
 def modules(name):
@@ -77,7 +78,7 @@ def run(name, folder):
 def main(names):
     totals = [0, 0, 0]
     names = [module for name in names for module in modules(name)]
-    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(os.cpu_count()) as pool:
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(WORKERS) as pool:
         folders = [Path(scratch, str(number)) for number in range(len(names))]
         for report, *counts in pool.map(run, names, folders):
             print(report.encode("ascii", "backslashreplace").decode(), flush=True)

@@ -12,6 +12,7 @@ reply's text, or a dict with any of:
     delay   seconds to wait before answering
     run     a shell command to run in the project before answering, as a person or a server might
     status  an HTTP error to answer with instead
+    side    makes the step the answer to every side request, such as the judging of a goal
     when    makes the step a rule: it answers, out of turn, any request whose newest text has this
 
 "{n}" anywhere in a step becomes the request's number. Side requests (titles, routing) use no step.
@@ -187,7 +188,8 @@ class Script:
     def __init__(self, steps, log):
         steps = [{"text": step} if isinstance(step, str) else step for step in steps]
         self.rules = [step for step in steps if "when" in step]
-        self.steps = [step for step in steps if "when" not in step]
+        self.steps = [step for step in steps if not step.keys() & {"when", "side"}]
+        self.side = next((step["side"] for step in steps if "side" in step), "ok")
         self.log, self.count, self.lock = log, 0, threading.Lock()
 
     def answer(self, body):
@@ -237,7 +239,7 @@ class Handler(BaseHTTPRequestHandler):
         if not claude and not openai and not path.endswith(":streamGenerateContent"):
             return self.send(200, gemini_chunk({"text": SIDE_ANSWER}))
         side = (claude or openai) and not tools_of(body)
-        step = {"text": "ok"} if side else self.server.script.answer(body)
+        step = {"text": self.server.script.side} if side else self.server.script.answer(body)
         time.sleep(step.get("delay", 0))
         if "run" in step:
             subprocess.run(step["run"], shell=True, cwd=self.server.cwd, capture_output=True)

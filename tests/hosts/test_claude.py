@@ -131,10 +131,12 @@ class Claude(Scenarios, OlderTools, BudgetsAndDialogs, Files, Plans, Fresh, Seve
             self.assertIn("decide for yourself", cli.turns[1])
 
     def test_a_goal_does_not_outlast_a_limit(self):
+        unmet = {"side": json.dumps({"ok": False, "reason": "It is rock."})}
         self.ralph("setup", "Task", "--max-iterations", "2")
-        run = self.headless("/goal The moon is cheese", timeout=60)
-        self.assert_loop(status="max_iterations")
+        run = self.headless("/goal The moon is cheese", ["Working.", unmet], timeout=40)
+        self.assertIn("It is rock.", run.turns[1])
         self.assertEqual(len(run.requests), 2, run.output)
+        self.assert_loop(status="max_iterations")
 
     def test_tokens_are_counted_once_through_a_fork_a_worktree_and_a_reopened_chat(self):
         self.commit("First")
