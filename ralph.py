@@ -2878,7 +2878,8 @@ def fail_run(loop: Loop, error: HostError | None, now: float) -> Reply:
 def wait_to_retry(store: Store) -> None:
     """Wait after a run that failed or crashed, unless the loop ends meanwhile."""
     loop = store.fresh_loop()
-    seconds = RETRY_SECONDS if loop.run == "failed" else CRASH_WAITS[: loop.repeats + 1][-1]
+    crash_wait = CRASH_WAITS[min(loop.repeats, len(CRASH_WAITS) - 1)]
+    seconds = RETRY_SECONDS if loop.run == "failed" else crash_wait
     pause = 2
     for number in range(seconds // pause):
         loop = store.fresh_loop()
