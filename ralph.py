@@ -37,7 +37,6 @@ SPDX-License-Identifier: Apache-2.0
 
 from __future__ import annotations
 
-import argparse
 import json
 import os
 import re
@@ -6670,11 +6669,13 @@ def run_mode(args: list[str]) -> int:
     if args[:1] == ["setup"]:
         return run_setup(shell_store(), args[1:])
     try:
-        parsed = make_parser().parse_args(args or ["--help"])
+        parsed = parse_arguments(args or ["--help"])
     except SystemExit as stop:
         return 1 if stop.code else 0  # A host would take argparse's 2 to mean "keep going".
     if parsed.mode == "status":
-        return run_status(shell_store(), parsed.id, as_json=parsed.json, exit_code=parsed.exit_code)
+        return run_status(
+            shell_store(), parsed.id, as_json=parsed.as_json, exit_code=parsed.exit_code
+        )
     if parsed.mode == "next":
         return run_next(shell_store())
     if parsed.mode == "cancel":
@@ -6689,8 +6690,24 @@ def run_mode(args: list[str]) -> int:
     return 0
 
 
-def make_parser() -> argparse.ArgumentParser:
-    """Return the parser of the command line. `setup` and the hook read their own arguments."""
+class Arguments:
+    """A parsed command line. Only the fields that its mode takes are set."""
+
+    mode: str
+    id: str | None
+    as_json: bool
+    exit_code: bool
+    all: bool
+    after_turn: bool
+    hosts: list[str]
+    python: str | None
+    remove: bool
+
+
+def parse_arguments(args: list[str]) -> Arguments:
+    """Parse the command line. `setup` and the hook read their own arguments."""
+    import argparse  # Not at the top, because each hook call would wait for it.
+
     parser = argparse.ArgumentParser(
         prog="ralph.py",
         description="Gives a coding agent the same prompt until it is done or a limit is reached.",
@@ -6709,7 +6726,9 @@ def make_parser() -> argparse.ArgumentParser:
 
     status = modes.add_parser("status", help="show the live loops, and how the latest one ended")
     status.add_argument("id", nargs="?", help="show this loop, with all of its iterations")
-    status.add_argument("--json", action="store_true", help="describe every loop, as JSON")
+    status.add_argument(
+        "--json", action="store_true", dest="as_json", help="describe every loop, as JSON"
+    )
     status.add_argument(
         "--exit-code", action="store_true", help="exit 0 only if the latest loop completed"
     )
@@ -6720,7 +6739,7 @@ def make_parser() -> argparse.ArgumentParser:
     cancel.add_argument("--after-turn", action="store_true", help="let the agent finish its turn")
 
     modes.add_parser("stop-hook", help="answer a host's payload on standard input (or: hook)")
-    return parser
+    return parser.parse_args(args, Arguments())
 
 
 def shell_store() -> Store:
