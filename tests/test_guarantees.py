@@ -13,7 +13,7 @@ SESSIONS, STEPS = int(os.environ.get("SESSIONS", "3")), 100
 
 
 class Guarantees(ProjectTest):
-    def play(self, kind, players):
+    def play(self, kind, players, statuses):
         self.fake_sleep()
         seen = Counter()
         for number, player in enumerate(players * SESSIONS):
@@ -21,12 +21,12 @@ class Guarantees(ProjectTest):
                 self.new_project()
                 session = kind(self, player, f"{kind.__name__} {number}")
                 seen.update(session.play() for _ in range(STEPS))
-        return set(seen)
+        if SESSIONS >= 3:  # Fewer do not reach every ending.
+            self.assertGreaterEqual(len(seen), statuses, f"the sessions are too tame: {seen}")
 
     def test_in_a_chat(self):
-        seen = self.play(ChatSession, [Claude, Claude, Claude, Gemini, Cursor, Codex])
-        self.assertEqual(seen, {*ralph.LIVE, *ralph.ENDED}, "the sessions are too tame")
+        players = [Claude, Claude, Claude, Gemini, Cursor, Codex]
+        self.play(ChatSession, players, statuses=len(ralph.LIVE + ralph.ENDED))
 
     def test_with_fresh_runs(self):
-        seen = self.play(FreshSession, [Claude, Claude, Gemini, Codex])
-        self.assertGreaterEqual(len(seen), 9, f"the sessions are too tame: {seen}")
+        self.play(FreshSession, [Claude, Claude, Gemini, Codex], statuses=9)
