@@ -16,10 +16,11 @@ The script never starts a process and never opens a socket. It gives three guara
 
 They hold against mistakes and wishful claims, not against an agent that sets out to defeat Ralph.
 
-The first section, "The core", has the rules that keep them. To trust them on one host, also read
-the class `Loop`, the section "Whose turn it is", the functions `look` and `claims`, and `read` and
-`write` in that host's class. Each other section is one feature, which you can skip if you do not
-use it: the files, task lists, tokens, fresh runs, and so on down to the commands and the helpers.
+The first section, "The core", makes the decisions that keep them: when the agent is sent on, when
+a loop ends, and when a promise counts. It decides on what the later sections find out. To trust it
+on one host, also read the class `Loop`, the sections "Whose turn it is" and "Cancelling", the
+functions `look` and `claims`, and `read` and `write` in that host's class. Each other section is
+one feature, which you can skip if you do not use it.
 
 Some words that the code uses:
 
@@ -30,13 +31,16 @@ Some words that the code uses:
     promise     the tag with which the agent says that it is done
     check       the command that must pass before the promise counts
     look        a comparison of the project's files with the last listing of them
-    run         the new conversation that --fresh gives to an iteration
+    run         the new conversation that --fresh gives to an iteration; see `Run` for its stages
+    halting     stopping the agent at its tool calls, because its loop has ended in mid-turn
+    tie         whether a conversation still works for its loop, or has moved on; see `Session`
 
 SPDX-License-Identifier: Apache-2.0
 """
 
 from __future__ import annotations
 
+import argparse
 import json
 import os
 import re
@@ -44,7 +48,7 @@ import sys
 import time
 from pathlib import Path
 
-__version__ = "1.6.0"
+__version__ = "2.0.0"
 
 SCRIPT = Path(os.path.realpath(__file__))
 
@@ -84,13 +88,10 @@ def run_hook(args: list[str]) -> int:
 
 def handle(store: Store, event: Event) -> Reply:
     """Answer an event. If it concerns no loop, nothing is locked and nothing is written."""
-    follow_into_background(store, event)
-    reply = stop_given_up_run(store, event)
+    reply = recognise_conversation(store, event)
     if reply:
         return reply
-    if isinstance(event, Command):
-        return answer_command(store, event)
-    return apply_event(store, event)
+    return answer_command(store, event) if isinstance(event, Command) else apply_event(store, event)
 
 
 def apply_event(store: Store, event: Event) -> Reply:
@@ -105,7 +106,7 @@ def apply_event(store: Store, event: Event) -> Reply:
         await_message(store, event, now)
     while loop:
         before = loop.snapshot()
-        history = loop.totals.history
+        judged = loop.totals.turns
         reply = advance(store, loop, event, now)
         try:
             with store.lock():
@@ -117,7 +118,7 @@ def apply_event(store: Store, event: Event) -> Reply:
             if not loop.halting:
                 raise  # The agent is not sent on,
             return reply  # but it is stopped, even if the disk is full.
-        is_duplicate = saved and isinstance(event, TurnEnd) and saved.totals.history != history
+        is_duplicate = saved and isinstance(event, TurnEnd) and saved.totals.turns != judged
         loop = None if is_duplicate else saved  # A duplicate of this hook has judged the turn.
     if loop and not loop.live and loop.files.look_owed:  # It was cut short, and that is saved.
         reply.revise(summary(loop), summary(look_and_save(store, loop)))
@@ -126,34 +127,32 @@ def apply_event(store: Store, event: Event) -> Reply:
 
 def advance(store: Store, loop: Loop, event: Event, now: float) -> Reply:
     """Apply an event to a loop, and return the reply."""
-    caller = store.caller
-    if loop.run == "sent" and not loop.live:  # It ended before this run began.
+    if loop.run.stage == "sent" and not loop.live:  # It ended before this run began.
         return Reply(answer=summary(loop))
-    count_tokens(loop, caller)
-    if is_sent_back(loop, caller, event):
+    count_tokens(loop, store.caller)
+    if is_sent_back(loop, store.caller, event):
         loop.reopen(now)
     if not loop.live:
         return after_end(store, loop, event, now)
-    if loop.run in ("judged", *FAILED_RUNS):
+    if loop.run.is_over:
         return between_runs(store, loop, event, now)
-    unclaimed = not loop.session.owner
-    news = claim(store, loop, event) if unclaimed else ""
-    follow_worktree(loop, caller, event)
-    if loop.files.top != project_top(loop):  # It has moved, or an earlier release saved it.
-        look(store, loop, loop.current)
-    loop.files.look_owed = True
+    if not loop.session.owner:
+        return on_first_event(store, loop, event, now)
+    take_in(store, loop, event, now)
+    return while_live(store, loop, event, now)
+
+
+def take_in(store: Store, loop: Loop, event: Event, now: float) -> None:
+    """Bring a live loop up to date with what has happened, before anything is decided."""
+    follow_worktree(loop, store.caller, event)
+    watch_files(store, loop)
     if isinstance(event, Action):
         count_action(store, loop, event, now)
-    observe(loop, caller, event)
+    observe(loop, store.caller, event)
     count_commits(loop)
     loop.touch(now)
-    if unclaimed or not isinstance(event, (ActionStart, Action, Message)):  # Those must be quick.
+    if not isinstance(event, (ActionStart, Action, Message)):  # Those must be quick.
         refresh_plan(loop)
-    if unclaimed and isinstance(event, Prompt):  # A run's prompt is its briefing already.
-        return Reply() if loop.run else announce(loop, news, fresh=loop.iteration > 1)
-    reply = while_live(store, loop, event, now)
-    reply.notice = join_lines(printable(news), reply.notice)
-    return reply
 
 
 def while_live(store: Store, loop: Loop, event: Event, now: float) -> Reply:
@@ -172,10 +171,10 @@ def while_live(store: Store, loop: Loop, event: Event, now: float) -> Reply:
     if isinstance(event, Question):
         return turn_back(loop, event, now)
     if isinstance(event, ConversationStart) and event.compacted and loop.status == "running":
-        return Reply() if caller.subagent else Reply(context=briefing(loop, prompt_beside(loop)))
+        return Reply() if caller.subagent else brief_again(loop)
     if isinstance(event, Interrupt):
         return finish(loop, ("interrupted", "the user stopped the turn"), now)
-    if isinstance(event, ConversationEnd) and loop.run == "paused":
+    if isinstance(event, ConversationEnd) and loop.run.stage == "paused":
         await_next_run(loop)
     elif isinstance(event, ConversationEnd):
         verdict = ("error", event.error.reason) if event.error else CONVERSATION_ENDED
@@ -237,9 +236,10 @@ def carry_out(loop: Loop, verdict: Verdict, event: TurnEnd, now: float) -> Reply
         return reply
     if status == "waiting":
         loop.session.turn = None  # The wake-up will be a turn of its own.
-        loop.wait(reason, run="paused")
+        loop.wait(reason)
+        loop.run.move_to("paused")
         return waiting_notice(loop)
-    if loop.run:
+    if loop.settings.fresh:
         await_next_run(loop)
         return waiting_notice(loop)
     loop.next_iteration(now)
@@ -301,6 +301,7 @@ def refeed(loop: Loop, event: TurnEnd) -> Reply:
     host = host_named(loop.session.host)
     loop.session.followups = 0 if event.followups is None else event.followups + 1
     problem = refresh_prompt(loop)
+    give_task(loop)
     prompt = prompt_text(loop, host.refeed_room, is_escaped=host.escapes_refeed)
     text = briefing(loop, prompt, hints=advice(loop, event), fresh=host.clears_context)
     return Reply(notice=iteration_notice(loop, problem), briefing=text)
@@ -313,6 +314,7 @@ def wake(loop: Loop, now: float) -> Reply:
         return finish(loop, limit, now)
     loop.next_iteration(now)
     problem = refresh_prompt(loop)
+    give_task(loop)
     text = briefing(loop, prompt_beside(loop), hints=advice(loop, None))
     return Reply(notice=iteration_notice(loop, problem), context=text)
 
@@ -453,7 +455,14 @@ def judge_attempt(loop: Loop, action: Action, folder: Path) -> str | None:
 def check_after(
     loop: Loop, action: Action, attempt: str | None, edited: list[str], now: float
 ) -> str | None:
-    """Return how the check stands after an action, given what `judge_attempt` made of it."""
+    """Return how the check stands after an action, given what `judge_attempt` made of it.
+
+    A pass proves nothing about files that may have changed while it ran, so the clocks matter:
+
+        [check.......|.....]    It began before the turn's end at |, in an earlier iteration.
+        [check...[edit]....]    Another action ended after the check began.
+        [check...[build..]..]   Another action began before the check ended, and ends after it.
+    """
     current = loop.current
     began_at = loop.session.running.get(digest(action.command or ""), now)
     if attempt == PASSED and began_at < min(current.started_at, now):
@@ -521,11 +530,17 @@ ENDED = (
 class Saved:
     """A part of a state file. The attributes that a subclass annotates are its fields.
 
-    A field that a file lacks keeps its default, so adding one needs no migration. Paths are saved
-    relative to `base` where they can be, so a project that is moved keeps its loops.
+    An annotation is read as text, such as "list[str]", and says what a file may hold there. A list
+    or a dict starts empty. A field that a file lacks keeps its default, so adding one needs no
+    migration. Paths are saved relative to `base`, so a project that is moved keeps its loops.
     """
 
     REQUIRED: tuple[str, ...] = ()  # A file that lacks one of these fields is damaged.
+
+    def __init__(self) -> None:
+        for name, annotation in type(self).__annotations__.items():
+            if annotation.startswith(("list[", "dict[")):
+                setattr(self, name, [] if annotation.startswith("list[") else {})
 
     def as_json(self, base: Path) -> Json:
         """Return the fields as a state file holds them."""
@@ -582,32 +597,16 @@ class Loop(Saved):
     live      ended      there is a verdict, from one of the rules in the core or from `cancel`
     ended     running    the user types --resume, or "continue" after an error or an interruption
     completed running    another hook sends the agent back to work, which could undo the check
-
-    With --fresh, `run` says how far the iteration's own conversation has got:
-
-    ready     `next` has yet to hand out the current iteration
-    sent      `next` has printed the briefing
-    joined    a conversation has received it
-    paused    its turn was judged, and the host may wake the agent again
-    judged    its turn was judged, so `next` goes on to another iteration
-    failed    the host had a temporary error, so `next` waits and repeats the iteration
-    crashed   it failed in another way, and `next` repeats it as often as --run-retries allows
     """
 
     REQUIRED = ("id", "status", "iteration", "resumed_at", "settings")
 
     id: str
-    release: str | None = None  # of the script that saved it, from 1.6 on
     status: str = "running"
     reason: str | None = None  # for the status
     iteration: int
     root: Path  # the top of the project or worktree where it was started
     folder: str  # where it was started, from the root
-    run: str | None = None
-    failure: str | None = None  # why the last run failed or crashed
-    failing_since: float | None = None  # when the first failed run since a judged one ended
-    repeats: int = 0  # of crashed runs, since a judged one
-    just_resumed: bool = False  # It was resumed, and no `next` has followed.
     later_refusal: str | None = None  # why a later loop did not start, after this one completed
     started_at: float
     resumed_at: float  # or started; the time limit runs from here
@@ -619,10 +618,12 @@ class Loop(Saved):
     totals: Totals
     plan: Plan
     files: Files
+    run: Run
 
     def __init__(
         self, *, id: str, root: Path, folder: str = ".", iteration: int = 1, now: float = 0.0
     ) -> None:
+        super().__init__()
         self.id = id
         self.iteration = iteration
         self.root = root
@@ -635,6 +636,7 @@ class Loop(Saved):
         self.totals = Totals()
         self.plan = Plan()
         self.files = Files()
+        self.run = Run()
         # What has happened since the loop was read. It is written out when the loop is saved.
         self.unattached: dict[str, str] = {}  # the text of each file to keep beside it, by kind
         self.unlogged: list[Json] = []
@@ -669,13 +671,18 @@ class Loop(Saved):
     def continuable(self) -> bool:
         """Whether the loop has ended in a way that a plain "continue" undoes."""
         by_accident = self.status in ("interrupted", "error")
-        return by_accident and self.session.tie != "released" and not self.run
+        return by_accident and self.session.tie != "released" and not self.settings.fresh
 
     @property
     def may_reopen(self) -> bool:
         """Whether the loop has just completed on a check, which more work would undo."""
         has_check = self.settings.completion_check is not None
         return self.status == "completed" and has_check and self.session.tie != "released"
+
+    @property
+    def needs_conversation(self) -> bool:
+        """Whether a terminal started the loop for a chat, and none has taken it yet."""
+        return not self.session.conversation and not self.settings.fresh
 
     @property
     def worktree(self) -> Path:
@@ -701,22 +708,17 @@ class Loop(Saved):
         self.status = "running"
         self.reason = None
 
-    def wait(self, reason: str, *, run: str | None) -> None:
-        """Make the loop wait. With --fresh, `run` is the stage that it waits in."""
+    def wait(self, reason: str) -> None:
+        """Make the loop wait for the host, or for `next`, to set the agent going again."""
         self.status = "waiting"
         self.reason = reason
-        if self.run:
-            self.run = run
-        if run in ("paused", "judged"):
-            self.failing_since, self.repeats = None, 0
 
     def next_iteration(self, now: float) -> None:
         """Count one more iteration."""
         self.go_on()
         self.iteration += 1
         self.current.started_at = now
-        if self.run:
-            self.run = "joined"
+        self.run.move_to("joined")
         log(self, "iteration_continue")
 
     def close_iteration(self) -> None:
@@ -729,11 +731,12 @@ class Loop(Saved):
             self.totals.check_failure = closed.check if closed.check.startswith(FAILED) else None
         self.current = Iteration(started_at=self.updated_at)
         self.status = "waiting"
+        self.totals.turns += 1
         record_iteration(self)
 
     def cut_short(self) -> None:
         """Close an iteration whose turn never reached its end."""
-        if (self.status == "running" and self.run != "ready") or self.run in FAILED_RUNS:
+        if (self.status == "running" and self.run.stage != "ready") or self.run.has_failed:
             self.close_iteration()
 
     def end(self, verdict: Verdict, now: float) -> None:
@@ -748,8 +751,7 @@ class Loop(Saved):
 
     def expire(self, now: float) -> None:
         """End a loop that has waited too long for a conversation."""
-        unclaimed = self.live and not self.session.conversation and not self.run
-        if unclaimed and now - self.resumed_at > CLAIM_SECONDS:
+        if self.live and self.needs_conversation and now - self.resumed_at > CLAIM_SECONDS:
             self.status = "interrupted"
             self.reason = "no conversation took it up within an hour"
             self.session.tie = "released"
@@ -791,10 +793,6 @@ class Settings(Saved):
     protect: list[str]  # paths, from the top of the project
     fresh: bool = False
     run_retries: int = 0
-
-    def __init__(self) -> None:
-        self.instructions = []
-        self.protect = []
 
     @property
     def promise(self) -> str | None:
@@ -857,14 +855,13 @@ class Session(Saved):
     heard_digest: str | None = None
 
     def __init__(self, caller: Caller) -> None:
+        super().__init__()
         self.host = caller.host
         self.conversation = caller.conversation
         self.owner = SCRIPT if caller.is_hook else None
         self.turn = caller.turn
         self.cwd = caller.cwd
         self.bookmarks = Bookmarks()
-        self.running = {}
-        self.scheduled = []
 
 
 class Iteration(Saved):
@@ -893,8 +890,8 @@ class Iteration(Saved):
     refusal: str | None = None  # why its promise was not accepted
 
     def __init__(self, *, started_at: float) -> None:
+        super().__init__()
         self.started_at = started_at
-        self.edited = []
         self.tokens = Tokens()
 
 
@@ -902,6 +899,7 @@ class Totals(Saved):
     """What all the iterations have done. It lasts as long as the loop."""
 
     seconds: float = 0.0  # spent live
+    turns: int = 0  # that have been judged or cut short
     commits: int = 0
     commits_known: bool = True  # False where there is no reflog to count them in
     base_commit: str | None = None  # the one before the loop's first
@@ -915,11 +913,8 @@ class Totals(Saved):
     history: list[str]  # a line for each recent iteration
 
     def __init__(self) -> None:
-        self.recent_commits = []
-        self.reflog_marks = []
+        super().__init__()
         self.tokens = Tokens()
-        self.files = []
-        self.history = []
 
 
 # ===== Events and replies =========================================================================
@@ -1136,6 +1131,16 @@ CHANGES_FOLDER = r"(?i)\b(?:cd|chdir|pushd|popd|set-location|push-location)\b"  
 # ----- Finding the loop
 
 
+def recognise_conversation(store: Store, event: Event) -> Reply | None:
+    """Deal with the two kinds of conversation whose id does not lead to their loop.
+
+    One has been moved to the background under a new id, and takes its loop along. The other is a
+    run that `next` has given up, and gets the reply that is returned.
+    """
+    follow_into_background(store, event)
+    return stop_given_up_run(store, event)
+
+
 def find_loop(store: Store, event: Event, now: float) -> Loop | None:
     """Return the loop that an event concerns: the caller's own, or one that waits to be taken."""
     run = find_run(store, event)
@@ -1175,6 +1180,18 @@ def has_other_owner(loop: Loop) -> bool:
     return version is not None and not is_older(version, __version__)
 
 
+def on_first_event(store: Store, loop: Loop, event: Event, now: float) -> Reply:
+    """Apply an event to a live loop that no hook has seen yet."""
+    news = claim(store, loop, event)
+    take_in(store, loop, event, now)
+    refresh_plan(loop)
+    if isinstance(event, Prompt):  # A run's prompt is its briefing already.
+        return Reply() if loop.settings.fresh else announce(loop, news, fresh=loop.iteration > 1)
+    reply = while_live(store, loop, event, now)
+    reply.notice = join_lines(printable(news), reply.notice)
+    return reply
+
+
 def claim(store: Store, loop: Loop, event: Event) -> str:
     """Give a loop that no hook has seen to the caller's conversation. Return the news of that."""
     last = loop.session
@@ -1182,7 +1199,7 @@ def claim(store: Store, loop: Loop, event: Event) -> str:
     loop.session.bookmarks = last.bookmarks
     if isinstance(event, (Message, TurnEnd)) and not last.host:
         loop.current.foreign = is_earlier_loops_turn(store)
-    if loop.run:
+    if loop.settings.fresh:
         join_run(loop, last)
         return ""
     origin = "a terminal" if loop.id in store.sources else find_old_file(store, store.host, event)
@@ -1548,14 +1565,6 @@ class Files(Saved):
     protected: str | None = None  # the digest of the record of the protected files
     tampering: str | None = None  # what is wrong with those files
 
-    def __init__(self) -> None:
-        self.changes = {}
-        self.counts = {}
-        self.findings = []
-        self.output = []
-        self.restless = []
-        self.overlooked = []
-
 
 def project_top(loop: Loop) -> Path:
     """Return the folder from which a loop's files are named."""
@@ -1615,6 +1624,13 @@ def why_not_alone(after: str) -> str:
 
 
 # ----- Looking
+
+
+def watch_files(store: Store, loop: Loop) -> None:
+    """Note that the agent is at work, and make sure that there is a listing to compare with."""
+    if loop.files.top != project_top(loop):  # It has moved, or an earlier release saved it.
+        look(store, loop, loop.current)
+    loop.files.look_owed = True
 
 
 def look(store: Store, loop: Loop, iteration: Iteration | None) -> Look | None:
@@ -2172,12 +2188,6 @@ class Plan(Saved):
     given: str | None = None  # the task in the latest briefing
     attempts: int = 0  # how many iterations have ended since that was first given
 
-    def __init__(self) -> None:
-        self.tasks = {}
-        self.skipped = {}
-        self.deleted = []
-        self.aside = {}
-
     @property
     def open(self) -> list[str]:
         """The tasks that are not done."""
@@ -2597,10 +2607,6 @@ class Bookmarks(Saved):
     offsets: dict[str, int]  # by path
     counted: dict[str, list[int]]  # the tokens of the latest requests, by id
 
-    def __init__(self) -> None:
-        self.offsets = {}
-        self.counted = {}
-
 
 def count_tokens(loop: Loop, source: Caller | Session) -> None:
     """Count the tokens that the transcripts have gained, if the loop caused them."""
@@ -2695,19 +2701,62 @@ def check_budget(loop: Loop, host: str | None) -> None:
 
 # ===== Fresh runs =================================================================================
 # Ralph starts no process, so the user's shell starts each run, with the prompt that `next` prints.
-# The docstring of `Loop` lists the stages of a run.
 
 COMMAND_LINE_ROOM = 20_000  # the longest prompt that `next` prints; Windows allows 32,000 in all
 CRASH_WAITS = (10, 60, 600)  # the seconds before each repeat of a crashed run; the last one stays
 RETRY_SECONDS = 600  # how long `next` waits after a usage limit or a server error
 GIVE_UP_SECONDS = 6 * 3600  # and how long it goes on doing so
-FAILED_RUNS = ("failed", "crashed")
 RUN_NEVER_ENDED = "its last run never reached the end of its turn"
 
 # The head of a briefing from `next`: "[Ralph loop iteration 3 of 50, loop 1a2b3c4d]".
 RUN_BRIEFING = (
     r"\[Ralph loop iteration (?P<iteration>[0-9]{1,9}) of \w+, loop (?P<id>[0-9a-f]{8})\]"
 )
+
+
+class Run(Saved):
+    """How far an iteration's own conversation has got. Without --fresh, it has no stage.
+
+    ready     `next` has yet to hand out the current iteration
+    sent      `next` has printed the briefing
+    joined    a conversation has received it
+    paused    its turn was judged, and the host may wake the agent again
+    judged    its turn was judged, so `next` goes on to another iteration
+    failed    the host had a temporary error, so `next` waits and repeats the iteration
+    crashed   it failed in another way, and `next` repeats it as often as --run-retries allows
+    """
+
+    stage: str | None = None
+    failure: str | None = None  # why the last run failed or crashed
+    failing_since: float | None = None  # when the first failed run since a judged one ended
+    repeats: int = 0  # of crashed runs, since a judged one
+    just_resumed: bool = False  # The loop was resumed, and no `next` has followed.
+
+    @property
+    def was_judged(self) -> bool:
+        """Whether its turn has reached its end."""
+        return self.stage in ("paused", "judged")
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether it was cut off, and `next` may try again."""
+        return self.stage in ("failed", "crashed")
+
+    @property
+    def is_over(self) -> bool:
+        """Whether nothing more is expected of its conversation."""
+        return self.stage == "judged" or self.has_failed
+
+    def move_to(self, stage: str) -> None:
+        """Go on to another stage, if the loop has runs."""
+        self.stage = self.stage and stage
+        if self.was_judged:
+            self.failing_since, self.repeats = None, 0
+
+    def start_over(self, *, fresh: bool, resumed: bool) -> None:
+        """Forget the earlier runs, as a loop is started or resumed."""
+        self.stage = "ready" if fresh else None
+        self.failing_since, self.repeats, self.just_resumed = None, 0, resumed
 
 
 def run_next(store: Store) -> int:
@@ -2745,19 +2794,20 @@ def run_next(store: Store) -> int:
 
 def decide_next(loop: Loop) -> Verdict | None:
     """Return the ending that keeps `next` from starting a run, if there is one."""
-    if loop.run == "sent":
+    run = loop.run
+    if run.stage == "sent":
         return "error", (
             "no hook saw its last run. Check that the agent is given the prompt, and that Ralph's "
             "hooks are installed and trusted"
         )
-    if loop.run == "joined":
+    if run.stage == "joined":
         return "interrupted", RUN_NEVER_ENDED
-    if loop.run == "crashed" and loop.repeats >= loop.settings.run_retries:
-        return "error", f"after {plural(loop.repeats, 'repeat')}, {loop.failure}"
-    if loop.run == "failed" and loop.updated_at - (loop.failing_since or 0) >= GIVE_UP_SECONDS:
+    if run.stage == "crashed" and run.repeats >= loop.settings.run_retries:
+        return "error", f"after {plural(run.repeats, 'repeat')}, {run.failure}"
+    if run.stage == "failed" and loop.updated_at - (run.failing_since or 0) >= GIVE_UP_SECONDS:
         hours = format_duration(GIVE_UP_SECONDS)
         return "error", f"the host has reported a usage limit or a server error for {hours}"
-    return limit_reached(loop, with_cap=loop.run in ("paused", "judged"))
+    return limit_reached(loop, with_cap=run.was_judged)
 
 
 def send_run(store: Store, loop: Loop, now: float) -> str:
@@ -2765,12 +2815,12 @@ def send_run(store: Store, loop: Loop, now: float) -> str:
     session = loop.session
     if session.conversation:
         store.unassign(loop)
-    if loop.run in ("paused", "judged"):
+    if loop.run.was_judged:
         loop.next_iteration(now)
-    if loop.run == "crashed":
-        loop.repeats += 1
+    if loop.run.stage == "crashed":
+        loop.run.repeats += 1
     loop.go_on()
-    loop.run = "sent"
+    loop.run.move_to("sent")
     loop.current.started_at = now
     loop.current.check = None
     session.conversation = session.owner = session.dialog = session.transcript = None
@@ -2782,14 +2832,14 @@ def find_run(store: Store, event: Event) -> Loop | None:
     """Return the loop with --fresh whose latest briefing a prompt holds."""
     head = re.search(RUN_BRIEFING, event.text) if isinstance(event, Prompt) else None
     loop = store.loop_with_id(head["id"]) if head else None
-    if head and loop and loop.run == "sent" and loop.iteration == int(head["iteration"]):
+    if head and loop and loop.run.stage == "sent" and loop.iteration == int(head["iteration"]):
         return loop
     return None
 
 
 def join_run(loop: Loop, last: Session) -> None:
     """Note that a conversation has received the run. It inherits what outlasts a run."""
-    loop.run = "joined"
+    loop.run.move_to("joined")
     loop.session.idle = last.idle
     loop.session.steered = last.steered
     loop.session.cancel_after_turn = last.cancel_after_turn
@@ -2797,13 +2847,14 @@ def join_run(loop: Loop, last: Session) -> None:
 
 def await_next_run(loop: Loop) -> None:
     """Note that a run has been judged, and that the loop goes on."""
-    loop.wait("it is between two runs", run="judged")
+    loop.wait("it is between two runs")
+    loop.run.move_to("judged")
 
 
 def between_runs(store: Store, loop: Loop, event: Event, now: float) -> Reply:
     """Apply an event from the conversation of a run that is over."""
     session = loop.session
-    if isinstance(event, TurnEnd) and event.error and loop.run == "crashed":
+    if isinstance(event, TurnEnd) and event.error and loop.run.stage == "crashed":
         return fail_run(loop, event.error, now)  # The conversation's end overtook the real cause.
     if isinstance(event, Prompt) and is_automatic(loop, event):  # such as a background job's end
         session.turn = store.caller.turn or session.turn
@@ -2813,7 +2864,7 @@ def between_runs(store: Store, loop: Loop, event: Event, now: float) -> Reply:
         return Reply()
     if not store.caller.subagent:  # The agent is back at work, so its turn is judged again.
         loop.go_on()
-        loop.run = "joined"
+        loop.run.move_to("joined")
     count_action(store, loop, event, now)
     return enforce_limits(loop, store.caller, event, now)
 
@@ -2830,12 +2881,14 @@ def fresh_loop_to_go_on(store: Store, loop: Loop) -> Loop | None:
     Refuse any other second live loop with --fresh in a worktree, since `next` names no loop.
     """
     for other in store.all_loops()[0]:
-        if not (other.live and other.run and other.root == loop.root and other.id != loop.id):
+        if not (
+            other.live and other.settings.fresh and other.root == loop.root and other.id != loop.id
+        ):
             continue
         ours, theirs = loop.settings, other.settings
         same_prompt = (ours.prompt_file or ours.task) == (theirs.prompt_file or theirs.task)
         if (
-            other.just_resumed
+            other.run.just_resumed
             and loop.iteration == 1
             and same_prompt
             and ours.tasks == theirs.tasks
@@ -2854,7 +2907,7 @@ def fresh_loop_to_go_on(store: Store, loop: Loop) -> Loop | None:
 
 def must_repeat(loop: Loop, event: Event) -> bool:
     """Tell whether an event ends a run in a way that `next` should try again."""
-    if loop.run != "joined" or loop.session.cancel_after_turn:
+    if loop.run.stage != "joined" or loop.session.cancel_after_turn:
         return False
     if event.error and event.error.is_temporary:
         return True
@@ -2867,23 +2920,23 @@ def fail_run(loop: Loop, error: HostError | None, now: float) -> Reply:
     """Note that the run must be repeated, with the host's error if it has reported one."""
     is_temporary = error is not None and error.is_temporary
     if is_temporary:
-        loop.failing_since = loop.failing_since or now
-    loop.failure = error.reason if error else RUN_NEVER_ENDED
-    reason = f"{loop.failure}, so `next` waits and repeats the iteration"
-    loop.wait(reason, run="failed" if is_temporary else "crashed")
+        loop.run.failing_since = loop.run.failing_since or now
+    loop.run.failure = error.reason if error else RUN_NEVER_ENDED
+    loop.run.move_to("failed" if is_temporary else "crashed")
+    loop.wait(f"{loop.run.failure}, so `next` waits and repeats the iteration")
     return waiting_notice(loop)
 
 
 def wait_to_retry(store: Store) -> None:
     """Wait after a run that failed or crashed, unless the loop ends meanwhile."""
     loop = store.fresh_loop()
-    crash_wait = CRASH_WAITS[min(loop.repeats, len(CRASH_WAITS) - 1)]
-    seconds = RETRY_SECONDS if loop.run == "failed" else crash_wait
+    crash_wait = CRASH_WAITS[min(loop.run.repeats, len(CRASH_WAITS) - 1)]
+    seconds = RETRY_SECONDS if loop.run.stage == "failed" else crash_wait
     pause = 2
     for number in range(seconds // pause):
         loop = store.fresh_loop()
         loop.touch(time.time())  # only to see whether a time limit has passed; it is not saved
-        if not loop.live or loop.run not in FAILED_RUNS or decide_next(loop):
+        if not loop.live or not loop.run.has_failed or decide_next(loop):
             return
         if number == 0:
             say(
@@ -2901,8 +2954,8 @@ def give_up_run(store: Store) -> None:
         if not loop.live:
             return
         catch_up(loop)
-        loop.just_resumed = False
-        if session.conversation and loop.run in ("joined", "paused"):
+        loop.run.just_resumed = False
+        if session.conversation and loop.run.stage in ("joined", "paused"):
             store.write_note(store.chat_note("given-up", session), [loop.id])
         error = host_named(session.host).last_error(str(session.transcript))
         if must_repeat(loop, ConversationEnd(error=error)):
@@ -3118,9 +3171,8 @@ NOTHING_TO_WAIT_FOR = (
 
 
 def briefing(loop: Loop, prompt: str, *, hints: str = "", fresh: bool = False) -> str:
-    """Return all that the agent needs for an iteration, and note which task it is given."""
-    give_task(loop)
-    name = f", loop {loop.id}" if loop.run else ""  # by which a run's conversation is recognised
+    """Return all that the agent needs for an iteration."""
+    name = f", loop {loop.id}" if loop.settings.fresh else ""  # by which a run is recognised
     has_task = loop.plan.next and not loop.plan.problem
     parts = [
         f"[Ralph loop {format_position(loop)}{name}]",
@@ -3131,11 +3183,19 @@ def briefing(loop: Loop, prompt: str, *, hints: str = "", fresh: bool = False) -
             protection(loop),
             plan_news(loop),
             task_steps(loop) if has_task else rules(loop),
-            STOP_YOUR_JOBS if loop.run else None,  # A host waits for them before it exits.
+            STOP_YOUR_JOBS
+            if loop.settings.fresh
+            else None,  # A host waits for them before it exits.
             NOBODY_IS_WATCHING,
         ),
     ]
     return "\n\n".join(part for part in parts if part)
+
+
+def brief_again(loop: Loop) -> Reply:
+    """Repeat the briefing, which the host has dropped from the conversation's history."""
+    give_task(loop)
+    return Reply(context=briefing(loop, prompt_beside(loop)))
 
 
 def recap(loop: Loop) -> str:
@@ -3175,9 +3235,9 @@ def advice(loop: Loop, event: Event | None) -> str:
     """Tell the agent what it may have forgotten, and what applies after the turn that ended."""
     previous = loop.previous
     lines = []
-    if loop.totals.commits and not loop.run:
+    if loop.totals.commits and not loop.settings.fresh:
         lines.append(f"Recent commits: {format_list(loop.totals.recent_commits[::-1][:3], 3)}")
-    if previous.edited and not loop.run:
+    if previous.edited and not loop.settings.fresh:
         lines.append(f"Edited in the last iteration: {format_list(previous.edited, 5)}")
     if previous.refusal:
         lines.append(f"Your promise was not accepted: {previous.refusal}.")
@@ -3383,10 +3443,8 @@ def launch(loop: Loop, caller: Caller, now: float) -> str:
     loop.resumed_at = loop.updated_at = now
     loop.session = Session(caller)
     loop.settings.fresh = loop.settings.fresh and not caller.host  # In a chat, it stays there.
-    loop.run = "ready" if loop.settings.fresh else None
-    loop.failing_since = loop.files.problem = None
-    loop.repeats = 0
-    loop.just_resumed = loop.iteration > 1
+    loop.run.start_over(fresh=loop.settings.fresh, resumed=loop.iteration > 1)
+    loop.files.problem = None
     if caller.is_hook:
         prompt = Prompt(text=loop.settings.prompt)
         follow_worktree(loop, caller, prompt)
@@ -3403,6 +3461,7 @@ def launch(loop: Loop, caller: Caller, now: float) -> str:
 
 def announce(loop: Loop, news: str, *, typed: bool = False, fresh: bool = False) -> Reply:
     """Tell the user and the agent that a loop begins with this prompt."""
+    give_task(loop)
     prompt = "" if typed else prompt_beside(loop)
     return Reply(notice=start_notice(loop, news, 200), context=briefing(loop, prompt, fresh=fresh))
 
@@ -3490,15 +3549,15 @@ def resume_loop(store: Store, loop: Loop, request: Request) -> None:
 
 def steer_loop(store: Store, loop: Loop, request: Request) -> Started:
     """Change a live loop from a terminal."""
-    if "fresh" in request.options and not loop.run:
+    if "fresh" in request.options and not loop.settings.fresh:
         raise RalphError(f"Loop {loop.id} is running in a chat. Cancel it before you add --fresh.")
     is_bare = not request.text and request.options.keys() == {"resume"}
-    if is_bare and not loop.run:
+    if is_bare and not loop.settings.fresh:
         raise RalphError(
             f"Loop {loop.id} is running. Give an instruction or an option to change it. If its "
             f"conversation is gone, first use: {terminal_command(f'cancel {loop.id}')}"
         )
-    loop.just_resumed = loop.just_resumed or is_bare  # Its shell loop may have been stopped.
+    loop.run.just_resumed |= is_bare  # Its shell loop may have been stopped.
     session = loop.session
     task = loop.settings.task
     configure(loop, request)
@@ -3577,7 +3636,7 @@ def loops_to_cancel(store: Store, loops: list[Loop], target: str) -> list[Loop]:
 
 def cancel_loop(store: Store, loop: Loop, *, after_turn: bool = False) -> None:
     """Cancel a loop now, or when its turn ends if one is under way."""
-    if after_turn and loop.status == "running" and (loop.session.owner or loop.run == "sent"):
+    if after_turn and loop.status == "running" and (loop.session.owner or loop.run.stage == "sent"):
         loop.session.cancel_after_turn = True
     else:
         catch_up(loop)
@@ -3628,7 +3687,7 @@ def terms(loop: Loop, width: int) -> str:
         limits.append(f"{format_count(settings.max_tokens)} tokens")
     if settings.max_duration:
         limits.append(format_duration(settings.max_duration))
-    if loop.run and settings.run_retries:
+    if settings.fresh and settings.run_retries:
         limits.append(f"{plural(settings.run_retries, 'repeat')} of a failed run")
     if settings.stall_limit not in (0, DEFAULT_STALL_LIMIT):
         limits.append(f"{settings.stall_limit} idle in a row")
@@ -3751,10 +3810,10 @@ def next_steps(loop: Loop, host: str | None, *, by_id: bool) -> list[str]:
         return []
     if not loop.live:
         resume = resume_command(loop, host, by_id=by_id)
-        return [resume, "and then start your shell loop again"] if loop.run else [resume]
+        return [resume, "and then start your shell loop again"] if loop.settings.fresh else [resume]
     if session.dialog:
         first = "answer the dialog in its chat, unless you have already"
-    elif loop.run:
+    elif loop.settings.fresh:
         first = f"if its shell loop is not running: {shell_loop(likely_host(loop))}"
     elif not session.conversation:
         first = "send your agent any message in this project"
@@ -3775,8 +3834,8 @@ def next_steps(loop: Loop, host: str | None, *, by_id: bool) -> list[str]:
 
 def resume_command(loop: Loop, host: str | None, *, by_id: bool = False) -> str:
     """Return what to type to resume a loop."""
-    words = [command_for(None if loop.run else host, "loop"), "--resume"]
-    if by_id or loop.run or not host:  # In a terminal, a live loop would come first.
+    words = [command_for(None if loop.settings.fresh else host, "loop"), "--resume"]
+    if by_id or loop.settings.fresh or not host:  # In a terminal, a live loop would come first.
         words.append(loop.id)
     if (loop.status == "blocked" and not is_blocked_for_loss(loop)) or stated_need(loop.previous):
         words.append("YOUR ANSWER")
@@ -3818,7 +3877,7 @@ def current_loops(store: Store) -> tuple[list[Loop], list[str]]:
         transcript = loop.session.transcript if loop.status == "running" else None
         error = host_named(loop.session.host).last_error(str(transcript)) if transcript else None
         if error:
-            loop.wait(error.reason, run=loop.run)
+            loop.wait(error.reason)
         if loop.live:
             catch_up(loop)
     return loops, faults
@@ -4257,7 +4316,7 @@ FORMAT_1_RENAMED = {
 
 
 def migrate_format_1(old: Json) -> Json:
-    """Return a state file of format 1 in today's format. Raise KeyError if it lacks a key."""
+    """Return a state file of format 1 in format 2. Raise KeyError if it lacks a key."""
     parts = {}
     for part, keys in FORMAT_1_KEYS.items():
         # Format 1 wrote "" for a text that is not set. Leaving it out gives the field's default.
@@ -4269,13 +4328,18 @@ def migrate_format_1(old: Json) -> Json:
     return parts.pop("loop") | parts
 
 
+def migrate_format_2(old: Json) -> Json:
+    """Return a state file of format 2 in format 3. A run's fields lay among the loop's."""
+    return old | {"run": old | {"stage": old.get("run")}}
+
+
 def migrate_release_1_5(loop: Loop, saved: object) -> None:
     """Fill in what a loop that was saved by release 1.5 or earlier held in another form."""
     if not loop.live and not value_at(saved, "session", "just_ended"):
         loop.session.tie = "released"
     elif value_at(saved, "session", "other_prompt"):
         loop.session.tie = "diverted"
-    loop.just_resumed = loop.run == "ready" and loop.iteration > 1
+    loop.run.just_resumed = loop.run.stage == "ready" and loop.iteration > 1
     settings = loop.settings  # It stored the defaults as if the user had given them.
     if settings.task == settings.default_task:
         settings.task = ""
@@ -4321,7 +4385,7 @@ def is_older(version: str, other: str) -> bool:
 
 # ===== The store ==================================================================================
 
-STATE_FORMAT = 2
+STATE_FORMAT = 3
 GIT_STATE_FOLDER = "ralph-loop"  # in git's common folder
 LOCAL_FOLDER = ".ralph-loop"  # in the working tree
 KEPT_LOOPS = 20  # that have ended, in each worktree
@@ -4405,7 +4469,7 @@ class Store:
         """Return the name of the note through which a hook finds a loop."""
         if loop.session.conversation:
             return self.chat_note("chat", loop.session)
-        return self.worktree_note("fresh" if loop.run else "terminal", loop.root)
+        return self.worktree_note("fresh" if loop.settings.fresh else "terminal", loop.root)
 
     def read_note(self, name: str) -> list[str]:
         """Return the ids in a note, from all the places."""
@@ -4484,7 +4548,7 @@ class Store:
         """Return the loops that wait, or waited, for a conversation in a worktree."""
         ids = self.read_note(self.worktree_note("terminal", root))
         loops, _ = self.read_all([*self.files_of(ids), root / LOCAL_FOLDER / "slot-free.json"])
-        return [loop for loop in loops if not loop.session.conversation and not loop.run]
+        return [loop for loop in loops if loop.needs_conversation]
 
     def terminal_loop(self) -> Loop | None:
         """Return the latest of those that was started in, above or below the caller's folder."""
@@ -4503,7 +4567,7 @@ class Store:
         ids = self.read_note(self.worktree_note("fresh", self.root))
         loops, faults = self.read_all(self.files_of(ids))
         for loop in loops:
-            if loop.run:
+            if loop.settings.fresh:
                 return loop
         missing = "There is no loop with --fresh here. Start one with `setup --fresh`."
         raise RalphError(faults[0] if faults else missing)
@@ -4545,7 +4609,7 @@ class Store:
         for path in self.own_files():
             if self.read_all([path])[1]:  # It is damaged, and would hide the new loop.
                 move(path, path.with_suffix(".unread"))
-        waiting = [] if loop.session.conversation or loop.run else self.terminal_loops(loop.root)
+        waiting = self.terminal_loops(loop.root) if loop.needs_conversation else []
         others = [other.id for other in waiting if other.live and other.id != loop.id]
         self.write_note(self.note_for(loop), [*others, loop.id])
 
@@ -4575,7 +4639,6 @@ class Store:
         copies = self.sources.get(loop.id, set()) - {path}
         if any(map(is_in_slot, copies)):
             self.write_note(self.note_for(loop), [loop.id])
-        loop.release = __version__
         saved = {"version": STATE_FORMAT} | loop.as_json(self.base(self.folder))
         write_text(path, json.dumps(saved) + "\n")
         for copy in copies:
@@ -4619,13 +4682,14 @@ def read_loop(path: Path, base: Path) -> Loop | None:
     loop = Loop(id="", root=base)
     try:
         saved = migrate_format_1(saved) if saved and version == 1 else saved
+        saved = migrate_format_2(saved) if saved and version <= 2 else saved
         loop.load(saved, base)
         whole = version > 0 and loop.id.isalnum() and loop.status in LIVE + ENDED
     except (KeyError, ValueError):
         whole = False
     if not whole:
         raise RalphError(f"{path} is damaged. Repair or delete it, or start a new loop.")
-    if not loop.release:
+    if version <= 2 and not value_at(saved, "release"):
         migrate_release_1_5(loop, saved)
     loop.expire(time.time())
     return loop
@@ -6669,7 +6733,7 @@ def run_mode(args: list[str]) -> int:
     if args[:1] == ["setup"]:
         return run_setup(shell_store(), args[1:])
     try:
-        parsed = parse_arguments(args or ["--help"])
+        parsed = make_parser().parse_args(args or ["--help"])
     except SystemExit as stop:
         return 1 if stop.code else 0  # A host would take argparse's 2 to mean "keep going".
     if parsed.mode == "status":
@@ -6690,23 +6754,8 @@ def run_mode(args: list[str]) -> int:
     return 0
 
 
-class Arguments:
-    """A parsed command line. Only the fields that its mode takes are set."""
-
-    mode: str
-    id: str | None
-    as_json: bool
-    exit_code: bool
-    all: bool
-    after_turn: bool
-    hosts: list[str]
-    python: str | None
-    remove: bool
-
-
-def parse_arguments(args: list[str]) -> Arguments:
-    """Parse the command line. `setup` and the hook read their own arguments."""
-    import argparse  # Not at the top, because each hook call would wait for it.
+def make_parser() -> argparse.ArgumentParser:
+    """Return the parser of the command line. `setup` and the hook read their own arguments."""
 
     parser = argparse.ArgumentParser(
         prog="ralph.py",
@@ -6739,7 +6788,7 @@ def parse_arguments(args: list[str]) -> Arguments:
     cancel.add_argument("--after-turn", action="store_true", help="let the agent finish its turn")
 
     modes.add_parser("stop-hook", help="answer a host's payload on standard input (or: hook)")
-    return parser.parse_args(args, Arguments())
+    return parser
 
 
 def shell_store() -> Store:
@@ -6771,7 +6820,7 @@ def run_setup(store: Store, words: list[str]) -> int:
         raise
     if started and started.steered:
         say(join_lines(started.notice, terms(started.loop, 70)))
-    elif started and started.loop.run:
+    elif started and started.loop.settings.fresh:
         say(start_notice(started.loop, started.notice, 70))
         say(f"Run it with a shell loop such as: {shell_loop(likely_host(started.loop))}")
     elif started:

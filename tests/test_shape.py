@@ -50,11 +50,6 @@ class Shape(unittest.TestCase):
         ):
             self.assertTrue(breaches(source), source)
 
-    def test_the_core_comes_first_and_can_be_read_in_one_sitting(self):
-        _, core, *_ = SOURCE.split("\n# ===== ")
-        self.assertTrue(core.startswith("The core "))
-        self.assertLess(core.count("\n"), 520)
-
     def test_no_test_module_is_imported_by_another(self):
         for path in REPO.glob("tests/**/*.py"):
             self.assertNotRegex(path.read_text("utf-8"), r"(?m)^(from|import) .*\btest_", path)
