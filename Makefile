@@ -22,7 +22,7 @@ test-hosts: $(TOOLS)/hosts/node_modules/.bin/codex $(TOOLS)/powershell/bin/pwsh
 
 test-windows: $(TOOLS)/windows/python.exe $(TOOLS)/powershell/bin/pwsh
 	PATH="$$PWD/$(TOOLS)/powershell/powershell:$$PATH" $(PYTHON) tests/run.py tests.test_launchers
-	export WINEPREFIX="$$PWD/$(TOOLS)/wine" WINEDEBUG=-all SESSIONS=1; \
+	export WINEPREFIX="$$PWD/$(TOOLS)/wine" WINEDEBUG=-all; \
 	timeout --verbose 1h bash -o pipefail -c 'wine $< tests/run.py < /dev/null 2>&1 | cat'
 
 test-pythons: $(TOOLS)/python3.9/bin/python $(TOOLS)/python3.15/bin/python

@@ -1408,7 +1408,7 @@ def after_end(store: Store, loop: Loop, event: Event, now: float) -> Reply:
         if is_other_turn or isinstance(event, ConversationEnd):
             loop.session.tie = "released"
         elif isinstance(event, Action):
-            count_action(store, loop, event, now)  # for `is_sent_back` to see at the turn's end
+            loop.current.actions = 1  # for `is_sent_back` to see at the turn's end
     return Reply()
 
 
@@ -1594,8 +1594,7 @@ def note_edits(loop: Loop, iteration: Iteration, names: list[str]) -> None:
 
 def count_edited(loop: Loop) -> int:
     """Return how many files a loop has edited, which may be more than it keeps the names of."""
-    names = {*loop.totals.files, *loop.previous.edited, *loop.current.edited}
-    return max(loop.files.edited, len(names))
+    return max(loop.files.edited, len(loop.totals.files))
 
 
 # ----- The check's command
@@ -1653,9 +1652,9 @@ def look(store: Store, loop: Loop, iteration: Iteration | None) -> Look | None:
     files.output = sorted({*files.output, *seen.output})
     seen.changed = without_bookkeeping(loop, seen.compare())
     if iteration:
-        seen.listing.record_work(seen.earlier, seen.changed, iteration.edited)
+        seen.listing.record_work(seen.earlier, seen.changed)
         note_edits(loop, iteration, seen.changed)
-        files.edited = len(seen.listing.edited)
+        files.edited = len(seen.listing.originals)
         files.partial = files.partial or not seen.earlier.id
         if seen.changed or not seen.earlier.id:
             iteration.worked = True
@@ -1686,21 +1685,20 @@ def look_between_turns(store: Store, loop: Loop) -> None:
 
 
 def look_and_save(store: Store, loop: Loop) -> Loop:
-    """Make that look for a loop that has just been saved, with no lock held. Return the loop."""
-    while loop.live or loop.files.look_owed:
-        before = loop.snapshot()
-        try:
+    """Make that look for a loop that has just been saved, with no lock held. Return the loop.
+
+    If a hook changes the loop meanwhile, this look is dropped, and that hook makes its own.
+    """
+    before = loop.snapshot()
+    try:
+        if loop.live or loop.files.look_owed:
             look_between_turns(store, loop)
             with store.lock():
                 saved = store.loop_with_id(loop.id)
                 if saved and saved.snapshot() == before:
                     store.publish(loop)
-                    break
-        except OSError:  # The start or the ending is saved, and must still be reported.
-            break
-        if not saved or saved.live:  # Its hooks look for themselves.
-            break
-        loop = saved
+    except OSError:  # The start or the ending is saved, and must still be reported.
+        pass
     return loop
 
 
@@ -1907,7 +1905,6 @@ class Listing:
         self.files: dict[str, Version] = {}
         self.originals: dict[str, Version | None] = {}  # of the files that the loop has changed
         self.changed_at: dict[str, int] = {}  # when it last did
-        self.edited: list[str] = []  # those files, and any others that an edit tool has named
         vars(self).update(parse_object(text) or {})
 
     def begin_next(self) -> Listing:
@@ -1917,16 +1914,14 @@ class Listing:
         listing.taken_at = time.time_ns()
         listing.originals = self.originals
         listing.changed_at = self.changed_at
-        listing.edited = self.edited
         return listing
 
-    def record_work(self, earlier: Listing, changed: list[str], edited: list[str]) -> None:
-        """Note that the loop has changed and edited some files since an earlier listing."""
+    def record_work(self, earlier: Listing, changed: list[str]) -> None:
+        """Note that the loop has changed some files since an earlier listing."""
         for name in changed:
             self.originals.setdefault(name, earlier.files.get(name))
             if name in self.files:
                 self.changed_at[name] = int(self.files[name].split()[1])
-        self.edited = list({*self.edited, *changed, *edited})
 
 
 class Look:
@@ -4348,26 +4343,6 @@ def migrate_release_1_5(loop: Loop, saved: object) -> None:
         settings.completion_promise = promise
 
 
-def is_in_slot(path: Path) -> bool:
-    """Tell whether a state file is one that the first release drives, which it called a slot."""
-    return path.name.startswith("slot-")
-
-
-def without_twins(loops: list[Loop], sources: dict[str, set[Path]]) -> list[Loop]:
-    """Drop the loops that the first release started beside ours, when both are wired."""
-    slotted = [loop for loop in loops if all(map(is_in_slot, sources[loop.id]))]
-    kept = [loop for loop in loops if loop not in slotted]
-    bound = [loop for loop in kept if loop.live and loop.session.conversation]
-    live = {(loop.session.host, loop.session.conversation): loop for loop in bound}
-    for loop in slotted:
-        ours = live.get((loop.session.host, loop.session.conversation))
-        if ours and (loop.live or loop.resumed_at > ours.resumed_at):
-            sources[ours.id] |= sources[loop.id]  # Saving ours deletes the twin.
-        else:
-            kept.append(loop)
-    return kept
-
-
 def script_version(path: Path) -> str | None:
     """Return the version of a copy of this script, or None if the file is no such copy."""
     text = decode(read_bytes(path))
@@ -4448,7 +4423,7 @@ class Store:
         except OSError:
             self.folder = self.root / LOCAL_FOLDER
             make_ignored_folder(self.folder)
-        # A sandboxed shell or the first release holds only the lock of the place that it writes.
+        # A sandboxed shell holds only the lock of the place that it writes.
         local_lock = self.root / LOCAL_FOLDER / "lock"
         if local_lock.parent != self.folder and os.access(local_lock, os.W_OK):
             return Lock([self.folder, local_lock.parent])
@@ -4534,7 +4509,7 @@ class Store:
                 copies.append(loop)
         # Of two copies of a loop, the ended one wins, unless the other has been resumed since.
         copies.sort(key=lambda loop: (loop.resumed_at, not loop.live, loop.updated_at))
-        loops = without_twins(list({loop.id: loop for loop in copies}.values()), self.sources)
+        loops = {loop.id: loop for loop in copies}.values()
         return sorted(loops, key=lambda loop: (not loop.live, -loop.resumed_at)), faults
 
     def own_loop(self, *, strict: bool = False) -> Loop | None:
@@ -4637,7 +4612,7 @@ class Store:
         """Write a loop's state file, and delete its copies in other places."""
         path = self.folder / f"{loop.id}.json"
         copies = self.sources.get(loop.id, set()) - {path}
-        if any(map(is_in_slot, copies)):
+        if any(copy.name.startswith("slot-") for copy in copies):  # Format 1 had no notes.
             self.write_note(self.note_for(loop), [loop.id])
         saved = {"version": STATE_FORMAT} | loop.as_json(self.base(self.folder))
         write_text(path, json.dumps(saved) + "\n")
@@ -4829,7 +4804,6 @@ class Host:
     }
     aliases: dict[str, str] = {}  # other names for them, such as the older tools'
     settings_file: str
-    approves_hooks = False  # A hook that is changed or moved is skipped until it is approved again.
     required_settings: Json = {}  # what that file needs besides hooks
     project_script = "ralph.py"  # how a hook command finds the project's copy of this script
     plugin_script: str  # and the plugin's
@@ -5609,7 +5583,6 @@ class Codex(Host):
     command_prefix = "$"
     aliases = {f"ralph:{command}": command for command in COMMAND_DESCRIPTIONS}
     settings_file = ".codex/hooks.json"
-    approves_hooks = True
     plugin_script = '"${PLUGIN_ROOT}/ralph.py"'
 
     QUESTION_TOOL = "request_user_input"
@@ -6434,77 +6407,22 @@ def may_replace(path: Path) -> bool:
     return not os.path.lexists(path) or SIGNATURE in decode(read_bytes(path))
 
 
-def unwired(host: Host, settings: Json, kept: Json | None) -> Json | None:
-    """Return the settings without Ralph, or None if the file should go.
-
-    `kept` has the empty parts that the file had before `install`, which would otherwise go too.
-    """
-    rest = merge_hooks(settings, {})
-    if kept is None:
-        return None if rest in ({}, host.required_settings) else rest
-    rest = {key: rest[key] for key in rest if key in kept or key not in host.required_settings}
-    empty_lists, others, hooks = kept.get("hooks"), rest.get("hooks", {}), settings.get("hooks")
-    if isinstance(empty_lists, dict) and isinstance(others, dict) and isinstance(hooks, dict):
-        lists = empty_lists | others
-        rest["hooks"] = {name: lists[name] for name in hooks if name in lists}  # in the same order
-    return rest
-
-
-def empty_parts(host: Host, settings: Json) -> Json:
-    """Return the parts of the settings that `unwired` cannot tell from Ralph's own."""
-    parts = {key: settings[key] for key in host.required_settings if key in settings}
-    hooks = settings.get("hooks")
-    if isinstance(hooks, dict):
-        parts["hooks"] = {name: [] for name in hooks if hooks[name] == []}
-    return parts
-
-
-class SettingsFile:
-    """A host's settings in the current folder. Everything in them but Ralph's hooks is kept."""
-
-    def __init__(self, host: Host) -> None:
-        self.host = host
-        self.path = Path(host.settings_file)
-        self.kept_path = self.path.with_suffix(".before-ralph")  # for `empty_parts`, if needed
-        self.text = read_text(self.path)
-        settings = parse_object(self.text.strip() or "{}")
-        if settings is None:
-            raise RalphError("It has comments, or is not a JSON object.")
-        self.settings = settings
-
-    def with_old_commands(self, ours: dict[str, Json]) -> dict[str, Json]:
-        """Return these entries with the commands that an earlier `install` wrote, if one has."""
-        old = {
-            name: {"hooks": [handler]}
-            for name in ours
-            for entry in list_at(self.settings, "hooks", name)
-            for handler in list_at(entry, "hooks")
-            if f"ralph.py hook --host {self.host.name}" in text_at(handler, "command")
-        }
-        return {name: ours[name] | old.get(name, old.get("Stop", {})) for name in ours}
-
-    def wire(self, ours: dict[str, Json]) -> None:
-        """Put these entries in place of Ralph's earlier ones."""
-        wired = merge_hooks(self.host.required_settings | self.settings, ours)
-        first_time = self.path.exists() and merge_hooks(self.settings, {}) == self.settings
-        if first_time and unwired(self.host, wired, None) != self.settings:
-            put_file(self.kept_path, json.dumps(empty_parts(self.host, self.settings)) + "\n")
-        self.write(wired)
-
-    def unwire(self) -> None:
-        """Take Ralph's entries out."""
-        if merge_hooks(self.settings, {}) != self.settings:
-            self.write(unwired(self.host, self.settings, parse_object(read_text(self.kept_path))))
-        remove_file(self.kept_path)
-
-    def write(self, settings: Json | None) -> None:
-        """Save changed settings with the indentation that they had. None deletes the file."""
-        if settings is None:
-            remove_file(self.path)
-        elif settings != self.settings:
-            found = re.search(r'\n([ \t]+)"', self.text)
-            indent = found[1] if found else "  "
-            put_file(self.path, json.dumps(settings, indent=indent, ensure_ascii=False) + "\n")
+def change_hooks(host: Host, ours: dict[str, Json]) -> None:
+    """Put these entries in place of Ralph's in a host's settings, and keep everything else."""
+    path = Path(host.settings_file)
+    text = read_text(path)
+    settings = parse_object(text.strip() or "{}")
+    if settings is None:
+        raise RalphError("It has comments, or is not a JSON object.")
+    merged = merge_hooks(host.required_settings | settings if ours else settings, ours)
+    if merged == settings:
+        return
+    if merged in ({}, host.required_settings):
+        remove_file(path)
+        return
+    found = re.search(r'\n([ \t]+)"', text)
+    indent = found[1] if found else "  "
+    put_file(path, json.dumps(merged, indent=indent, ensure_ascii=False) + "\n")
 
 
 def install_host(host: Host, python: str | None) -> list[str]:
@@ -6512,8 +6430,7 @@ def install_host(host: Host, python: str | None) -> list[str]:
     left = []
     ours = host.hooks(host.project_script, python)
     try:
-        file = SettingsFile(host)
-        file.wire(file.with_old_commands(ours) if host.approves_hooks and not python else ours)
+        change_hooks(host, ours)
     except RalphError as error:
         lines = json.dumps(hooks_document(host, ours), indent=2)
         left.append(f"{host.settings_file} was left untouched. {error} Paste this in:\n{lines}")
@@ -6531,7 +6448,7 @@ def remove_host(host: Host) -> list[str]:
         if may_replace(Path(name)):
             remove_file(Path(name))
     try:
-        SettingsFile(host).unwire()
+        change_hooks(host, {})
     except RalphError as error:
         remedy = "Delete the hooks that run ralph.py."
         return [f"{host.settings_file} was left untouched. {error} {remedy}"]
@@ -7018,10 +6935,9 @@ def are_nested(one: Path, other: Path) -> bool:
 
 
 def decode(data: bytes, errors: str = "replace") -> str:
-    """Decode UTF-8, or UTF-16 with a BOM. Return the text with no BOM and with Unix line ends."""
-    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8"
-    text = data.decode(encoding, errors).lstrip("\ufeff")
-    return text.replace("\r\n", "\n") if "\n" in text else text.replace("\r", "\n")
+    """Return the text in UTF-8 or UTF-16 bytes, with no BOM and with Unix line ends."""
+    text = data.decode(json.detect_encoding(data), errors).lstrip("\ufeff")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def wait_if_busy(error: OSError, since: float) -> None:
@@ -7053,12 +6969,9 @@ def read_bytes(path: Path, tail: int | None = None) -> bytes:
 def read_text(path: Path) -> str:
     """Return the text of a file that a person saved. Refuse one in an unknown encoding."""
     try:
-        text = decode(read_bytes(path), "strict")
+        return decode(read_bytes(path), "strict")
     except UnicodeError:
-        text = None
-    if text is None or "\0" in text:
-        raise RalphError(f"{path} is not UTF-8 text. Save it as UTF-8.")
-    return text
+        raise RalphError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
 
 
 def last_lines(path: Path, size: int) -> list[bytes]:

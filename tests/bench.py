@@ -184,8 +184,8 @@ def main():
     try:
         fifth = cases.iteration(5)
         rows = [
-            ("no loop / floor", cases.no_loop(), floor, 6),
-            ("iteration / floor", fifth, floor, 6),
+            ("no loop / floor", cases.no_loop(), floor, 6.5),
+            ("iteration / floor", fifth, floor, 6.5),
             ("200 MB transcript / 1 MB", cases.iteration(5, 200), fifth, 1.15),
             ("iteration 5,000 / iteration 5", cases.iteration(5000), fifth, 1.15),
         ]

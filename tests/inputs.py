@@ -11,6 +11,7 @@ SAVED_FORMS = {
     "CR": lambda text: text.replace("\n", "\r").encode(),
     "UTF-16 LE": lambda text: ("\ufeff" + text.replace("\n", "\r\n")).encode("utf-16-le"),
     "UTF-16 BE": lambda text: ("\ufeff" + text).encode("utf-16-be"),
+    "UTF-16 with no BOM": lambda text: text.encode("utf-16-le"),
     "blank lines": lambda text: f"\n\n{text}\n\n".encode(),
     "no last newline": lambda text: text.rstrip().encode(),
 }

@@ -406,7 +406,9 @@ class ChatSession(Session):
 
     def cancel(self):
         if self.live or (self.may_continue and self.status in ("interrupted", "error")):
-            self.chance.choice([self.chat.command, self.test.ralph])("cancel")
+            typed = self.chance.random() < 0.5
+            (self.chat.command if typed else self.test.ralph)("cancel")
+            self.loops_turn &= not (typed and getattr(self.chat, "turn", None))  # It is a new turn.
             self.end("cancelled")
 
     def escape(self):

@@ -30,6 +30,9 @@ posix_only = unittest.skipIf(os.name == "nt", "needs POSIX")
 windows_only = unittest.skipUnless(os.name == "nt", "needs Windows")
 
 
+PARSER = functools.cache(ralph.make_parser)  # Building it takes longer than most commands.
+
+
 def cases(*names):
     tables = [json.loads((TESTS / f"cases/{name}.json").read_text("utf-8")) for name in names]
     return [case for table in tables for case in table["cases"]]
@@ -80,6 +83,7 @@ class ProjectTest(unittest.TestCase):
         os.environ.update(HOME=str(self.scratch), USERPROFILE=str(self.scratch))
         self.late, now = 0, time.time
         self.patch(mock.patch("time.time", lambda: now() + self.late))
+        self.patch(mock.patch("ralph.make_parser", PARSER))
         self.new_project()
 
     def patch(self, patcher):
@@ -114,7 +118,7 @@ class ProjectTest(unittest.TestCase):
     def fake_sleep(self):
         """Make Ralph's long waits move that clock, and take no time. Return the stand-in."""
         sleep = mock.Mock(side_effect=lambda s: self.later(s) if s >= 1 else time.sleep(s))
-        self.patch(mock.patch("ralph.time", wraps=time, sleep=sleep))
+        self.patch(mock.patch("ralph.time", SimpleNamespace(**vars(time) | {"sleep": sleep})))
         return sleep
 
     def write(self, name, content):

@@ -8,11 +8,7 @@ from .players import Claude, Cursor
 from .support import SCRIPT, ProjectTest, on_first_hosts, windows_only
 
 TEXT = "Répare 日本語 🙂"
-REFUSED = {
-    "cp1252": lambda text: text.encode("cp1252", "replace"),
-    "UTF-16 with no BOM": lambda text: text.encode("utf-16-le"),
-    "UTF-32": lambda text: text.encode("utf-32"),
-}
+REFUSED = {"cp1252": lambda text: text.encode("cp1252", "replace")}
 
 
 class SavedFiles(ProjectTest):

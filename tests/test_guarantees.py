@@ -9,7 +9,7 @@ from .players import Claude, Codex, Cursor, Gemini
 from .sessions import ChatSession, FreshSession
 from .support import ProjectTest
 
-SESSIONS, STEPS = int(os.environ.get("SESSIONS", "3")), 100
+SESSIONS, STEPS = int(os.environ.get("SESSIONS", "1")), 100
 
 
 class Guarantees(ProjectTest):

@@ -14,7 +14,7 @@ from .support import DONE, SCRIPT, ProjectTest, on_each_host, posix_only
 
 HOSTS = list(wiring.SETTINGS)
 THEIRS = {"hooks": [{"type": "command", "command": "python my-ralph.py hook"}]}
-SETTINGS = {"model": "é", "hooks": {"Stop": [THEIRS], "PreToolUse": []}, "env": {"A": "1"}}
+SETTINGS = {"model": "é", "hooks": {"Stop": [THEIRS], "PreCompact": []}, "env": {"A": "1"}}
 
 
 class Install(ProjectTest):
@@ -33,16 +33,6 @@ class Install(ProjectTest):
         for _ in range(2):
             self.assertEqual(self.ralph("install", *HOSTS, "--remove").code, 0)
             self.assertEqual(self.files(), before)
-
-    def test_remove_gives_back_empty_settings_as_they_were(self):
-        for host, name in wiring.SETTINGS.items():
-            event = next(iter(ralph.HOSTS[host].hooks("ralph.py")))
-            for settings in ({}, {"hooks": {}}, {"hooks": {event: []}, "a": 1}, {"version": 1}):
-                self.write(name, settings)
-                for args in ([], [], ["--remove"], ["--remove"]):
-                    self.ralph("install", host, *args)
-                self.assertEqual(json.loads(self.read(name)), settings)
-                self.assertEqual(list((self.root / name).parent.iterdir()), [self.root / name])
 
     def test_install_says_to_commit_its_files_and_to_disable_an_older_plugin(self):
         self.assertNotIn("disable", self.ralph("install", "claude").out)

@@ -1,45 +1,62 @@
 """A process that dies at any moment loses nothing, and leaves nothing running away."""
 
-import itertools
+import copy
 import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 from unittest import mock
 
 from .inputs import old_state
 from .players import Claude
 from .support import DONE, REPO, ProjectTest, posix_only
 
-FILE_CALLS = {"open", "write", "replace", "remove", "unlink", "mkdir", "lockf", "close", "__exit__"}
+FILE_CALLS = {"open", "write", "flush", "replace", "remove", "unlink", "close", "__exit__"}
 
 
-def die_during(action, call_number):
-    """Run an action in a child that dies at its nth file call. Tell whether it got that far."""
-    if child := os.fork():
-        return os.waitpid(child, 0)[1] != 0
-    calls = itertools.count()
+def read_folder(root):
+    """Return each file's content and mtime. Reading a lock would free it."""
+    paths = [Path(top, name) for top, _, names in os.walk(root) for name in names if name != "lock"]
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in paths}
+
+
+def states_during(action, root):
+    """Run an action once. Return each distinct state in which a kill would have left a folder."""
+    states = [read_folder(root)]
 
     def watch(frame, event, function):
-        if event == "c_call" and function.__name__ in FILE_CALLS and next(calls) == call_number:
-            os._exit(9)
+        if event in ("c_call", "c_return") and function.__name__ in FILE_CALLS:
+            state = read_folder(root)
+            if state != states[-1]:
+                states.append(state)
 
+    sys.setprofile(watch)
     try:
-        sys.setprofile(watch)
         action()
     finally:
-        os._exit(0)
+        sys.setprofile(None)
+    return states
 
 
 class Killed(ProjectTest):
+    def each_kill(self, chat, action):
+        """Put the project in each state that a kill during the action could leave."""
+        states = states_during(lambda: action(copy.copy(chat)), self.root)
+        self.assertGreater(len(states), 3)
+        for number, state in enumerate(states):
+            shutil.rmtree(self.root)
+            for path, (content, mtime) in state.items():
+                os.utime(self.write(path, content), ns=(mtime, mtime))
+            yield number, copy.copy(chat)
+
     def check(self, prepare, action):
-        """Die at each file call in turn. The loop of "Fix the build." is at iteration 3 before."""
-        for call_number in itertools.count():
-            self.new_project()
-            chat = self.chat(Claude, "s-1")
-            prepare(chat)
-            if not die_during(lambda: action(chat), call_number):
-                return self.assertGreater(call_number, 5)
-            with self.subTest(call_number=call_number):
+        """Die at each point in turn. The loop of "Fix the build." is at iteration 3 before."""
+        self.new_project()
+        first = self.chat(Claude, "s-1")
+        prepare(first)
+        for number, chat in self.each_kill(first, action):
+            with self.subTest(state=number):
                 self.assertEqual(self.ralph("status").code, 0)
                 turns = sum(bool(chat.stop().refeed) for _ in range(4))
                 self.assertLessEqual(turns, 2)
@@ -75,18 +92,16 @@ class Killed(ProjectTest):
         self.check(self.left_by_an_older_tool, lambda chat: chat.stop())
 
     def check_look(self, action, after):
-        """Die at each file call in turn, when a pass is out of date. Then the agent promises."""
-        for call_number in itertools.count():
-            self.new_project()
-            self.track("a.py")
-            chat = self.chat(Claude)
-            chat.start("Task --completion-check test")
-            self.write("a.py", "fixed")
-            chat.check("test")
-            self.write("a.py", "changed by a background job")
-            if not die_during(lambda: action(chat), call_number):
-                return self.assertGreater(call_number, 5)
-            with self.subTest(call_number=call_number):
+        """Die at each point in turn, when a pass is out of date. Then the agent promises."""
+        self.new_project()
+        self.track("a.py")
+        first = self.chat(Claude)
+        first.start("Task --completion-check test")
+        self.write("a.py", "fixed")
+        first.check("test")
+        self.write("a.py", "changed by a background job")
+        for number, chat in self.each_kill(first, action):
+            with self.subTest(state=number):
                 after()
                 self.assertIn("not accepted", chat.stop(DONE).refeed)
                 chat.check("test")

@@ -21,7 +21,7 @@ class Runner(ProjectTest):
         self.write("tests/test_slow.py", HANGS)
         runner = shutil.copy(REPO / "tests/run.py", self.root / "tests")
         self.write("tests/__init__.py", "")
-        env = dict(os.environ, TEST_SECONDS="10")
+        env = dict(os.environ, TEST_SECONDS="10" if os.name == "nt" else "3")
         done = subprocess.run([sys.executable, runner], env=env, capture_output=True, text=True)
         self.assertRegex(done.stdout, r"(?s)killed .*Slow.test_that_hangs.*0 passed, 1 failed")
         self.assertEqual(done.returncode, 1)

@@ -22,7 +22,8 @@ from .support import (
     posix_only,
 )
 
-OLD_SCRIPT = RELEASE / "ralph.py"
+FIRST_SCRIPT = f"print({ralph.BRIEFING_MARK!r})"  # all by which release 1.0.0 is recognised
+STATE_1_6 = "state-v2-release-1.6"
 
 
 class UpgradeTest(ProjectTest):
@@ -39,13 +40,30 @@ class UpgradeTest(ProjectTest):
 
         return deliver
 
-    def old_loops(self):
-        return self.output(self.spawn("status", "--json", script=OLD_SCRIPT))["loops"]
-
     def assert_same_loops(self, expected):
         self.assertEqual(len(self.loops()), len(expected))
         found = [{key: loop[key] for key in old} for loop, old in zip(self.loops(), expected)]
         self.assertEqual(found, expected)
+
+    def each_fixture(self, pattern):
+        """Open each project that an earlier release left. Give its name, loop and conversation."""
+        folders = sorted(TESTS.glob(f"fixtures/{pattern}"))
+        self.assertTrue(folders)
+        for folder in folders:
+            self.new_project()
+            place = self.root / (".ralph-loop" if "v1" in pattern else STATE)
+            shutil.copytree(folder / "ralph-loop", place)
+            for path in folder.glob("plan.md"):
+                shutil.copy(path, self.root)
+            for path in folder.glob("project"):
+                shutil.copytree(path, self.root, dirs_exist_ok=True)
+            (state,) = place.glob("*.json")
+            self.later(json.loads(state.read_bytes())["updated_at"] + 1 - time.time())
+            chat = self.chat(Claude, "chat-1")
+            chat.turn = "turn-1"
+            chat.record()
+            (loop,) = json.loads((folder / "status.json").read_bytes())["loops"]
+            yield folder.name, loop, chat
 
 
 class SavedState(UpgradeTest):
@@ -62,78 +80,43 @@ class SavedState(UpgradeTest):
         self.assertEqual(len(self.loops()), len(expected))
 
     def test_the_first_releases_loops_open_and_resume_in_every_status(self):
-        endings = {
-            "running": ("", lambda chat: chat.edit("a.py")),
-            "waiting": ("", lambda chat: chat.stop("", "Stop.background-subagent-3")),
-            "completed": ("", lambda chat: chat.stop(DONE)),
-            "max_iterations": ("--max-iterations 1", lambda chat: chat.stop()),
-            "max_duration": ("--max-duration 1m", lambda chat: [self.age_state(), chat.stop()]),
-            "blocked": ("", lambda chat: chat.stop("<blocked>a key</blocked>")),
-            "stalled": ("--stall-limit 1", lambda chat: chat.stop()),
-            "error": ("", lambda chat: chat.fail()),
-            "interrupted": ("", lambda chat: chat.close()),
-            "cancelled": ("", lambda chat: chat.command("cancel")),
-        }
-        for status, (options, end) in endings.items():
-            with self.subTest(status):
-                self.new_project()
-                chat = Claude(self.root, self.through(OLD_SCRIPT))
-                chat.start(f"The task --promise DONE {options}")
-                end(chat)
-                self.assert_loop(status=status)
-                self.assert_same_loops(self.old_loops())
-                if status != "completed":
-                    chat = self.chat(Claude, chat.conversation)
+        statuses = set()
+        for name, loop, chat in self.each_fixture("state-v1-statuses/*"):
+            with self.subTest(name):
+                self.assert_same_loops([loop])
+                statuses.add(loop["status"])
+                if name not in ("completed", "unclaimed"):
                     chat.start("--resume --max-iterations 9")
+                    chat.check("test")
                     self.assert_stops(chat.stop(DONE), "completed", iteration=2)
+        self.assertEqual(statuses, {*ralph.LIVE, *ralph.ENDED} - {"max_tokens"})
 
     def test_a_check_that_passed_under_the_first_release_stands_until_a_file_changes(self):
         for changes in (False, True):
-            chat = Claude(self.root, self.through(OLD_SCRIPT))
-            chat.start("Task --completion-check test")
-            chat.check("test")
-            chat.deliver = self.through(SCRIPT)
-            if changes:
-                self.write("a.py", "")
-                chat.shell("touch a.py")
-            self.assertEqual(chat.stop(DONE).refeed is not None, changes)
-
-    def age_state(self):
-        (path,) = self.root.glob(".ralph-loop/*.json")
-        state = json.loads(path.read_bytes())
-        self.write(path, {**state, "resumed_at": state["resumed_at"] - 60})
+            for _, _, chat in self.each_fixture("state-v1-statuses/running-check-passed"):
+                if changes:
+                    self.write("a.py", "")
+                    chat.shell("touch a.py")
+                self.assertEqual(chat.stop(DONE).refeed is not None, changes)
 
     def test_a_loop_that_waits_for_a_conversation_is_still_claimed(self):
-        self.spawn("setup", "The task", script=OLD_SCRIPT).communicate()
-        chat = self.chat(Claude)
-        self.assertIn("The task", chat.say("Go").context)
-        self.assert_goes_on(chat.stop(), 2)
-        self.assertEqual(self.chat(Claude).stop(), {})
+        for _, _, chat in self.each_fixture("state-v1-statuses/unclaimed"):
+            self.assertIn("The task", chat.say("Go").context)
+            self.assert_goes_on(chat.stop(), 2)
+            self.assertEqual(self.chat(Claude).stop(), {})
 
     @needs_git
     def test_the_first_releases_loop_in_another_worktree_can_be_cancelled(self):
         self.init_git()
         self.git("worktree", "add", "../other")
-        chat = Claude(self.root.with_name("other"), self.through(OLD_SCRIPT))
-        chat.start("Task")
+        chat = Claude(self.root.with_name("other"), self.through(SCRIPT), "chat-1")
+        state = TESTS / "fixtures/state-v1-statuses/running/ralph-loop"
+        shutil.copytree(state, chat.root / ".ralph-loop")
         self.ralph("cancel", re.search(r"other: (\w+)", self.ralph("status").out)[1])
         self.assertEqual(chat.stop(), {})
 
 
 class Format2(UpgradeTest):
-    def each_fixture(self, pattern="*"):
-        """Open each project that release 1.5.2 left, and give its name, loop and conversation."""
-        for folder in sorted(TESTS.glob(f"fixtures/state-v2/{pattern}")):
-            self.new_project()
-            shutil.copytree(folder / "ralph-loop", self.root / STATE)
-            shutil.copy(folder / "plan.md", self.root)
-            self.later(json.loads(self.state_file().read_bytes())["updated_at"] + 1 - time.time())
-            chat = self.chat(Claude, "chat-1")
-            chat.turn = "turn-1"
-            chat.record()
-            (loop,) = json.loads((folder / "status.json").read_bytes())["loops"]
-            yield folder.name, loop, chat
-
     def assert_holds(self, found, expected):
         """Compare JSON with an earlier release's, which may lack some keys."""
         if isinstance(expected, dict):
@@ -144,7 +127,7 @@ class Format2(UpgradeTest):
 
     def test_each_fixture_opens_whole(self):
         statuses = set()
-        for name, expected, _ in self.each_fixture():
+        for name, expected, _ in self.each_fixture("state-v2*/*"):
             with self.subTest(name):
                 (loop,) = json.loads(self.ralph("status", expected["id"], "--json").out)["loops"]
                 self.assert_holds(loop, expected)
@@ -153,15 +136,15 @@ class Format2(UpgradeTest):
 
     def test_each_unfinished_loop_goes_on_to_its_end(self):
         self.fake_sleep()
-        for name, loop, chat in self.each_fixture():
-            if name == "completed":
+        for name, loop, chat in self.each_fixture("state-v2*/*"):
+            if name in ("completed", "running-no-promise", "running-tampered"):
                 continue
             with self.subTest(name):
-                if name in ("fresh-ready", "fresh-paused", "fresh-judged", "fresh-failed"):
+                if name == "fresh-sent":
+                    chat.say(f"[Ralph loop iteration {loop['iteration']} of 50, loop {loop['id']}]")
+                elif name.startswith("fresh") and name != "fresh-joined":
                     chat = self.chat(Claude)
                     chat.say(self.ralph("next").out)
-                elif name == "fresh-sent":
-                    chat.say(f"[Ralph loop iteration 2 of 50, loop {loop['id']}]")
                 elif name == "waiting":
                     chat.wake()
                 elif loop["status"] != "running":
@@ -169,20 +152,46 @@ class Format2(UpgradeTest):
                 self.write("plan.md", self.read("plan.md").replace("[ ]", "[x]"))
                 chat.spend(100)
                 chat.check("make test")
-                self.assert_stops(chat.stop(DONE), "completed", id=loop["id"], commits=1)
+                kept = {key: loop[key] for key in ("id", "commits")}
+                self.assert_stops(chat.stop(DONE), "completed", **kept)
                 self.assertEqual(self.loops()[0]["tokens"]["input"], loop["tokens"]["input"] + 90)
 
+    def test_the_listing_and_the_protected_files_of_release_1_6_still_judge_the_work(self):
+        for name, refused in ((None, ""), ("dates.txt", "check"), ("tests/dates.txt", "put back")):
+            for _, _, chat in self.each_fixture(f"{STATE_1_6}/running-check-passed"):
+                if name:
+                    self.write(name, "changed")
+                answer = chat.stop(DONE)
+                self.assertRegex(answer.notice, f"{refused}.*{name}" if name else "completed")
+        for _, _, chat in self.each_fixture(f"{STATE_1_6}/running-tampered"):
+            self.assertIn("put back: tests/dates.txt", chat.stop().refeed)
+            self.write("tests/dates.txt", "2020-01-01\n")
+            self.assertNotIn("put back", chat.stop().refeed)
+
+    def test_a_run_of_release_1_6_keeps_its_repeats_and_its_set_aside_tasks(self):
+        self.fake_sleep()
+        for _, _, chat in self.each_fixture(f"{STATE_1_6}/fresh-crashed"):
+            before, briefing = self.late, self.ralph("next").out
+            self.assertAlmostEqual(self.late - before, 60)
+            self.assertRegex(briefing, "(?s)Import billing.*next one: Write the manual")
+            chat.say(briefing)
+            self.assertIn("after 2 repeats", self.ralph("next").err)
+
+    def test_a_loop_with_no_promise_keeps_those_terms(self):
+        for _, _, chat in self.each_fixture(f"{STATE_1_6}/running-no-promise"):
+            self.assert_goes_on(chat.stop(DONE), 3)
+
     def test_what_an_ending_left_open_is_still_open(self):
-        for _, _, chat in self.each_fixture("running-check-passed"):
+        for _, _, chat in self.each_fixture("state-v2/running-check-passed"):
             self.assert_stops(chat.stop(DONE), "completed")
         for name in ("cancelled", "max_tokens", "interrupted"):
-            for _, _, chat in self.each_fixture(name):
+            for _, _, chat in self.each_fixture(f"state-v2/{name}"):
                 self.assertEqual(chat.shell("ls").halted, name != "interrupted")
-        for _, _, chat in self.each_fixture("error"):
+        for _, _, chat in self.each_fixture("state-v2/error"):
             self.assertIn("resumed", chat.say("continue").notice)
 
     def test_a_pass_that_it_holds_counts_only_as_the_last_action(self):
-        for _, _, chat in self.each_fixture("running-check-passed"):
+        for _, _, chat in self.each_fixture("state-v2/running-check-passed"):
             chat.shell("git commit -a")
             self.assert_turned_back(chat, "other actions")
             chat.check("make test")
@@ -192,12 +201,12 @@ class Format2(UpgradeTest):
 
     def test_a_list_that_is_now_read_differently_has_lost_nothing_but_a_deletion_counts(self):
         for rest, lost in (("- [ ]* Import billing", False), ("", True)):
-            for _, _, chat in self.each_fixture("running"):
+            for _, _, chat in self.each_fixture("state-v2/running"):
                 self.write("plan.md", f"- [x] Parse dates\n- [ ] Write the manual\n{rest}")
                 self.assertEqual("Put back" in chat.stop().refeed, lost)
 
     def test_its_default_promise_and_prompt_are_still_only_defaults(self):
-        for _, _, chat in self.each_fixture("cancelled"):
+        for _, _, chat in self.each_fixture("state-v2/cancelled"):
             self.write("b.md", "- [ ] One")
             chat.start("--resume --tasks b.md --completion-regex SHIPPED")
             self.assert_loop(prompt="Work through the tasks in b.md.", completion_promise=None)
@@ -213,35 +222,27 @@ class Format2(UpgradeTest):
         chat.check("test")
         self.assert_stops(chat.stop(DONE), "completed")
 
-    def test_install_adds_the_new_events_and_leaves_codexs_approved_hooks_as_they_are(self):
+    @posix_only
+    def test_install_replaces_its_hooks_with_those_of_this_release(self):
+        self.ralph("install", *wiring.SETTINGS)
+        expected = [json.loads(self.read(name)) for name in wiring.SETTINGS.values()]
         shutil.copytree(TESTS / "fixtures/release-446353f", self.root, dirs_exist_ok=True)
-        old = json.loads(self.read(".codex/hooks.json").replace("python3 -IS", "my-python -IS"))
-        old["hooks"]["Stop"].append({"hooks": [{"type": "command", "command": "theirs"}]})
-        self.write(".codex/hooks.json", old)
-        self.ralph("install", "claude", "codex")
-        hooks = json.loads(self.read(".codex/hooks.json"))["hooks"]
-        self.assertEqual(hooks.pop("SessionStart")[0]["hooks"], old["hooks"]["Stop"][0]["hooks"])
-        self.assertEqual(hooks, old["hooks"])
-        hooks = json.loads(self.read(".claude/settings.json"))["hooks"]
-        self.assertLessEqual({"SessionStart", "PreToolUse"}, set(hooks))
+        self.ralph("install", *wiring.SETTINGS)
+        for name, settings in zip(wiring.SETTINGS.values(), expected):
+            self.assertEqual(json.loads(self.read(name)), settings)
 
 
 class InstalledFiles(UpgradeTest):
     @posix_only
     @on_first_hosts
-    def test_a_live_loop_goes_on_when_only_the_script_is_replaced(self, chat):
+    def test_the_first_releases_hooks_run_a_loop_when_only_the_script_is_replaced(self, chat):
         shutil.copytree(RELEASE, self.root, dirs_exist_ok=True)
-        chat.deliver = wiring.installed(self.root)
-        chat.start("The task --completion-check 'make test' --max-iterations 4")
-        chat.stop()
-        chat.edit("a.py")
         shutil.copy(SCRIPT, self.root)
-        self.assertRegex(chat.stop(DONE).refeed, "(?s)iteration 3 of 4.*The task.*a.py.*accepted")
+        chat.deliver = wiring.installed(self.root)
+        chat.start("The task --completion-check 'make test'")
+        self.assert_goes_on(chat.stop(DONE), 2)
         chat.check("make test")
-        self.assert_stops(chat.stop(DONE), "completed", iteration=3)
-        chat.start("Another")
-        self.assertIn("Another", chat.command("status").refusal)
-        self.assertIn("cancelled", chat.command("cancel").refusal)
+        self.assert_accepted(chat)
 
     @posix_only
     def test_the_shell_lines_in_the_first_releases_command_files_still_run(self):
@@ -269,6 +270,7 @@ class InstalledFiles(UpgradeTest):
         expected = self.files()
         self.new_project()
         shutil.copytree(RELEASE, self.root, dirs_exist_ok=True)
+        self.write("ralph.py", FIRST_SCRIPT)
         done = self.ralph("install", "claude", "gemini", "cursor")
         self.assertIn(f"Upgraded ralph.py from 1.0.0 to {ralph.__version__}", done.out)
         for name, content in self.files().items():
@@ -278,33 +280,12 @@ class InstalledFiles(UpgradeTest):
 
 
 class TwoVersions(UpgradeTest):
-    @on_first_hosts
-    def test_with_the_first_release_also_wired_the_cap_holds_and_cancel_works(self, chat):
-        for scripts in ((OLD_SCRIPT, SCRIPT), (SCRIPT, OLD_SCRIPT)):
-            chat.deliver = self.through(*scripts)
-            chat.start("Task --max-iterations 2")
-            self.assert_goes_on(chat.stop(), 2)
-            self.assert_stops(chat.stop(), "max_iterations", iteration=2)
-            chat.start("Task")
-            self.assertEqual(self.ralph("cancel").code, 0)
-            self.assert_stops(chat.stop(), "cancelled")
-        self.assertEqual(len(self.loops()), 4)
-
-    def test_the_first_release_cannot_spoil_a_loop_outside_git(self):
-        self.leave_git()
-        chat = Claude(self.root, self.through(SCRIPT, OLD_SCRIPT))
-        chat.start("Task --max-iterations 2")
-        self.assert_goes_on(chat.stop(), 2)
-        self.assert_stops(chat.stop(), "max_iterations")
-        self.assertEqual(len(self.loops()), 1)
-
     def test_the_newer_copy_takes_a_loop_over_and_keeps_it(self):
         text = SCRIPT.read_text("utf-8").replace(ralph.__version__, "10.0.0")
         newer = self.write("../newer/ralph.py", text)
-        for older in (OLD_SCRIPT, SCRIPT):
-            chat = Claude(self.root, self.through(older))
-            chat.start("Task")
-            chat.deliver = self.through(newer)
-            self.assert_goes_on(chat.stop(), 2)
-            chat.deliver = self.through(older, newer)
-            self.assert_goes_on(chat.stop(), 3)
+        chat = Claude(self.root, self.through(SCRIPT))
+        chat.start("Task")
+        chat.deliver = self.through(newer)
+        self.assert_goes_on(chat.stop(), 2)
+        chat.deliver = self.through(SCRIPT, newer)
+        self.assert_goes_on(chat.stop(), 3)

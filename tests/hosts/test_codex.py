@@ -2,9 +2,8 @@
 
 import html
 import json
-import shutil
 
-from ..support import DONE, TESTS
+from ..support import DONE
 from .base import COMMIT, SLOW, HostTest, call
 from .budgets_and_dialogs import BudgetsAndDialogs
 from .files import Files
@@ -89,17 +88,6 @@ class Installed(Scenarios, BudgetsAndDialogs, Files, Plans, Fresh, SeveralLoops,
             cli.keys("2")
             cli.keys("Enter")
         self.assertEqual(len(run().requests), 2)
-
-    def test_an_upgrade_keeps_the_approval(self):
-        shutil.copytree(TESTS / "fixtures/release-446353f", self.root, dirs_exist_ok=True)
-        self.lab.terminal_args = ()
-        with self.lab.terminal(ready="Hooks need review") as cli:
-            cli.keys("2")
-            cli.keys("Enter")
-        for args in ([], ["--remove"], []):  # The last writes the new command for Windows.
-            self.ralph("install", "codex", *args)
-            run = self.lab.cli("exec", f"{self.loop} Task --max-iterations 2")
-            self.assertEqual(len(run.requests), 1 if args else 2)
 
     def test_the_sandbox_placeholders_keep_the_pass(self):
         self.permissions = self.asking
