@@ -192,6 +192,7 @@ def while_live(store: Store, loop: Loop, event: Event, now: float) -> Reply:
 # first. Every ending is a verdict, whose reason the summary and `status` show.
 
 MAX_QUESTIONS = 3  # in one iteration, the last of which ends the loop
+FINISH_SECONDS = 600  # how long an agent may go on after it is told that its time is up
 
 # After these endings, not even a host's own /goal may send the agent on.
 HARD_STOPS = ("max_iterations", "max_duration", "max_tokens", "stalled", "cancelled")
@@ -206,6 +207,7 @@ def on_turn_end(store: Store, loop: Loop, event: TurnEnd, now: float) -> Reply:
     session = loop.session
     if loop.status == "waiting" and not limit_reached(loop):
         loop.next_iteration(now)  # No prompt hook has reported the wake-up.
+    apply_prompt_options(store, loop)
     if not event.agents_at_work:
         seen = take_stock(store, loop, loop.current)
         loop.current.check = check_at_turn_end(loop, seen)
@@ -218,6 +220,7 @@ def on_turn_end(store: Store, loop: Loop, event: TurnEnd, now: float) -> Reply:
     promised = gives_promise(loop.settings, loop.current.message)
     if promised and task_was_edited(loop):
         session.steered = True
+    hold_promise(loop, promised and not event.agents_at_work and not session.steered)
     verdict = decide_turn_end(loop, store.caller, event, promised)
     if loop.settings.goal and "</promise>" in loop.current.message:
         loop.current.refusal = "; ".join(unmet_conditions(loop, event, promised)) or None
@@ -259,8 +262,8 @@ def decide_turn_end(loop: Loop, caller: Caller, event: TurnEnd, promised: bool) 
         return "completed", "the check passed" if loop.current.check else "the promise was given"
     if session.cancel_after_turn:
         return CANCELLED
-    if promised and loop.plan.deleted:
-        return "blocked", f"{LOST_TASKS}: {format_list(loop.plan.deleted, SHOWN_LOSSES)}"
+    if loop.current.insisted:
+        return "blocked", f"its promise was held twice: {'; '.join(loop.held)}"
     if event.error and event.error.usage_limit:
         return "waiting", "the host hit a usage limit"
     if event.error:
@@ -320,15 +323,16 @@ def wake(loop: Loop, now: float) -> Reply:
 
 
 def enforce_limits(loop: Loop, caller: Caller, event: Event, now: float) -> Reply:
-    """In mid-turn, halt an agent that has spent the budget, and warn one whose time is up."""
-    limit = limit_reached(loop)
-    if limit and loop.budget_spent:
+    """In mid-turn, halt an agent that has spent the budget, or has overrun its time to finish."""
+    told_at = loop.session.told_to_finish
+    is_overdue = loop.out_of_time and now - min(told_at.values(), default=now) >= FINISH_SECONDS
+    limit = limit_reached(loop, with_cap=False)
+    if limit and (loop.budget_spent or is_overdue):
         refresh_plan(loop)
         loop.end(limit, now)
         return halt(loop, event)
-    may_be_told = isinstance(event, Action) and not caller.subagent
-    if loop.out_of_time and may_be_told and not loop.session.told_to_wrap_up:
-        loop.session.told_to_wrap_up = True
+    if loop.out_of_time and isinstance(event, Action) and (caller.subagent or "") not in told_at:
+        told_at[caller.subagent or ""] = now
         return Reply(context=TIME_IS_UP)
     return Reply()
 
@@ -337,7 +341,7 @@ def halt(loop: Loop, event: Event) -> Reply:
     """Stop the agent of a loop that has ended, at a tool call."""
     reason = f"The Ralph loop has ended ({loop.status}: {loop.reason})."
     reply = stop_agent(event, reason)
-    reply.halt, reply.bell = printable(summary(loop)), loop.budget_spent
+    reply.halt, reply.bell = printable(summary(loop)), loop.status != "cancelled"
     return reply
 
 
@@ -372,7 +376,6 @@ def finish(loop: Loop, verdict: Verdict, now: float, *, bell: bool = False) -> R
 # follow "the check".
 
 PASSED = "passed"  # the result of a check that counts
-FAILED = "failed"  # begins the result of a command that ran to its end, with an error
 IN_PARALLEL = "ran in parallel with another action"
 JITTER_SECONDS = 0.1  # how much later one hook may start than another
 LEADING_CD = r"(?:cd +([^;&|\n]+)(?:&&|;|\n)\s*)?"  # "cd my/project && ", or nothing
@@ -389,18 +392,14 @@ def unmet_conditions(loop: Loop, event: TurnEnd, promised: bool) -> list[str]:
         else:
             unmet.append("the tag was quoted or part of a sentence")
     if loop.settings.completion_check and current.check is None:
-        seen = f" (the last command was `{current.last_command}`)" if current.last_command else ""
-        unmet.append(f"the check was not run in that iteration{seen}")
+        unmet.append("the check was not run in that iteration")
     elif loop.settings.completion_check and current.check != PASSED:
         unmet.append(f"the check {current.check}")
-    if loop.files.tampering:
-        unmet.append(loop.files.tampering)
+    unmet += held_things(loop)
     if loop.plan.problem:
         unmet.append(loop.plan.problem.removesuffix("."))
     elif loop.plan.open:
         unmet.append(f"the task list has {plural(len(loop.plan.open), 'open task')}")
-    if loop.plan.deleted:
-        unmet.append(f"open tasks were deleted: {format_list(loop.plan.deleted, 5)}")
     if event.agents_at_work:
         unmet.append("a subagent or a workflow was still at work")
     if loop.session.steered:
@@ -408,53 +407,63 @@ def unmet_conditions(loop: Loop, event: TurnEnd, promised: bool) -> list[str]:
     return unmet
 
 
+def held_things(loop: Loop) -> list[str]:
+    """Say what must be put back before a promise counts. Only the user can waive any of it."""
+    things = [loop.files.tampering, loop.files.test_changes, describe_loss(loop.plan)]
+    return [thing for thing in things if thing]
+
+
+def hold_promise(loop: Loop, promised: bool) -> None:
+    """Remember what a promise is held for, and note if the agent has promised again regardless."""
+    things = held_things(loop)
+    loop.current.insisted = promised and bool(things) and things == loop.held
+    if promised or things != loop.held:
+        loop.held = things if promised else []
+
+
 def count_action(store: Store, loop: Loop, action: Action, now: float) -> None:
     """Count an action with the files that it edited, and note what it means for the check."""
     current = loop.current
     folder = action_folder(loop, store.caller, action)
-    edited = [relative_name(resolve(folder, name), project_top(loop)) for name in action.edited]
-    work = without_bookkeeping(loop, edited)
     attempt = judge_attempt(loop, action, folder)
-    current.check = check_after(loop, action, attempt, work, now)
+    current.check = check_after(loop, action, attempt, now)
     if attempt == current.check == PASSED:
         seen = look(store, loop, current)
         current.check_listing = seen.listing.id if seen else None
         current.check_ended_at = now
-        current.check_worktree = loop.worktree
-    if not action.failure:
-        note_edits(loop, current, edited)
-    if action.is_mcp_call or (work and not action.failure):
-        current.worked = True
+    elif is_failure(attempt):
+        start_guarding(store, loop)
+    note_work(loop, action, folder)
     current.actions += 1
     current.acted_at = now
     current.message_id = None  # What was said before an action is not the last message.
-    if action.command and loop.settings.completion_check:
-        current.last_command = shorten(action.command, 200)
-        loop.session.running.pop(digest(action.command), None)
+    loop.session.running.pop(digest(action.command or ""), None)
+
+
+def is_failure(result: str | None) -> bool:
+    """Tell whether a result is that of a command which ran to its end, with an error."""
+    return (result or "").startswith("failed")
 
 
 def judge_attempt(loop: Loop, action: Action, folder: Path) -> str | None:
-    """Return PASSED or the reason why not, or None if the action is no attempt at the check."""
-    check = loop.settings.completion_check
-    if not check or not action.command or check not in action.command:
+    """Return PASSED or the reason why not, or None if the action is no run of the check."""
+    around = find_check(loop, action)
+    if not around:
         return None
-    if action.failure and action.failure.startswith(FAILED):
+    if is_failure(action.failure):
         return action.failure  # whatever else was on its line
-    before, _, after = action.command.strip().rpartition(check)
-    after = after.replace(" 2>&1", "")
+    before, after = around
     cd = re.fullmatch(LEADING_CD, before)
     if after or not cd:
-        return f"{why_not_alone(after)} (the command was `{shorten(action.command, 200)}`)"
+        return why_not_alone(loop, before, after)
     folder = resolve(folder, (cd[1] or "").strip("\"' ").replace("\\ ", " "))
     wanted = resolve(loop.work_folder)
     if folder != wanted:
-        return one_line(f"ran in another folder, {folder}, and it only counts in {wanted}")
+        return one_line(f"ran in another folder ({folder}, and it only counts in {wanted})")
     return action.failure or PASSED
 
 
-def check_after(
-    loop: Loop, action: Action, attempt: str | None, edited: list[str], now: float
-) -> str | None:
+def check_after(loop: Loop, action: Action, attempt: str | None, now: float) -> str | None:
     """Return how the check stands after an action, given what `judge_attempt` made of it.
 
     A pass proves nothing about files that may have changed while it ran, so the clocks matter:
@@ -471,38 +480,24 @@ def check_after(
         began_at = min(began_at, now - action.seconds + JITTER_SECONDS)
     if attempt == PASSED:
         return IN_PARALLEL if began_at < (current.acted_at or 0) else PASSED
-    if current.check != PASSED or (attempt and action.failure):
+    if current.check != PASSED or is_failure(attempt):
         return attempt or current.check
-    if edited:
-        return f"was followed by an edit of {format_list(edited, 2)}"
     return IN_PARALLEL if began_at < (current.check_ended_at or 0) else PASSED
 
 
 def check_at_turn_end(loop: Loop, seen: Look | None) -> str | None:
-    """Return how the check stands, given the look at the end of the turn if there could be one.
-
-    Running the check last must be a way to finish, whatever a server is writing. So in that case
-    only a tracked file spoils the pass, and each file does so only once.
-    """
-    current, files = loop.current, loop.files
+    """Return how the check stands, given the look at the end of the turn if there could be one."""
+    current = loop.current
     if current.check != PASSED:
         return current.check
-    if current.check_worktree not in (None, loop.worktree):
-        left = one_line(current.check_worktree)
-        return f"ran in another folder, {left}, which the conversation has left"
-    latest = max([current.acted_at or 0, *loop.session.running.values()])
-    was_last = current.check_ended_at == latest
     if not seen or not current.check_listing:
-        return PASSED if was_last else "was followed by other actions, which Ralph cannot look into"
+        latest = max([current.acted_at or 0, *loop.session.running.values()])
+        was_last = current.check_ended_at == latest
+        return PASSED if was_last else "passed, then other actions followed (Ralph cannot look)"
     if seen.earlier.id != current.check_listing:
-        return "cannot be matched to the files, because Ralph's listing of them was lost"
-    changed = set(seen.changed)
-    files.overlooked = []
-    if was_last:
-        files.overlooked = sorted(changed.intersection(files.restless))
-        changed = changed.intersection(seen.tracked).difference(files.restless)
-        files.restless += sorted(changed)
-    return f"was followed by a change to {format_list(sorted(changed), 3)}" if changed else PASSED
+        return "passed, but Ralph's listing of the files was lost"
+    changed = f"{plural(len(seen.changed), 'file')} changed ({format_list(seen.changed, 3)})"
+    return f"passed, then {changed}" if seen.changed else PASSED
 
 
 # ===== The loop ===================================================================================
@@ -607,6 +602,9 @@ class Loop(Saved):
     iteration: int
     root: Path  # the top of the project or worktree where it was started
     folder: str  # where it was started, from the root
+    held: list[str]  # what the agent was told to put back when it last promised
+    prompt_options: dict[str, str] | None = None  # in the prompt file when last read, as JSON
+    news: str | None = None  # what became of the options added there, until the user is told
     later_refusal: str | None = None  # why a later loop did not start, after this one completed
     started_at: float
     resumed_at: float  # or started; the time limit runs from here
@@ -638,7 +636,7 @@ class Loop(Saved):
         self.files = Files()
         self.run = Run()
         # What has happened since the loop was read. It is written out when the loop is saved.
-        self.unattached: dict[str, str] = {}  # the text of each file to keep beside it, by kind
+        self.unattached: dict[str, bytes] = {}  # the files to keep beside it, by kind
         self.unlogged: list[Json] = []
         self.unjournaled: list[Json] = []
 
@@ -665,7 +663,8 @@ class Loop(Saved):
     @property
     def halting(self) -> bool:
         """Whether the loop has ended in a way that must stop its agent in mid-turn."""
-        return self.session.tie == "working" and self.status in ("cancelled", "max_tokens")
+        stops_at_once = self.status in ("cancelled", "max_tokens", "max_duration")
+        return stops_at_once and self.session.tie == "working"
 
     @property
     def continuable(self) -> bool:
@@ -683,6 +682,11 @@ class Loop(Saved):
     def needs_conversation(self) -> bool:
         """Whether a terminal started the loop for a chat, and none has taken it yet."""
         return not self.session.conversation and not self.settings.fresh
+
+    @property
+    def ended_on_hold(self) -> bool:
+        """Whether the loop has ended for the user to decide on what its promise was held for."""
+        return self.status == "blocked" and self.previous.insisted
 
     @property
     def worktree(self) -> Path:
@@ -728,7 +732,7 @@ class Loop(Saved):
         closed.seconds = max(0.0, self.updated_at - closed.started_at)
         closed.message = cut_middle(closed.message.strip(), KEPT_MESSAGE_LENGTH)
         if closed.check:
-            self.totals.check_failure = closed.check if closed.check.startswith(FAILED) else None
+            self.totals.check_failure = closed.check if is_failure(closed.check) else None
         self.current = Iteration(started_at=self.updated_at)
         self.status = "waiting"
         self.totals.turns += 1
@@ -764,6 +768,7 @@ class Loop(Saved):
         self.go_on()
         self.iteration += 1
         self.current = Iteration(started_at=now)
+        self.held, self.later_refusal = [], None
 
     def reopen(self, now: float) -> None:
         """Go back to the iteration in which the loop ended, since that was not the end."""
@@ -786,19 +791,23 @@ class Settings(Saved):
     max_tokens: int = 0
     stall_limit: int = DEFAULT_STALL_LIMIT
     completion_promise: str | None = None
+    implied_promise: str | None = None  # where no option sets one; see `imply_promise`
     completion_regex: str | None = None
     promise_case_insensitive: bool = False
     completion_check: str | None = None
     tasks: str | None = None  # the task list's file, from the top of the loop's worktree
     protect: list[str]  # paths, from the top of the project
+    allow_test_changes: bool = False
     fresh: bool = False
     run_retries: int = 0
 
     @property
     def promise(self) -> str | None:
-        """The text of the promise. A check or a task list needs one, so there is a default."""
-        needs_default = (self.completion_check or self.tasks) and not self.completion_regex
-        return self.completion_promise or (DEFAULT_PROMISE if needs_default else None)
+        """The text of the promise. A check or a task list always needs one."""
+        if self.completion_promise or self.completion_regex:
+            return self.completion_promise
+        needs_one = self.completion_check or self.tasks
+        return self.implied_promise or (DEFAULT_PROMISE if needs_one else None)
 
     @property
     def goal(self) -> str | None:
@@ -848,7 +857,7 @@ class Session(Saved):
     dialog_for: str | None = None  # the subagent that it holds up, if it is not the main agent
     cancel_after_turn: bool = False
     steered: bool = False  # The user has changed the prompt, and the agent has not been told yet.
-    told_to_wrap_up: bool = False
+    told_to_finish: dict[str, float]  # when each subagent was, and the main agent as ""
     idle: int = 0  # iterations in a row that were idle
     silent: int = 0  # iterations in a row with no action, no commit and no text
     heard_length: int = 0  # of the host's joined messages, at the last turn's end
@@ -882,12 +891,11 @@ class Iteration(Saved):
     check: str | None = None  # PASSED or the reason why not; None if the check was not run
     check_ended_at: float | None = None  # if it passed
     check_listing: str | None = None  # the id of the listing of the files that it passed on
-    check_worktree: Path | None = None  # where they were
-    last_command: str | None = None
     foreign: bool = False  # The turn under way was begun for another loop.
     message: str = ""  # the agent's last
     message_id: str | None = None  # of the Message event that brought it
     refusal: str | None = None  # why its promise was not accepted
+    insisted: bool = False  # It repeated a promise that was held, and had put nothing back.
 
     def __init__(self, *, started_at: float) -> None:
         super().__init__()
@@ -1125,6 +1133,7 @@ class Reply:
 CLAIM_SECONDS = 3600  # how long a loop waits for a conversation to take it
 MESSAGE_SECONDS = 2  # how long a turn's end waits for a last message that is reported separately
 SCHEDULED_LENGTH = 200  # how much of a scheduled prompt is compared, since a host may shorten it
+ORDER_TO_STOP = r"(?i)(please )?(stop|cancel|halt|abort|pause)( it| now| the loop|,? please)*\W*"
 CHANGES_FOLDER = r"(?i)\b(?:cd|chdir|pushd|popd|set-location|push-location)\b"  # "cd src"
 
 
@@ -1290,6 +1299,8 @@ def follow_worktree(loop: Loop, caller: Caller, event: Event) -> None:
     here = None if caller.subagent else top(caller.cwd)
     if here and here != session.worktree and (refiled or (here != top(session.cwd) and not by_cd)):
         session.worktree = session.cwd = here
+        if loop.current.check == PASSED:
+            loop.current.check = "ran in another folder (which the conversation has left)"
 
 
 def action_folder(loop: Loop, caller: Caller, action: Action) -> Path:
@@ -1338,6 +1349,9 @@ def on_prompt(store: Store, loop: Loop, event: Prompt, now: float) -> Reply:
     caller, session = store.caller, loop.session
     automatic = is_automatic(loop, event)
     same_turn = is_loops_turn(loop, caller)
+    if loop.live and not automatic and re.fullmatch(ORDER_TO_STOP, event.text):
+        loop.end(CANCELLED, now)
+        return Reply(notice=summary(loop), context="The Ralph loop has ended. Stop working on it.")
     if loop.live and (automatic or (event.may_be_queued and same_turn)):
         session.turn = caller.turn or session.turn
         loop.current.message_id = None
@@ -1530,22 +1544,7 @@ def last_sentence(text: str) -> str:
 KEPT_FILES = 200  # names of edited files, for a whole loop and in a line of its journal
 KEPT_CHANGES = 1_000  # names in the other lists of files that the loop's own file holds
 
-NOTES_FILE = r"(?i)(?:^|[/._-])progress\.(?:txt|md)$"  # "progress.txt" or "claude-progress.md"
-
-# A test, by its folder or its name: "tests/data.json", "a_test.go", "a.spec.ts" or "ATest.java".
-TEST_FILE = r"""(?x)
-    (?i: (?: ^ | / ) (?: tests? | spec | __tests__ | e2e ) / )
-  | (?: (?: ^ | [/._-] ) (?: tests? | conftest ) | [._]spec | [a-z]Tests? ) \.\w+ $
-  | (?: ^ | / ) test_ [^/]* $
-"""
-
-# A file that tells a common tool what to run: "Makefile" or "web/jest.config.js".
-CHECK_CONFIGURATION = r"""(?xi) (?: ^ | / )
-    (?: (?: gnu )? makefile | justfile | rakefile | taskfile\.ya?ml | package\.json
-      | pyproject\.toml | pytest\.ini | tox\.ini | setup\.cfg | noxfile\.py | cargo\.toml
-      | pom\.xml | build\.gradle (?: \.kts )? | (?: jest | vitest | playwright ) \.config\.\w+ ) $
-"""
-SCRIPT_NAME = r"(?:.*/)?[^./]+|.*\.(?:sh|bash|py|[cm]?[jt]s|rb|pl|php|ps1|bat|cmd|mk)"  # "ci/run"
+NOTES_FILE = r"(?i)(?:.*[._-])?progress\.(?:txt|md)"  # "progress.txt" or "claude-progress.md"
 
 
 class Files(Saved):
@@ -1559,11 +1558,12 @@ class Files(Saved):
     changes: dict[str, list[str]]  # the files "added", "changed" and "deleted" since the start
     counts: dict[str, int]  # how many of each there are
     findings: list[str]  # the lines of the review that follow from them
-    output: list[str]  # where the user's script sends its own output
-    restless: list[str]  # tracked files that have spoiled a pass which no action followed
-    overlooked: list[str]  # those of them that the latest such pass was accepted in spite of
+    output: list[str]  # where the user's script sends its own output, and other bookkeeping
     protected: str | None = None  # the digest of the record of the protected files
     tampering: str | None = None  # what is wrong with those files
+    guarding: bool = False  # The check has failed, so a test that changes from now on is guarded.
+    test_changes: str | None = None  # what is wrong with the guarded tests
+    copied: int = 0  # how many bytes of the user's files Ralph has kept a copy of
 
 
 def project_top(loop: Loop) -> Path:
@@ -1571,19 +1571,40 @@ def project_top(loop: Loop) -> Path:
     return worktree_of(loop.worktree)
 
 
+def notes_folders(loop: Loop) -> list[Path]:
+    """Return the folders in which a notes file is one: the loop's, its task list's and the top."""
+    list_folder = (
+        resolve(loop.worktree, loop.settings.tasks).parent if loop.settings.tasks else None
+    )
+    return [loop.work_folder, list_folder or loop.work_folder, project_top(loop)]
+
+
 def without_bookkeeping(loop: Loop, names: list[str]) -> list[str]:
     """Leave out the files that are about the work, and no part of it, such as the task list."""
     if not names:
         return []
-    tasks = loop.settings.tasks
+    top, tasks = project_top(loop), loop.settings.tasks
     paths = [log_file(loop), resolve(loop.worktree, tasks) if tasks else None]
-    known = [relative_name(path, project_top(loop)) for path in paths if path] + loop.files.output
+    known = [relative_name(path, top) for path in paths if path] + loop.files.output
     old_files = tuple(host.old_state_file for host in HOSTS.values() if host.old_state_file)
-    return [
-        name
-        for name in names
-        if not (name in known or name.endswith(old_files) or re.search(NOTES_FILE, name))
-    ]
+    folders = notes_folders(loop)
+
+    def is_notes(name: str) -> bool:
+        return (
+            bool(re.fullmatch(NOTES_FILE, name.rpartition("/")[2]))
+            and (top / name).parent in folders
+        )
+
+    return [n for n in names if not (n in known or n.endswith(old_files) or is_notes(n))]
+
+
+def note_work(loop: Loop, action: Action, folder: Path) -> None:
+    """Note what an action tells of the work, before any look: its edits, or that it is unseen."""
+    paths = [] if action.failure else [resolve(folder, name) for name in action.edited]
+    names = [relative_name(path, project_top(loop)) for path in paths]
+    note_edits(loop, loop.current, names)
+    if action.is_mcp_call or without_bookkeeping(loop, names):
+        loop.current.worked = True
 
 
 def note_edits(loop: Loop, iteration: Iteration, names: list[str]) -> None:
@@ -1601,6 +1622,27 @@ def count_edited(loop: Loop) -> int:
 
 KEPT_COMMANDS = 50  # that began and have not ended
 
+HERE_DOCUMENT = r"""(?ms)<<-?[ ]*['"\\]?([A-Za-z_]\w*)['"]?[^\n]*\n.*?(?:^\s*\1$|\Z)"""
+QUOTED_OR_COMMENT = r"""(?s)\\.|'[^']*'|"[^"\\]*(?:\\.[^"\\]*)*"|(?<!\S)#[^\n]*"""
+
+# A semicolon that hides no failure: "set -o pipefail;", "; then", or "{ echo no; exit 1; }".
+HARMLESS_SEMICOLON = r"""(?x)
+    (?<= pipefail ) ; | (?<= exit [ ] 1 ) ;
+  | ; (?= \s* (?: then | do | else | elif | fi | exit [ ] 1 | \} | $ ) (?! \w ) )
+"""
+# The end of a check that never fails: "|| true", "|| echo failed", "|| exit 0" or a last "&".
+ALWAYS_PASSES = r"""(?x)
+    (?: \|\| | ; ) [\s({]* (?! .* exit [ ] 1 ) (?: \S*/ )?
+    (?: true | : | exit [ ] 0 | (?: echo | printf ) \b (?: [^&|] | >& )* ) [\s)}]* $
+  | (?<! & ) & $
+"""
+# A pipe that ends in a command which passes whatever it is given: "| tail -20".
+LAST_FILTER = r"""(?x)
+    (?<! \| ) \| &? \s* (?: \S*/ )?
+    (?: tail | head | tee | cat | sed | sort | uniq | wc | cut | tr | less | more | grep [ ] -v )
+    (?! [\w.-] ) [^|]*? (?: && | \|\| | ; | $ )
+"""
+
 
 def note_command_start(loop: Loop, event: ActionStart, now: float) -> None:
     """Note when a shell command began, since its end may be reported late or never."""
@@ -1611,15 +1653,51 @@ def note_command_start(loop: Loop, event: ActionStart, now: float) -> None:
         loop.session.running = dict(list(running.items())[-KEPT_COMMANDS:])
 
 
-def why_not_alone(after: str) -> str:
-    """Say why a check does not count that had more around it. `after` is what followed it."""
+def refuse_hidden_result(check: str) -> None:
+    """Refuse a check that exits 0 although a command in it has failed."""
+    for script in re.findall(r"""sh -\w*c +(?:'([^']*)'|"([^"]*)")""", check):
+        refuse_hidden_result("".join(script))
+    code = re.sub(HARMLESS_SEMICOLON, " ", without_mentions(check).strip())
+    if re.search(ALWAYS_PASSES, code):
+        cause = "its last command always passes. Leave that out"
+    elif re.search("[;\n]", code) and not re.search(r"\bset +-\w*e", code):
+        cause = "only the last of its commands counts. Join them with && in place of ;"
+    elif re.search(LAST_FILTER, code) and "pipefail" not in code:
+        cause = "only the end of its pipe counts. Leave the pipe out, or use `set -o pipefail &&`"
+    else:
+        return
+    raise RalphError(f"The check could pass while the work is broken, because {cause}.")
+
+
+def without_mentions(command: str) -> str:
+    """Return a shell command with blanks in place of its here-documents, quotes and comments."""
+    for pattern in (HERE_DOCUMENT, QUOTED_OR_COMMENT):
+        command = re.sub(pattern, lambda part: part[0][0].ljust(len(part[0])), command)
+    return command
+
+
+def find_check(loop: Loop, action: Action) -> tuple[str, str] | None:
+    """Return what stands before and after the check, if an action runs it. A mention is no run."""
+    check, command = loop.settings.completion_check, (action.command or "").strip()
+    if not check or check not in command:
+        return None
+    code = without_mentions(command)
+    runs = re.finditer(rf"(?<![\w.-]){re.escape(check)}(?![\w.-])", command)
+    run = next((run for run in runs if code[run.start()] != " "), None)
+    return (command[: run.start()], command[run.end() :].replace(" 2>&1", "")) if run else None
+
+
+def why_not_alone(loop: Loop, before: str, after: str) -> str:
+    """Say why a check does not count that had more around it. Other commands may hold secrets."""
     if "||" in after:
         return "had `|| true` or the like after it, which hides its result"
     if "|" in after:
         return "ran in a pipe, which hides its result"
     if "&" in after and "&&" not in after:
         return "was sent to the background"
-    return "was not run exactly and by itself"
+    command = shorten(f"{before}{loop.settings.completion_check}{after}", 200)
+    is_one_command = re.fullmatch(r"[\w ./-]*", before + after)  # such as "timeout 600 make test"
+    return "was not run exactly and by itself" + (f" (`{command}`)" if is_one_command else "")
 
 
 # ----- Looking
@@ -1652,13 +1730,13 @@ def look(store: Store, loop: Loop, iteration: Iteration | None) -> Look | None:
     files.output = sorted({*files.output, *seen.output})
     seen.changed = without_bookkeeping(loop, seen.compare())
     if iteration:
-        seen.listing.record_work(seen.earlier, seen.changed)
+        seen.listing.record_work(seen.earlier, seen.changed, guarded=files.guarding)
         note_edits(loop, iteration, seen.changed)
         files.edited = len(seen.listing.originals)
         files.partial = files.partial or not seen.earlier.id
         if seen.changed or not seen.earlier.id:
             iteration.worked = True
-    loop.unattached[kind] = json.dumps(vars(seen.listing))
+    loop.unattached[kind] = json.dumps(vars(seen.listing)).encode()
     return seen
 
 
@@ -1667,18 +1745,25 @@ def take_stock(store: Store, loop: Loop, iteration: Iteration | None) -> Look | 
     files = loop.files
     files.tampering = find_tampering(store, loop)
     seen = look(store, loop, iteration)
+    copy_task_list(store, loop)
     if seen:
-        changes = seen.net_changes()
+        changes = {
+            kind: without_bookkeeping(loop, names) for kind, names in seen.net_changes().items()
+        }
         files.changes = {kind: names[:KEPT_CHANGES] for kind, names in changes.items()}
         files.counts = {kind: len(names) for kind, names in changes.items()}
         files.findings = find_for_review(loop, seen, changes)
+        files.test_changes = find_test_changes(store, loop, seen, changes)
+    if seen and not iteration:
+        copy_tests(store, loop, seen)
     return seen
 
 
 def look_between_turns(store: Store, loop: Loop) -> None:
-    """Look as a loop starts or after it is cut short, and complete its last iteration's record."""
+    """Look as a loop or a run starts, or after a loop is cut short. Complete the last record."""
     edited = loop.previous.edited
-    take_stock(store, loop, loop.previous if loop.files.look_owed else None)
+    iteration = loop.current if loop.live and loop.run.is_unjudged else loop.previous
+    take_stock(store, loop, iteration if loop.files.look_owed else None)
     loop.files.look_owed = loop.live and loop.session.owner is not None
     if loop.previous.number and loop.previous.edited != edited:
         record_iteration(loop, again=True)
@@ -1741,75 +1826,289 @@ def stall_warning(loop: Loop) -> str | None:
     )
 
 
+# ===== Guarded tests and protected files ==========================================================
+# A promise is held while these are not as they were. Ralph guards the tests of its own accord,
+# and --protect adds whatever the user names.
+
+MAX_PROTECTED_BYTES = 10**9  # which a hook must be able to read in its 30 seconds
+MAX_COPIED_BYTES = 9_000_000  # of files that git could not put back; a task list may add 1 MB
+MAX_COPIES = 200  # made at one time
+
+# A test, by its name: "test_a.py", "a_test.go", "a.spec.ts" or "ATest.java".
+TEST_NAME = r"(?:(?:^|[/._-])tests?|[._]spec|[a-z]Tests?)\.\w+$|(?:^|/)test_[^/]*$"
+
+# A test, or what one expects: also "tests/data.json" and "src/__snapshots__/a.snap".
+TEST_FILE = rf"""(?x) {TEST_NAME} | \.snap$
+  | (?i: (?: ^ | / ) (?: tests? | spec | e2e | testdata | __tests__ | __snapshots__ ) / )
+"""
+
+# A file that a test runner reads if it is there: "tests/conftest.py" or "web/vitest.config.ts".
+RUNNER_FILE = r"""(?xi) (?: ^ | / )
+    (?: conftest\.py | \.?pytest\.(?: ini | toml ) | tox\.ini | noxfile\.py | \.rspec
+      | \.mocharc\.\w+ | phpunit\.xml (?: \.dist )?
+      | (?: jest | vitest | playwright | cypress | karma ) \.(?: conf | config | setup ) \.\w+ ) $
+"""
+MAKEFILE = r"(?i)(?:^|/)(?:(?:gnu)?makefile|justfile|rakefile|taskfile\.ya?ml)$"
+
+# A file that may say how tests run, but has other uses too.
+MANIFEST = r"""(?xi) (?: ^ | / )
+    (?: package\.json | pyproject\.toml | setup\.cfg | cargo\.toml | pom\.xml
+      | build\.gradle (?: \.kts )? | vite\.config\.\w+ ) $
+"""
+SCRIPT_NAME = r"(?:.*/)?[^./]+|.*\.(?:sh|bash|py|[cm]?[jt]s|rb|pl|php|ps1|bat|cmd|mk)"  # "ci/run"
+CHECKING_SCRIPT = r"(?i)\.(?:sh|bash|ps1|bat|cmd|mk)$|check|test|verif|lint|\bci\b"  # not "app.py"
+
+
+# ----- Guarded tests
+
+
+def guards_tests(loop: Loop) -> bool:
+    """Tell whether a loop's promise is held for what it does to the tests."""
+    settings = loop.settings
+    return bool(settings.completion_check) and not settings.allow_test_changes
+
+
+def describe_guard(loop: Loop) -> str:
+    """Tell the user what the guard holds a promise for."""
+    changed = "" if loop.settings.tasks else ", or changed after the check has failed"
+    return f"tests may not be deleted{changed} (see --allow-test-changes)"
+
+
+def start_guarding(store: Store, loop: Loop) -> None:
+    """As the check first fails, take what has changed so far as tests written with the work."""
+    if not loop.files.guarding and not loop.settings.tasks:
+        look(store, loop, loop.current)
+        loop.files.guarding = True
+
+
+def scripts_of_check(loop: Loop, names: list[str]) -> list[str]:
+    """Return those of these files that the check names. A `cd` may come before a name."""
+    words = re.findall(r"[\w./+-]+", (loop.settings.completion_check or "").replace("\\", "/"))
+    ends = tuple(f"/{word.removeprefix('./')}" for word in words if re.fullmatch(SCRIPT_NAME, word))
+    return [name for name in names if f"/{name}".endswith(ends)]
+
+
+def guarded_among(loop: Loop, names: list[str]) -> list[str]:
+    """Return those of these files that are tests, or say how tests run and do nothing else."""
+    scripts = matching(CHECKING_SCRIPT, scripts_of_check(loop, names))
+    kinds = [matching(pattern, names) for pattern in (TEST_FILE, RUNNER_FILE, MAKEFILE)]
+    return sorted(set(scripts).union(*kinds))
+
+
+def find_test_changes(
+    store: Store, loop: Loop, seen: Look, changes: dict[str, list[str]]
+) -> str | None:
+    """Say which guarded tests are not as they were, if any."""
+    if not guards_tests(loop):
+        return None
+    listing = seen.listing
+    late = set() if loop.settings.tasks else set(listing.guarded)
+    added = matching(TEST_FILE, changes["added"])
+    names = guarded_among(loop, [name for name in changes["changed"] if name in late])
+    for name in matching(TEST_FILE, changes["deleted"]):
+        moved = next((new for new in added if is_moved_test(listing, name, new)), None)
+        if not moved or (
+            name in late and not is_same(listing.originals[name], listing.files[moved])
+        ):
+            names.append(name)
+        added = [new for new in added if new != moved]
+    names += guarded_among(
+        loop, [n for n in changes["deleted"] if n in late and not re.search(TEST_FILE, n)]
+    )
+    new_files = matching(RUNNER_FILE, [name for name in changes["added"] if name in late])
+    if new_files and not matching(TEST_FILE, list(listing.files.keys() - set(changes["added"]))):
+        new_files = []  # There was no test that they could turn off.
+    wanted = {name: listing.originals[name] or "" for name in sorted(names)}
+    wanted.update({f"{name} (delete it)": "" for name in new_files})
+    return ask_back(store, loop, "unless the task needs the change, tests", wanted)
+
+
+def is_moved_test(listing: Listing, old: str, new: str) -> bool:
+    """Tell whether an added test may be a deleted one, which a runner would still find."""
+    old_path, new_path = Path(old), Path(new)
+    has_same_name = old_path.name == new_path.name
+    keeps_kind = old_path.suffix == new_path.suffix and len(matching(TEST_NAME, [old, new])) != 1
+    return has_same_name or (keeps_kind and is_same(listing.originals[old], listing.files[new]))
+
+
 # ----- Protected files
 
 
-def read_protected(store: Store, paths: list[str]) -> dict[str, dict[str, str]]:
-    """Return the fingerprint of each project file under each of the paths that a user typed."""
-    cwd = store.caller.cwd
-    top = worktree_of(cwd if worktree_of(cwd) in store.worktrees else store.root)
-    found = {}
-    for text in paths:
-        parts = [] if os.path.lexists(cwd / text) else re.findall(r"[^,\s][^,]*", text)
-        for part in parts or [text]:
-            path = resolve(cwd, part.strip())
-            seen = Look(top, Listing(""), store.worktrees, only=path)
-            seen.walk(cwd)
-            prints = {name: fingerprint_text(top / name) for name in seen.listing.files}
-            found[relative_name(path, top)] = prints
-    return found
+class Protected:
+    """The project's files under some paths or patterns that a user typed, as they now are."""
+
+    def __init__(self, store: Store, folder: Path, typed: list[str]) -> None:
+        self.top = worktree_of(store.top_of(folder))
+        self.names: dict[str, list[str]] = {}  # by the path or the pattern, from the top
+        texts = [part for text in typed for part in self.split(folder, text)]
+        wanted = [self.translate(folder, text) for text in texts]
+        seen = Look(
+            self.top, Listing(), store.worktrees, only=tuple(start for _, start, _ in wanted)
+        )
+        seen.walk(folder)
+        for path, _, regex in wanted:
+            names = list(filter(re.compile(regex).fullmatch, seen.listing.files))
+            self.names[path] = names + self.links_and_targets(path, names)
+        files = {name for names in self.names.values() for name in names}
+        if sum(size_in(seen.listing.files.get(name, "0")) for name in files) > MAX_PROTECTED_BYTES:
+            raise RalphError("--protect names over 1 GB of files. Protect fewer.")
+        self.versions = {name: text_version(os.path.join(self.top, name)) for name in sorted(files)}
+        self.uncommitted = seen.newest_uncommitted(list(self.versions))
+
+    def split(self, folder: Path, text: str) -> list[str]:
+        """Return the paths in a list with commas, unless the whole text is a path."""
+        parts = [] if os.path.lexists(folder / text) else re.findall(r"[^,\s][^,]*", text)
+        return [part.strip() for part in parts or [text]]
+
+    def translate(self, folder: Path, text: str) -> tuple[str, str, str]:
+        """Return a path or a pattern from the top, how its files' names begin, and their regex."""
+        is_pattern = re.search(r"[*?[]", text) and not os.path.lexists(folder / text)
+        start = relative_name(resolve(folder, "" if is_pattern else text), self.top)
+        prefix = "" if start == "." else f"{start}/"
+        if is_pattern:
+            glob = text.rstrip("/") if "/" in text.rstrip("/") else f"**/{text.rstrip('/')}"
+            glob = glob.removeprefix("./").removeprefix("/")
+            regex = re.escape(prefix) + re.sub(GLOB_PART, translate_glob_part, glob)
+            return prefix + glob if prefix else text, prefix, f"{regex}(?:/.*)?"
+        link = Path(os.path.abspath(folder / text))
+        path = relative_name(link, self.top) if link.is_symlink() else start
+        return path, prefix[:-1], f"{re.escape(start)}|{re.escape(prefix)}(?s:.*)"
+
+    def links_and_targets(self, path: str, names: list[str]) -> list[str]:
+        """Return the other ends of the links among these, since a change to either end counts."""
+        links = [name for name in [path, *names] if names and os.path.islink(f"{self.top}/{name}")]
+        return links + [relative_name(resolve(self.top, link), self.top) for link in links]
 
 
-def protect(loop: Loop, found: dict[str, dict[str, str]]) -> None:
-    """Take the files under some paths as they now are, in place of any that were protected."""
-    record = {}
-    for path, prints in found.items():
-        names = without_bookkeeping(loop, list(prints))
+def protect(store: Store, loop: Loop, found: Protected, *, adding: bool) -> None:
+    """Take some files as they now are, beside or in place of those that were protected."""
+    record: Json = {}
+    for path, names in found.names.items():
+        if adding and path in loop.settings.protect:
+            continue
+        names = without_bookkeeping(loop, names)
         if not names:
             raise RalphError(
                 f"--protect {one_line(path)} holds no file of the project. Check the path. Files "
                 "that git ignores, the task list and the notes file cannot be protected."
             )
-        record.update({name: prints[name] for name in names})
-    loop.settings.protect = list(found)
-    loop.unattached["protected"] = json.dumps(record)
-    loop.files.protected = digest(loop.unattached["protected"])
+        record.update({name: found.versions[name] for name in names})
+    if adding:
+        record.update(read_record(store, loop) or {})
+    keep_copies(store, loop, {name: found.versions[name] for name in found.uncommitted})
+    loop.settings.protect = list(dict.fromkeys([*loop.settings.protect * adding, *found.names]))
+    loop.unattached["protected"] = json.dumps(record).encode()
+    loop.files.protected = digest_bytes(loop.unattached["protected"])
     loop.files.tampering = None
+
+
+def read_record(store: Store, loop: Loop) -> dict[str, Version] | None:
+    """Return the version that each protected file must have, or None if that record is lost."""
+    data = store.read_attachment(loop, "protected")
+    return json.loads(data) if digest_bytes(data) == loop.files.protected else None
 
 
 def find_tampering(store: Store, loop: Loop) -> str | None:
     """Say which protected files are not as they were, if any."""
-    if not loop.settings.protect:
-        return None
-    text = store.read_attachment(loop, "protected")
-    if digest(text) != loop.files.protected:
+    record = read_record(store, loop) if loop.settings.protect else {}
+    if record is None:
         return "the record of the protected files is lost, and only --resume --protect renews it"
-    top, record = project_top(loop), json.loads(text)
-    names = [name for name in record if fingerprint_text(top / name) != record[name]]
-    names = without_bookkeeping(loop, names)
-    return f"protected files must be put back: {format_list(names, 10)}" if names else None
+    top = str(project_top(loop))
+    known = parse_object(decode(store.read_attachment(loop, "reread"))) or {}
+    reread = {}  # the versions of the files whose stamps are no longer those in the record
+    for name, original in record.items():
+        version = text_version(os.path.join(top, name), original, text_at(known, name))
+        if version != original:
+            reread[name] = version
+    if reread != known:
+        loop.unattached["reread"] = json.dumps(reread).encode()
+    names = [name for name in reread if content_in(reread[name]) != content_in(record[name])]
+    wanted = {name: record[name] for name in without_bookkeeping(loop, sorted(names))}
+    return ask_back(store, loop, "protected files", wanted)
+
+
+def text_version(path: str, *known: Version) -> Version:
+    """Return a file's version, line ends aside. If a known one has its stamp, it is not read."""
+    try:
+        info = os.lstat(path)
+        stamp = stamp_of(info)
+        for version in known:
+            if version.startswith(stamp):
+                return version
+        is_settled = max(info.st_mtime_ns, info.st_ctime_ns) < time.time_ns() - CLOCK_TICK_NS
+        return (stamp if is_settled else "") + fingerprint_text(path)
+    except OSError:
+        return "unreadable"
+
+
+def fingerprint_text(path: str) -> str:
+    """Return the fingerprint that a file would have with Unix line ends, reading it in pieces."""
+    if os.path.islink(path) or not os.path.isfile(path):
+        return fingerprint(read_content(path) or b"no file")
+    result = fingerprint(b"")
+    with open(path, "rb") as file:
+        while piece := file.read(2**20):
+            piece += file.read(1) if piece.endswith(b"\r") else b""
+            result = digest_bytes(bytes.fromhex(result) + piece.replace(b"\r\n", b"\n"))
+    return result
 
 
 def protection(loop: Loop) -> str | None:
     """Tell the agent which files it must leave as they are."""
-    tampering = loop.files.tampering
     if not loop.settings.protect:
         return None
-    is_news = tampering and tampering not in (loop.previous.refusal or "")
-    return join_lines(
-        f"Before anything else, {tampering}." if is_news else None,
+    return (
         f"Do not change or delete the files in {format_list(loop.settings.protect, 10)}; you may "
-        "add new ones. If a test there looks wrong, say so with <blocked>.",
+        "add new ones. If a test there looks wrong, say so with <blocked>."
     )
 
 
-def fingerprint_text(path: Path) -> str:
-    """Return a fingerprint of a file that is the same for either kind of line end."""
-    data = read_content(str(path))
-    return "unreadable" if data is None else fingerprint(data.replace(b"\r\n", b"\n"))
+# ----- Copies
+# Asked to put a file back, an agent uses git, which would lose what the user had not committed.
 
 
-# ----- Review
+def keep_copies(store: Store, loop: Loop, versions: dict[str, Version]) -> None:
+    """Keep a copy of each of these files that there is room for, named after its content."""
+    for name, version in versions.items():
+        path, kind = project_top(loop) / name, f"copy-{content_in(version)}"
+        if not content_in(version) or store.find_attachment(loop, kind) or path.is_symlink():
+            continue
+        data = read_if_possible(path, tail=MAX_COPIED_BYTES + 1)
+        if loop.files.copied + len(data) <= MAX_COPIED_BYTES:
+            loop.files.copied += len(data)
+            loop.unattached[kind] = data
+
+
+def copy_tests(store: Store, loop: Loop, seen: Look) -> None:
+    """Keep a copy of the guarded tests that hold changes of the user's."""
+    files, changed = seen.listing.files, seen.listing.originals
+    tests = guarded_among(loop, list(files.keys() - changed.keys())) if guards_tests(loop) else []
+    keep_copies(store, loop, {name: files[name] for name in seen.newest_uncommitted(tests)})
+
+
+def copy_task_list(store: Store, loop: Loop) -> None:
+    """Keep a copy of the task list as it was when it last had all of its open tasks."""
+    plan = loop.plan
+    if loop.settings.tasks and plan.tasks and not plan.problem and not plan.deleted:
+        data = read_if_possible(loop_file(loop, loop.settings.tasks))
+        if data and loop.files.copied + len(data) <= MAX_LIST_BYTES:
+            if data != store.read_attachment(loop, "copy-tasks"):
+                loop.unattached["copy-tasks"] = data
+            plan.copy = store.find_attachment(loop, "copy-tasks")
+
+
+def ask_back(store: Store, loop: Loop, what: str, wanted: dict[str, Version]) -> str | None:
+    """Name the files that must be put back, and Ralph's copy of each that git could not restore."""
+    text = f"{what} must be put back: {format_list(list(wanted), 10)}"
+    for name, version in list(wanted.items())[:10]:
+        copy = store.find_attachment(loop, f"copy-{content_in(version)}")
+        text += (
+            one_line(f" (restore {name} from Ralph's copy, {copy}, not with git)") if copy else ""
+        )
+    return text if wanted else None
+
+
+# ===== Review =====================================================================================
 
 
 def review(loop: Loop) -> list[str]:
@@ -1818,9 +2117,6 @@ def review(loop: Loop) -> list[str]:
     lines = [files.tampering] if files.tampering else []
     if plan.deleted:
         lines.append(f"open tasks were lost: {format_list(plan.deleted, 5)}")
-    if files.overlooked:
-        names = format_list(files.overlooked, 5)
-        lines.append(f"changed after the check, and not counted: {names}")
     saw_all = files.top and not files.problem and not files.partial
     ticked = plan.ticked - loop.current.ticked  # The work for those has not been looked at yet.
     if ticked > 0 and saw_all and not any(files.counts.values()):
@@ -1835,25 +2131,24 @@ def changes_json(loop: Loop) -> dict[str, list[str]] | None:
 
 def find_for_review(loop: Loop, seen: Look, changes: dict[str, list[str]]) -> list[str]:
     """Return the lines of the review that follow from what a loop has changed."""
-    changed = changes["changed"]
+    added, changed = changes["added"], changes["changed"]
     found = {
         "deleted": changes["deleted"],
-        "existing tests changed": [name for name in changed if re.search(TEST_FILE, name)],
+        "existing tests changed": matching(TEST_FILE, changed),
         "files that define the check changed": files_of_check(loop, changed),
-        "not committed": sorted(filter(seen.is_uncommitted, changes["added"] + changed)),
+        "not committed": sorted(filter(seen.is_uncommitted, added + changed)),
     }
     return [f"{label}: {format_list(names, 5)}" for label, names in found.items() if names]
 
 
 def files_of_check(loop: Loop, names: list[str]) -> list[str]:
-    """Return those of these files that say what the check does."""
-    check = loop.settings.completion_check
-    if not check:
-        return []
-    # A `cd` may come before a script's name, so only the end of its path is compared.
-    words = [word.removeprefix("./") for word in re.findall(r"[\w./+-]+", check.replace("\\", "/"))]
-    scripts = tuple(f"/{word}" for word in words if re.fullmatch(SCRIPT_NAME, word))
-    return [n for n in names if re.search(CHECK_CONFIGURATION, n) or f"/{n}".endswith(scripts)]
+    """Return those of these files that may say what the check does."""
+    kinds = [matching(pattern, names) for pattern in (RUNNER_FILE, MAKEFILE, MANIFEST)]
+    return (
+        sorted(set(scripts_of_check(loop, names)).union(*kinds))
+        if loop.settings.completion_check
+        else []
+    )
 
 
 # ===== Listing the project's files ================================================================
@@ -1866,9 +2161,31 @@ MAX_READ_BYTES = 4_000_000  # A larger file is known by its stamp alone.
 CLOCK_TICK_NS = 2 * 10**9  # A file may be written twice within this, and keep the same times.
 NEVER_LISTED = (".git", ".ralph-loop", "__pycache__", "node_modules", ".DS_Store")  # if untracked
 
+LOG_FILE = r"\.log$|(?:^|/)nohup\.out$"  # is listed, but while it is untracked it never changes
+
 # Of a file: its stamp, which is its size, mtime and ctime, and then its fingerprint if it was read.
 # "5 1798221177174075100 1798221177174075100 00000000017820203d31"
 Version = str
+
+
+def stamp_of(info: os.stat_result) -> str:
+    """Return the start of a file's version."""
+    return f"{info.st_size} {info.st_mtime_ns} {info.st_ctime_ns} "
+
+
+def size_in(version: Version) -> int:
+    """Return the size of a file, given its version."""
+    return int(version.split()[0])
+
+
+def mtime_in(version: Version) -> int:
+    """Return when a file was last written, given its version."""
+    return int(version.split()[1])
+
+
+def content_in(version: Version) -> str:
+    """Return the fingerprint in a version, which is empty if the file was not read."""
+    return version.rpartition(" ")[2]
 
 
 def is_same(one: Version | None, other: Version | None) -> bool:
@@ -1898,30 +2215,34 @@ def fingerprint(data: bytes) -> str:
 class Listing:
     """The project's files at one look, and what the loop has done to them until then."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, saved: bytes = b"") -> None:
         """Read a saved listing. One that is missing or half written is empty, and has no id."""
         self.id = ""
         self.taken_at = 0  # in nanoseconds, as are the other times here
         self.files: dict[str, Version] = {}
         self.originals: dict[str, Version | None] = {}  # of the files that the loop has changed
         self.changed_at: dict[str, int] = {}  # when it last did
-        vars(self).update(parse_object(text) or {})
+        self.guarded: list[str] = []  # those that it first changed after the check had failed
+        vars(self).update(parse_object(decode(saved)) or {})
 
     def begin_next(self) -> Listing:
         """Return a new listing, with no files yet, that knows what the loop has done so far."""
-        listing = Listing("")
+        listing = Listing()
         listing.id = os.urandom(8).hex()
         listing.taken_at = time.time_ns()
         listing.originals = self.originals
         listing.changed_at = self.changed_at
+        listing.guarded = self.guarded
         return listing
 
-    def record_work(self, earlier: Listing, changed: list[str]) -> None:
+    def record_work(self, earlier: Listing, changed: list[str], *, guarded: bool) -> None:
         """Note that the loop has changed some files since an earlier listing."""
         for name in changed:
+            if guarded and name not in self.originals:
+                self.guarded.append(name)
             self.originals.setdefault(name, earlier.files.get(name))
             if name in self.files:
-                self.changed_at[name] = int(self.files[name].split()[1])
+                self.changed_at[name] = mtime_in(self.files[name])
 
 
 class Look:
@@ -1932,9 +2253,9 @@ class Look:
     """
 
     def __init__(
-        self, top: Path, earlier: Listing, worktrees: list[Path], *, only: Path | None = None
+        self, top: Path, earlier: Listing, worktrees: list[Path], *, only: tuple[str, ...] = ()
     ) -> None:
-        """With `only`, list just the names under that path, however many they are."""
+        """With `only`, list just the names that begin with one of those, however many they are."""
         self.top = top
         self.earlier = earlier
         self.worktrees = worktrees
@@ -1967,6 +2288,8 @@ class Look:
         self.committed_at[prefix] = last_commit_time(folder)
         self.add_tree(prefix, read_excludes(folder, prefix))
         for name in tracked.keys() - self.listing.files.keys():  # such as in an ignored folder
+            if not self.is_wanted(f"{name}/"):
+                continue
             path = self.top / name
             if os.path.islink(path) or os.path.isfile(path):
                 self.add_file(name, str(path))
@@ -1995,10 +2318,14 @@ class Look:
                 elif not is_ignored(rules, name, is_folder=True) or is_worktree(Path(entry)):
                     folders.append((f"{name}/", rules))
 
+    def is_wanted(self, prefix: str) -> bool:
+        """Tell whether a folder may hold any of the names that are to be listed."""
+        return prefix.startswith(self.only or "") or any(o.startswith(prefix) for o in self.only)
+
     def entries_of(self, prefix: str) -> dict[str, os.DirEntry[str]]:
         """Return what a folder holds, by name. One that is gone or not wanted holds nothing."""
         self.check_limits()
-        if self.only and not are_nested(self.top / prefix, self.only):
+        if not self.is_wanted(prefix):
             return {}
         try:
             with os.scandir(f"{self.top}/{prefix}") as entries:
@@ -2008,13 +2335,13 @@ class Look:
 
     def add_file(self, name: str, file: os.DirEntry[str] | str) -> None:
         """List a file or a link."""
-        if self.only and not Path(file).is_relative_to(self.only):
+        if self.only and not name.startswith(self.only):
             return
         try:
             info = os.lstat(file) if isinstance(file, str) else file.stat(follow_symlinks=False)
         except OSError:  # It has just been deleted.
             return
-        stamp = f"{info.st_size} {info.st_mtime_ns} {info.st_ctime_ns} "
+        stamp = stamp_of(info)
         version = self.earlier.files.get(name, "")
         was_recent = info.st_mtime_ns > self.settled_by or info.st_ctime_ns > self.settled_by
         if was_recent or not version.startswith(stamp):
@@ -2048,7 +2375,9 @@ class Look:
         if not self.earlier.id:
             return []
         changed = [name for name, version in new.items() if not is_same(old.get(name), version)]
-        return sorted([*changed, *(name for name in old if name not in new)])
+        changed += [name for name in old if name not in new]
+        logs = {name for name in matching(LOG_FILE, changed) if name not in self.tracked}
+        return sorted(set(changed) - logs)
 
     def net_changes(self) -> dict[str, list[str]]:
         """Return the files that the loop has added, changed and deleted, and not put back."""
@@ -2062,14 +2391,20 @@ class Look:
         return changes
 
     def is_uncommitted(self, name: str) -> bool:
-        """Tell whether a file that the loop changed is newer than its commits, or was left out."""
+        """Tell whether a file's content is newer than the last commit, or was left out of it."""
         repository = max(filter(name.startswith, self.committed_at), key=len, default=None)
         if repository is None:
             return False
-        size = int(self.listing.files[name].split()[0]) % 2**32
-        left_out = self.tracked and self.tracked.get(name) not in (size, 0)
-        is_newer = self.listing.changed_at.get(name, 0) > self.committed_at[repository]
-        return is_newer or bool(left_out)
+        version = self.listing.files[name]
+        changed_at = self.listing.changed_at.get(name, mtime_in(version))
+        left_out = self.tracked and self.tracked.get(name) not in (size_in(version) % 2**32, 0)
+        return changed_at > self.committed_at[repository] or bool(left_out)
+
+    def newest_uncommitted(self, names: list[str]) -> list[str]:
+        """Return the newest of these files that git could not put back as they are."""
+        files = self.listing.files
+        names = [n for n in names if n in files and (not self.tracked or self.is_uncommitted(n))]
+        return sorted(names, key=lambda name: -mtime_in(files[name]))[:MAX_COPIES]
 
 
 def output_streams() -> set[tuple[int, int]]:
@@ -2163,8 +2498,7 @@ def translate_glob_part(part: re.Match[str]) -> str:
 # ===== Task lists =================================================================================
 # The agent ticks the tasks off. Ralph only reads the file, and in doubt a task counts.
 
-LOST_TASKS = "open tasks were deleted, which --resume would accept"  # begins a loop's reason
-SHOWN_LOSSES = 100  # how many of them that reason names, and so how many --resume accepts
+MAX_TITLE_LENGTH = 200
 REPEAT_NUMBER = r" \(#\d+\)$"  # tells a title from an earlier one that is the same: " (#2)"
 
 
@@ -2175,6 +2509,7 @@ class Plan(Saved):
     skipped: dict[str, int]  # how many open tasks do not count, by the reason
     marker: str | None = None  # what marks a task as done; None if release 1.5 read the list
     problem: str | None = None  # why the file could not be read the last time
+    copy: Path | None = None  # of the file, which Ralph keeps
     deleted: list[str]  # tasks that were open when they left the list
     ticked: int = 0  # how many tasks the loop has ticked
     aside: dict[str, str]  # why each task was set aside, by its title
@@ -2189,86 +2524,108 @@ class Plan(Saved):
         return [title for title, done in self.tasks.items() if not done]
 
 
-def refresh_plan(loop: Loop, *, by_agent: bool = True) -> None:
-    """Read the task list where the agent works. Only what the agent did is a tick or a loss."""
+def loop_file(loop: Loop, name: str) -> Path:
+    """Return a file where the agent works. A new worktree lacks one that was never committed."""
+    path = loop.worktree / name
+    return path if os.path.exists(path) else loop.root / name
+
+
+def refresh_plan(loop: Loop, *, by_agent: bool = True) -> list[str]:
+    """Read the task list where the agent works. Return the open tasks that the user has dropped.
+
+    Only what the agent did is a tick or a loss.
+    """
     plan, name = loop.plan, loop.settings.tasks
     if not name:
-        return
-    path = loop.worktree / name
-    try:  # A new worktree does not have a file that was never committed.
-        found = TaskList(path if os.path.exists(path) else loop.root / name)
+        return []
+    try:
+        found = TaskList(loop_file(loop, name))
     except (RalphError, OSError) as error:
         plan.problem = one_line(error)
-        return
+        return []
     tasks = {task.title: task.done for task in found.tasks}
-    gone = [title for title in plan.open if title not in tasks] if by_agent else []
-    if not plan.marker:  # Release 1.5 read lists differently, so go by the file's words.
-        words = {"untitled", *words_of(" ".join([found.text, *tasks]))}
-        gone = [title for title in gone if not words.issuperset(words_of(title)[:6])]
+    old = [*plan.tasks.items(), *((title, False) for title in plan.deleted)]
+    pairs = match_titles(old, tasks, list(plan.aside), plan.given)
+    lost = [title for (title, done), new in zip(old, pairs) if not done and not new]
+    if not plan.marker:  # Release 1.5 read lists differently, so go by the file's text.
+        text = title_key(f"untitled {found.text}", length=None)
+        lost = [
+            title for title in lost if title_key(title.rpartition(": ")[2], length=40) not in text
+        ]
     elif by_agent:
-        ticked = sum(done and not plan.tasks.get(title) for title, done in tasks.items())
+        was_done = {new for (_, done), new in zip(old, pairs) if done}
+        ticked = sum(done and title not in was_done for title, done in tasks.items())
         plan.ticked += ticked
         loop.current.ticked += ticked
-    follow_tasks(plan, tasks, gone)
+    known = set(lost if by_agent else plan.deleted)
+    plan.deleted = [title for title in lost if title in known]
+    follow_titles(plan, tasks, dict(zip(plan.tasks, pairs)))
     plan.skipped, plan.marker, plan.problem = found.skipped, found.marker, None
     task = found.first_open(plan.aside)
     plan.next, plan.heading = (task.title, task.heading) if task else (None, None)
+    return [title for title in lost if title not in known]
 
 
-def follow_tasks(plan: Plan, tasks: dict[str, bool], gone: list[str]) -> None:
-    """Take a list's new tasks, and work out what became of the old ones. `gone` were open."""
-    new = [title for title in tasks if title not in plan.tasks]
-    renamed = find_renamed({*plan.tasks, *plan.deleted} - tasks.keys(), new)
-
-    def current_title(title: str) -> str:
-        noted = (other for other in new if title in other)  # such as "BLOCKED: Import billing"
-        return title if title in tasks else renamed.get(title) or next(noted, title)
-
-    aside = {current_title(title): reason for title, reason in plan.aside.items()}
+def follow_titles(plan: Plan, tasks: dict[str, bool], new_title: dict[str, str]) -> None:
+    """Take a list's new tasks, and keep what is known of the old ones under their new titles."""
+    aside = {new_title.get(title, title): reason for title, reason in plan.aside.items()}
     plan.aside = {title: aside[title] for title in aside if tasks.get(title) is False}
-    plan.given = plan.given and current_title(plan.given)
-    plan.deleted = find_lost(plan.deleted + gone, tasks, new, renamed)
+    plan.given = new_title.get(plan.given or "") or plan.given
     plan.tasks = tasks
 
 
-def find_renamed(old: set[str], new: list[str]) -> dict[str, str]:
-    """Return the new title that begins with each old one, if any. The longest old title wins."""
-    renamed: dict[str, str] = {}
-    for title in new if old else []:
-        for end in range(len(title), 0, -1):
-            if title[:end] in old and title[:end] not in renamed:
-                renamed[title[:end]] = title
-                break
-    return renamed
-
-
-def find_lost(
-    gone: list[str], tasks: dict[str, bool], new: list[str], renamed: dict[str, str]
+def match_titles(
+    old: list[tuple[str, bool]], tasks: dict[str, bool], aside: list[str], given: str | None
 ) -> list[str]:
-    """Return those of the open tasks that left a list which nothing in it accounts for.
+    """Return the title that each old task now has, or nothing. A title accounts for one task."""
+    found = [""] * len(old)
+    waiting: dict[tuple[str, bool], list[int]] = {}  # the old tasks, by their keys and their ticks
+    for number, (title, done) in reversed(list(enumerate(old))):
+        waiting.setdefault((title_key(title), done), []).append(number)
 
-    Agents reword and merge tasks as they tick them. So it is enough if half of a title's first six
-    words are in the new titles, leaving out those that account for one task by beginning with it.
-    """
-    new_words = set(words_of(" ".join(set(new) - set(renamed.values()))))
-    lost = []
-    for title in gone:
-        plain = re.sub(REPEAT_NUMBER, "", title)
-        words = [word for word in words_of(plain) if len(word) >= 3][:6]
-        is_reworded = words and 2 * sum(word in new_words for word in words) >= len(words)
-        if plain not in tasks and title not in renamed and not is_reworded:
-            lost.append(title)
-    return lost
+    def give(title: str, key: str, done: bool) -> bool:
+        numbers = waiting.get((key, done))
+        if not numbers:
+            return False
+        found[numbers.pop()] = title
+        return True
+
+    # Where titles repeat, a tick is first taken to be an old one, so it cannot hide a loss.
+    keys = {title: title_key(title) for title in tasks}
+    new = [title for title in tasks if not give(title, keys[title], tasks[title])]
+    new = [title for title in new if not give(title, keys[title], not tasks[title])]
+    for title in new:
+        key, done = keys[title], tasks[title]
+        # A note may follow any title, and precede one that is or is about to be set aside.
+        starts = [key[:end] for end in range(len(key) - 1, 0, -1)]
+        noted = map(title_key, aside if done or not given else [*aside, given])
+        for part in [*starts, *(other for other in noted if other in key)]:
+            if give(title, part, done) or give(title, part, not done):
+                break
+    return found
 
 
-def words_of(text: str) -> list[str]:
-    """Return the words of a text, in lower case."""
-    return re.findall(r"\w+", text.lower())
+def title_key(title: str, *, length: int | None = MAX_TITLE_LENGTH - 3) -> str:
+    """Return a title without case or punctuation. A space ends each number: 1 does not begin 10."""
+    parts = re.findall(r"\d+|[^\W\d_]+", re.sub(REPEAT_NUMBER, "", title)[:length].casefold())
+    return "".join(f"{part} " if part.isdigit() else part for part in parts) or title
 
 
-def is_blocked_for_loss(loop: Loop) -> bool:
-    """Tell whether a loop ended in order to show the user the tasks that it has lost."""
-    return loop.status == "blocked" and (loop.reason or "").startswith(LOST_TASKS)
+def describe_loss(plan: Plan) -> str | None:
+    """Say which open tasks have left the list, if any."""
+    titles = format_list(plan.deleted, 10, width=MAX_TITLE_LENGTH)
+    return f"open tasks must be put back, with their titles: {titles}" if titles else None
+
+
+def reconsider_plan(loop: Loop, *, has_text: bool) -> str | None:
+    """Take the user's --resume as their word on the task list. Name the tasks that this drops."""
+    plan = loop.plan
+    if has_text or not loop.live:
+        plan.aside = {}  # The user may have supplied what those tasks need.
+    dropped = refresh_plan(loop, by_agent=loop.live)
+    if has_text or loop.ended_on_hold:
+        dropped, plan.deleted = plan.deleted + dropped, []
+    return one_line(f"These open tasks were dropped: {', '.join(dropped)}") if dropped else None
 
 
 def give_task(loop: Loop) -> None:
@@ -2305,12 +2662,10 @@ def only_set_aside(plan: Plan) -> Verdict | None:
 def plan_news(loop: Loop) -> str:
     """Tell the agent where it stands in the task list, if there is one."""
     plan, name = loop.plan, one_line(loop.settings.tasks)
+    copy = f"Ralph's last good copy of {name} is {one_line(plan.copy)}" if plan.copy else None
     if plan.problem:
-        return f"{plan.problem} Restore it first."
-    lines = []
-    if plan.deleted:
-        titles = format_list(plan.deleted, 10, width=MAX_TITLE_LENGTH)
-        lines.append(f"Put back the deleted open tasks, ticked if they are done: {titles}")
+        return join_lines(f"{plan.problem} Restore it first.", copy)
+    lines = [copy if plan.deleted else None]
     if plan.aside:
         titles = format_list(list(plan.aside), 10)
         lines.append(f"Set aside so far: {titles}. Set aside any task that relies on those.")
@@ -2378,7 +2733,6 @@ def aside_beyond_reason(loop: Loop) -> list[str]:
 # ----- Reading the file
 
 MAX_LIST_BYTES = 10_000_000
-MAX_TITLE_LENGTH = 200
 
 DONE_KEYS = ("passes", "completed", "complete", "done", "status")
 DONE_WORDS = ("done", "completed", "complete", "passed", "passing")
@@ -2726,6 +3080,7 @@ class Run(Saved):
     failing_since: float | None = None  # when the first failed run since a judged one ended
     repeats: int = 0  # of crashed runs, since a judged one
     just_resumed: bool = False  # The loop was resumed, and no `next` has followed.
+    replaced: dict[str, str]  # the first value, as JSON, of each option that --resume has changed
 
     @property
     def was_judged(self) -> bool:
@@ -2736,6 +3091,11 @@ class Run(Saved):
     def has_failed(self) -> bool:
         """Whether it was cut off, and `next` may try again."""
         return self.stage in ("failed", "crashed")
+
+    @property
+    def is_unjudged(self) -> bool:
+        """Whether its agent has been at work, and its turn has not reached its end."""
+        return self.stage == "joined" or self.has_failed
 
     @property
     def is_over(self) -> bool:
@@ -2760,12 +3120,16 @@ def run_next(store: Store) -> int:
     try:
         give_up_run(store)
         wait_to_retry(store)
+        look_and_save(
+            store, store.fresh_loop()
+        )  # which also finds where this process's output goes
     except KeyboardInterrupt:
         ending = ("interrupted", "the user stopped the wait after an error")
     with store.lock():
         loop = store.fresh_loop()
         if loop.live:
             catch_up(loop)
+            apply_prompt_options(store, loop)
             loop.touch(time.time())
             ending = ending or decide_next(loop)
             if ending:
@@ -2870,30 +3234,36 @@ def shell_loop(host: Host) -> str:
     return f"while prompt=$({terminal_command('next')}); do {command}; done"
 
 
-def fresh_loop_to_go_on(store: Store, loop: Loop) -> Loop | None:
+def fresh_loop_to_go_on(store: Store, loop: Loop, request: Request) -> Loop | None:
     """Return the resumed loop for which a script is being run again, if there is one.
 
-    Refuse any other second live loop with --fresh in a worktree, since `next` names no loop.
+    Refuse any other second live loop with --fresh in a worktree, since they would share its files.
     """
     for other in store.all_loops()[0]:
-        if not (
-            other.live and other.settings.fresh and other.root == loop.root and other.id != loop.id
-        ):
-            continue
         ours, theirs = loop.settings, other.settings
+        if not (other.live and theirs.fresh and other.root == loop.root and other.id != loop.id):
+            continue
+        resume = terminal_command(f"setup --resume {other.id}")
+        cancel = f"To end it: {terminal_command(f'cancel {other.id}')}"
         same_prompt = (ours.prompt_file or ours.task) == (theirs.prompt_file or theirs.task)
-        if (
-            other.run.just_resumed
-            and loop.iteration == 1
-            and same_prompt
-            and ours.tasks == theirs.tasks
-        ):
-            return other
-        raise RalphError(
-            f"Loop {other.id} is already running here with --fresh.\n"
-            f"To go on with it, first use: {terminal_command(f'setup --resume {other.id}')}\n"
-            f"To end it: {terminal_command(f'cancel {other.id}')}"
-        )
+        is_same = same_prompt and ours.tasks == theirs.tasks and loop.iteration == 1
+        if not (is_same and other.run.just_resumed):
+            raise RalphError(
+                f"Loop {other.id} is already running here with --fresh.\n"
+                f"To go on with it, first use: {resume}\n{cancel}"
+            )
+        held = as_texts(theirs.as_json(other.root))
+        new = [
+            name
+            for name, text in as_texts(request.terms).items()
+            if name in held and text not in (held[name], other.run.replaced.get(name))
+        ]
+        if new:
+            raise RalphError(
+                f"Loop {other.id} was resumed, and has other options than these.\n"
+                f"To apply them, first use: {resume} {format_options(loop, new)}\n{cancel}"
+            )
+        return other
     return None
 
 
@@ -3153,7 +3523,7 @@ NOBODY_IS_WATCHING = (
 STOP_YOUR_JOBS = "Stop your background jobs before you end your turn."
 TIME_IS_UP = (
     "The Ralph loop has reached its time limit. Start nothing new. Commit the work that you have, "
-    "say what is left, and end your turn."
+    "say what is left, and end your turn. You will be stopped in ten minutes."
 )
 WAITING_HINT = (
     "To wait for a background task to finish, end your message with <waiting>what for</waiting> "
@@ -3175,6 +3545,7 @@ def briefing(loop: Loop, prompt: str, *, hints: str = "", fresh: bool = False) -
         recap(loop) if fresh else check_news(loop),
         join_lines(
             hints,
+            hold_news(loop),
             protection(loop),
             plan_news(loop),
             task_steps(loop) if has_task else rules(loop),
@@ -3206,13 +3577,10 @@ def recap(loop: Loop) -> str:
 
 
 def find_notes(loop: Loop) -> str | None:
-    """Return the name of the notes file, if the loop's folder or that of its task list has one."""
-    list_folder = (loop.worktree / loop.settings.tasks).parent if loop.settings.tasks else None
-    for folder in (loop.work_folder, list_folder or loop.worktree):
-        for path in sorted(folder.glob("*.*")):
-            if re.search(NOTES_FILE, path.name):
-                return one_line(relative_name(path, loop.work_folder))
-    return None
+    """Return the name of the notes file, if there is one."""
+    paths = (path for folder in notes_folders(loop) for path in sorted(folder.glob("*.*")))
+    notes = next((path for path in paths if re.fullmatch(NOTES_FILE, path.name)), None)
+    return one_line(relative_name(notes, loop.work_folder)) if notes else None
 
 
 def check_news(loop: Loop) -> str | None:
@@ -3224,6 +3592,16 @@ def check_news(loop: Loop) -> str | None:
     if previous.check not in (None, PASSED) and not previous.refusal:
         return f"In the last iteration, the check {previous.check}."
     return None
+
+
+def hold_news(loop: Loop) -> str:
+    """Tell the agent what it must put back, unless the refusal of its promise has said so."""
+    lines = [f"Before anything else, {thing}." for thing in held_things(loop)]
+    if loop.held and loop.previous.refusal:
+        return (
+            "If you promise again with none of that put back, the loop ends for the user to decide."
+        )
+    return join_lines(*lines)
 
 
 def advice(loop: Loop, event: Event | None) -> str:
@@ -3238,6 +3616,8 @@ def advice(loop: Loop, event: Event | None) -> str:
         lines.append(f"Your promise was not accepted: {previous.refusal}.")
     if previous.refusal and loop.settings.completion_check and not loop.plan.next:
         lines.append("Run the check again as your last action.")  # A pass lasts for one iteration.
+    if previous.refusal and "changed" in (previous.check or ""):
+        lines.append("If a job keeps writing a file, stop the job, or have git ignore the file.")
     if isinstance(event, TurnEnd) and (event.background_work or event.scheduled):
         lines.append(WAITING_HINT)
     elif isinstance(event, TurnEnd) and claims(previous.message, "waiting"):
@@ -3253,7 +3633,9 @@ def rules(loop: Loop) -> str:
     work = "every task" if settings.tasks else "the task"
     if not settings.completion_check:
         return f"When {work} is completely done, {how_to_promise(settings)}"
+    is_first = guards_tests(loop) and not settings.tasks and not loop.totals.turns
     return join_lines(
+        "Run the check once before you change anything, to see what fails." if is_first else None,
         f"When {work} is completely done, run {how_to_check(loop)}, as your last action.",
         f"If it passes, {how_to_promise(settings)}",
     )
@@ -3309,28 +3691,74 @@ def prompt_text(loop: Loop, room: int, *, is_escaped: bool = False) -> str:
 
 
 def refresh_prompt(loop: Loop) -> str | None:
-    """Take the prompt file's latest text, as the agent is briefed. Return what is wrong with it."""
-    loop.settings.task, problem = latest_task(loop)
+    """Take the prompt file's latest text, as the agent is briefed. Return news for the user."""
+    request, problem = reread_prompt_file(loop)
+    loop.settings.task = (request and request.text) or loop.settings.task
     loop.session.steered = False
-    return problem
+    news, loop.news = loop.news, None
+    return problem or news
 
 
-def latest_task(loop: Loop) -> tuple[str, str | None]:
-    """Return the task as the prompt file now has it, and what is wrong with that file."""
-    name, task = loop.settings.prompt_file, loop.settings.task
+def reread_prompt_file(loop: Loop) -> tuple[Request | None, str | None]:
+    """Return what the prompt file now holds, or else what is wrong with it, if there is one."""
+    name = loop.settings.prompt_file
     path = resolve(loop.root, name or "")
     if not name or not path.is_relative_to(loop.root) or not path.exists():
-        return task, None
+        return None, None
     try:
-        return read_prompt_file(path).text or task, None
+        return read_prompt_file(path), None
     except (RalphError, OSError) as error:
-        return task, f"{name} was not read again: {error}"
+        return None, f"{name} was not read again: {error}"
 
 
 def task_was_edited(loop: Loop) -> bool:
     """Tell whether the prompt file has changed since the agent was given it, ticks aside."""
-    given, latest = loop.settings.task, latest_task(loop)[0]
+    request, given = reread_prompt_file(loop)[0], loop.settings.task
+    latest = (request and request.text) or given
     return re.sub(r"\[[ xX]\]", "", given).split() != re.sub(r"\[[ xX]\]", "", latest).split()
+
+
+def apply_prompt_options(store: Store, loop: Loop) -> None:
+    """Apply the options that were added to the prompt file, if they make the loop stricter.
+
+    The agent can edit that file too, so it can never relax anything.
+    """
+    request = reread_prompt_file(loop)[0]
+    if not request:
+        return
+    known, loop.prompt_options = loop.prompt_options, as_texts(request.options)
+    added = [
+        name
+        for name, text in loop.prompt_options.items()
+        if known is not None and known.get(name) != text
+    ]
+    stricter = {
+        name: request.options[name]
+        for name in added
+        if is_stricter(loop, name, request.options[name])
+    }
+    others = [flag_of(name) for name in added if name not in stricter]
+    news = [f"use --resume to change {', '.join(others)}"] if others else []
+    try:
+        if stricter:
+            request = read_named_files(store, Request(options=stricter), loop.work_folder)
+            configure(store, loop, request, adding=True)
+            refresh_plan(loop)
+            news.insert(0, f"applied {', '.join(map(flag_of, stricter))}")
+    except (RalphError, OSError) as error:
+        news.insert(0, f"nothing was applied: {error}")
+    if news:
+        loop.news = f"{loop.settings.prompt_file} has new options: {'; '.join(news)}"
+
+
+def is_stricter(loop: Loop, name: str, value: object) -> bool:
+    """Tell whether an option would add a condition to a loop, or lower one of its limits."""
+    old = getattr(loop.settings, name, None)
+    if name == "max_tokens" and not likely_host(loop).counts_tokens:
+        return False
+    if name.startswith(("max_", "stall_")) and isinstance(value, int):
+        return value > 0 and (not old or value < old)
+    return name == "protect" or (name in ("completion_check", "tasks") and not old)
 
 
 # ===== Starting, resuming and steering ============================================================
@@ -3355,7 +3783,7 @@ class Started:
 def start_loop(store: Store, request: Request) -> Started | None:
     """Start, resume or steer a loop. Return None if another copy of this script has done it."""
     caller = store.caller
-    loop = None
+    loop = news = None
     if "resume" not in request.options:
         loop = new_loop(store, request, id=os.urandom(4).hex(), now=time.time())
         check_budget(loop, caller.host)
@@ -3367,12 +3795,13 @@ def start_loop(store: Store, request: Request) -> Started | None:
             return None
         if not loop:
             id = re.match(LOOP_ID, request.text)
-            loop = loop_to_resume(store, id[0] if id else None)
             request.text = request.text[id.end() :].strip() if id else request.text
+            loop = loop_to_resume(store, id[0] if id else None, request)
             if loop.live and not store.is_own(loop):
                 return steer_loop(store, loop, request)
-            resume_loop(store, loop, request)
-        started = launch_loop(store, loop, earlier)
+            news = resume_loop(store, loop, request)
+        started = launch_loop(store, loop, earlier, request)
+    started.notice = join_lines(started.notice, news)
     look_and_save(store, started.loop)
     if earlier and earlier.id != loop.id and not earlier.live:
         look_and_save(store, earlier)
@@ -3382,33 +3811,54 @@ def start_loop(store: Store, request: Request) -> Started | None:
 def new_loop(store: Store, request: Request, *, id: str, now: float, iteration: int = 1) -> Loop:
     """Return a new loop, which is not saved yet."""
     loop = Loop(id=id, root=store.root, folder=store.start_folder, iteration=iteration, now=now)
-    loop.settings.max_iterations = store.host.default_cap
-    chosen_cap = os.environ.get(CAP_VARIABLE, "").strip()
-    if chosen_cap and "max_iterations" not in request.options:
-        loop.settings.max_iterations = parse_count(CAP_VARIABLE, chosen_cap)
-    configure(loop, request)
+    configure(store, loop, request)
+    loop.settings.implied_promise = imply_promise(loop.settings, request)
+    refresh_plan(loop, by_agent=False)
+    if "max_iterations" not in request.terms:
+        loop.settings.max_iterations = default_cap(loop, store.host)
     return loop
 
 
-def configure(loop: Loop, request: Request) -> None:
+def imply_promise(settings: Settings, request: Request) -> str | None:
+    """Return the promise for a loop whose options set none. A bare limit asks for passes."""
+    tags = set(re.findall(r"<promise>\s*([^<>\s][^<>]{0,200})</promise>", settings.prompt))
+    if len(tags) == 1:
+        return squeeze(tags.pop())
+    return None if request.terms.keys() & {"max_iterations", "max_duration"} else DEFAULT_PROMISE
+
+
+def default_cap(loop: Loop, host: Host) -> int:
+    """Return the cap for a loop whose options set none."""
+    chosen = os.environ.get(CAP_VARIABLE, "").strip()
+    if chosen:
+        return parse_count(CAP_VARIABLE, chosen)
+    return max(DEFAULT_CAP, 2 * len(loop.plan.open)) if loop.settings.tasks else host.default_cap
+
+
+def configure(store: Store, loop: Loop, request: Request, *, adding: bool = False) -> None:
     """Apply the text and the options that the user gave, and keep the other settings."""
     settings = loop.settings
-    tasks, check = settings.tasks, settings.completion_check
-    if "unlimited" in request.options:
-        settings.max_iterations = 0
-    settings.load(settings.as_json(loop.root) | request.options, loop.root)
-    settings.task = request.file_text or settings.task
-    loop.plan.aside = {}  # The user may have supplied what those tasks need.
-    if settings.tasks != tasks:
+    before = settings.as_json(loop.root)
+    settings.load(before | request.terms | {"protect": settings.protect}, loop.root)
+    if request.file:
+        settings.task = request.file.text or settings.task
+        loop.prompt_options = as_texts(request.file.options)
+    if settings.tasks != before["tasks"]:
         loop.plan = Plan()
-    if settings.completion_check != check:
+    if settings.completion_check != before["completion_check"]:
         loop.current.check = loop.totals.check_failure = None
+    if settings.allow_test_changes:
+        loop.files.test_changes = None
     if request.protected:
-        protect(loop, request.protected)
+        protect(store, loop, request.protected, adding=adding)
     if request.text and (settings.task or "resume" in request.options):
         settings.instructions.append(request.text)
     elif request.text:
         settings.task = request.text
+    if "resume" in request.options:
+        loop.run.replaced = (
+            as_texts({name: before.get(name) for name in request.terms}) | loop.run.replaced
+        )
     if "run_retries" in request.options and not settings.fresh:
         raise RalphError(f"--run-retries is for a loop with --fresh. {IF_PROSE}")
     if not settings.prompt:
@@ -3416,12 +3866,12 @@ def configure(loop: Loop, request: Request) -> None:
     check_prompt_size(len(settings.prompt.encode("utf-8", "replace")))
 
 
-def launch_loop(store: Store, loop: Loop, earlier: Loop | None) -> Started:
+def launch_loop(store: Store, loop: Loop, earlier: Loop | None, request: Request) -> Started:
     """Give a new or resumed loop to the caller, in place of its earlier one, and save it."""
     caller = store.caller
     moved = loop.iteration > 1 and not store.is_own(loop)
     if loop.settings.fresh and not caller.host:
-        resumed = fresh_loop_to_go_on(store, loop)
+        resumed = fresh_loop_to_go_on(store, loop, request)
         if resumed:
             notice = f"Ralph loop {resumed.id} was resumed, and goes on with its own options."
             return Started(loop=resumed, notice=notice)
@@ -3494,28 +3944,38 @@ def is_twin(loop: Loop, caller: Caller) -> bool:
     return loop.live and untouched and time.time() - loop.resumed_at < TWIN_SECONDS
 
 
-def loop_to_resume(store: Store, id: str | None) -> Loop:
+def loop_to_resume(store: Store, id: str | None, request: Request) -> Loop:
     """Return the loop that `--resume` means. It is live only if it is the caller's, or to steer."""
-    loops, _ = store.all_loops()
-    candidates = [loop_with_id(loops, id)] if id else list(filter(store.is_here, loops))
-    unfinished = [loop for loop in candidates if loop.status != "completed"]
-    live = [loop for loop in unfinished if loop.live]
-    ended = latest_ended(unfinished)
-    if live:  # The user has moved on from a loop that was cancelled, or ended before this began.
-        began = max(loop.resumed_at for loop in live)
-        ended = [loop for loop in ended if loop.status != "cancelled" and loop.updated_at > began]
-    choices = list(filter(store.is_own, unfinished)) or ended
-    if choices:
-        return choices[0]
-    if len(live) == 1 and not store.caller.is_hook and (id or not store.caller.host):
-        return live[0]
-    lines = ["There is no unfinished loop to resume here."]
-    for loop in live:
-        cancel = f"{command_for(store.caller.host, 'cancel')} {loop.id}"
-        lines.append(f"{loop.id} is running. If its conversation is gone, first use: {cancel}")
-    if len(unfinished) > 1:
-        lines.append("To steer one from a terminal, or to resume an older one, give its id.")
+    caller, loops = store.caller, store.all_loops()[0]
+    here = [loop_with_id(loops, id)] if id else list(filter(store.is_here, loops))
+    loop = here[0] if id else only_loop_meant(store, here)
+    may_steer = not caller.is_hook and (id or not caller.host)
+    if loop and loop.live and (store.is_own(loop) or may_steer):
+        return loop
+    if loop and not loop.live and (loop.status != "completed" or request.text):
+        return loop
+    unfinished = [other for other in here if other.status != "completed"]
+    lines = [
+        "Say which loop you mean." if unfinished else "There is no unfinished loop to resume here."
+    ]
+    for other in dict.fromkeys([loop, *unfinished[:5]] if loop else unfinished[:5]):
+        command = resume_command(other, caller.host, by_id=True)
+        if other.live:
+            cancel = f"{command_for(caller.host, 'cancel')} {other.id}"
+            steer = terminal_command(f"setup --resume {other.id} TEXT")
+            command = f"{steer}\n  If its conversation is gone, first use: {cancel}"
+        lines += [list_line(other), f"  To go on with it: {command}"]
     raise RalphError(join_lines(*lines))
+
+
+def only_loop_meant(store: Store, loops: list[Loop]) -> Loop | None:
+    """Return the loop that `--resume` with no id means, unless it could mean several."""
+    own = next(filter(store.is_own, loops), None)
+    live, ended = [loop for loop in loops if loop.live], latest_ended(loops)
+    if own or not live:
+        return own or next(iter(ended), None)
+    since = [loop for loop in ended if loop.updated_at > live[0].resumed_at]
+    return live[0] if len(live) == 1 and all(loop.status == "completed" for loop in since) else None
 
 
 def loop_with_id(loops: list[Loop], id: str) -> Loop:
@@ -3526,20 +3986,20 @@ def loop_with_id(loops: list[Loop], id: str) -> Loop:
     raise RalphError(f"There is no loop {shorten(id)}. `status` shows the ids.")
 
 
-def resume_loop(store: Store, loop: Loop, request: Request) -> None:
-    """Take a loop to its next iteration, with the changes that the user asks for."""
+def resume_loop(store: Store, loop: Loop, request: Request) -> str | None:
+    """Take a loop to its next iteration, with the user's changes. Return news of dropped tasks."""
     catch_up(loop)
-    if is_blocked_for_loss(loop):
-        del loop.plan.deleted[:SHOWN_LOSSES]
-    configure(loop, request)
+    configure(store, loop, request)
     check_budget(loop, store.caller.host)
     if loop.cap_used_up or loop.budget_spent:
         limit = "cap" if loop.cap_used_up else "budget"
         command = resume_command(loop, store.caller.host)
         raise RalphError(f"That loop has used up its {limit}. Raise it: {command}")
+    news = reconsider_plan(loop, has_text=bool(request.text))
     loop.resume(time.time())
     if store.caller.conversation or not loop.root.is_dir():
         loop.root = store.root
+    return news
 
 
 def steer_loop(store: Store, loop: Loop, request: Request) -> Started:
@@ -3555,14 +4015,15 @@ def steer_loop(store: Store, loop: Loop, request: Request) -> Started:
     loop.run.just_resumed |= is_bare  # Its shell loop may have been stopped.
     session = loop.session
     task = loop.settings.task
-    configure(loop, request)
+    catch_up(loop)
+    configure(store, loop, request)
     check_budget(loop, session.host)
     session.steered = session.steered or bool(request.text) or loop.settings.task != task
-    session.told_to_wrap_up = session.told_to_wrap_up and loop.out_of_time
-    catch_up(loop)
+    session.told_to_finish = session.told_to_finish if loop.out_of_time else {}
+    news = reconsider_plan(loop, has_text=bool(request.text))
     store.publish(loop)
     notice = f"Ralph loop {loop.id} was changed. Its agent is told at its next iteration."
-    return Started(loop=loop, notice=notice, steered=True)
+    return Started(loop=loop, notice=join_lines(notice, news), steered=True)
 
 
 def check_not_own_terms(store: Store, request: Request) -> None:
@@ -3692,41 +4153,24 @@ def terms(loop: Loop, width: int) -> str:
         f"         {describe_skipped(loop.plan.skipped)}" if loop.plan.skipped else None,
         f"Done:    {', '.join(done)}",
         f"Protect: {format_list(settings.protect, 10)}" if settings.protect else None,
+        f"Guard:   {describe_guard(loop)}" if guards_tests(loop) else None,
         f"Limits:  {', '.join(limits)}",
         f"Files:   {loop.files.problem}" if loop.files.problem else None,
     )
 
 
 def warnings(loop: Loop) -> list[str]:
-    """Point out what may not work as the user expects, in a loop that is starting."""
-    settings = loop.settings
+    """Point out what will keep a loop that is starting from completing."""
+    cap, tasks = loop.settings.max_iterations, len(loop.plan.open)
     lines = []
-    tags = re.findall(r"<promise> ?([^<>\n]{1,80}?) ?</promise>", settings.prompt)
-    chosen = settings.completion_regex or settings.completion_promise not in (None, DEFAULT_PROMISE)
-    if tags and not chosen and settings.promise not in tags:
-        promise = shell_word(tags[-1])
+    if cap and tasks > cap - loop.iteration + 1:
         lines.append(
-            f"The tag in the prompt does not end the loop. For that, add --promise {promise}"
+            f"There are {tasks} open tasks, but the cap allows only "
+            f"{plural(cap - loop.iteration + 1, 'iteration')}. Raise it with --max-iterations."
         )
-    iterations_left = settings.max_iterations - loop.iteration + 1
-    if settings.max_iterations and len(loop.plan.open) > iterations_left:
-        lines.append(
-            f"There are {len(loop.plan.open)} open tasks, but the cap allows only "
-            f"{plural(iterations_left, 'iteration')}. Raise it with --max-iterations."
-        )
-    if not settings.max_tokens and re.search(r"max-tokens[= ]+[0-9]", settings.prompt):
-        lines.append("No budget is set. --max-tokens counts only at the start or end of a line.")
-    for flag in re.findall(r"(?<!\S)(--protect|--run-retries)[= ]", settings.prompt)[:1]:
-        lines.append(f"{flag} was taken as part of the prompt. Put it among the other options.")
-    if loop.files.tampering:
-        lines.append(
-            f"To accept the files as they are, give --protect again: {loop.files.tampering}"
-        )
-    unquoted = re.sub(r"""'[^']*'|"[^"]*"|\|\|""", "", settings.completion_check or "")
-    if "|" in unquoted and "pipefail" not in unquoted:
-        lines.append("The check has a pipe, so only the last command in the pipe counts.")
-    if re.search(r"(\|\||;)\s*(true|:|echo\b[^;&|]*)$", settings.completion_check or ""):
-        lines.append("The check ends in a command that always passes, and only that one counts.")
+    if options_to_accept(loop):
+        things = "; ".join(held_things(loop))
+        lines.append(f"To accept this, use --resume {options_to_accept(loop)}: {things}")
     return [f"Note:    {line}" for line in lines]
 
 
@@ -3754,8 +4198,9 @@ def summary(loop: Loop) -> str:
     lines += [f"Set aside: {line}" for line in aside_beyond_reason(loop)]
     lines += [f"Review: {line}" for line in review(loop)]
     if loop.status != "completed":
-        lines.append(f"To go on: {resume_command(loop, loop.session.host)}")
-    return join_lines(*lines)
+        label = "To accept that and go on" if loop.ended_on_hold else "To go on"
+        lines.append(f"{label}: {resume_command(loop, loop.session.host)}")
+    return join_lines(loop.news, *lines)
 
 
 def headline(loop: Loop) -> str:
@@ -3832,12 +4277,35 @@ def resume_command(loop: Loop, host: str | None, *, by_id: bool = False) -> str:
     words = [command_for(None if loop.settings.fresh else host, "loop"), "--resume"]
     if by_id or loop.settings.fresh or not host:  # In a terminal, a live loop would come first.
         words.append(loop.id)
-    if (loop.status == "blocked" and not is_blocked_for_loss(loop)) or stated_need(loop.previous):
+    if loop.ended_on_hold:
+        words.append(options_to_accept(loop))
+    elif loop.status == "completed":
+        words.append("WHAT IS LEFT")
+    elif loop.status == "blocked" or stated_need(loop.previous):
         words.append("YOUR ANSWER")
     if loop.cap_used_up:
         words.append(f"--max-iterations {loop.iteration * 2}")
     if loop.budget_spent:
         words.append(f"--max-tokens {format_count(loop.totals.tokens.spent * 2)}")
+    return " ".join(filter(None, words))
+
+
+def options_to_accept(loop: Loop) -> str:
+    """Return the options with which --resume accepts the files that a promise is held for."""
+    protect = format_options(loop, ["protect"]) if loop.files.tampering else ""
+    return f"{protect} {'--allow-test-changes' if loop.files.test_changes else ''}".strip()
+
+
+def format_options(loop: Loop, names: list[str]) -> str:
+    """Return some of a loop's options as they would be typed in its folder."""
+    words = []
+    for name in names:
+        kind, setting = OPTION_NAMED[flag_of(name)].value, getattr(loop.settings, name)
+        for value in setting if isinstance(setting, list) else [setting]:
+            if kind in ("FILE", "PATH") and loop.folder != ".":
+                value = os.path.relpath(loop.worktree / value, loop.work_folder)
+            text = shell_word(f"{value}s" if kind == "TIME" else str(value))
+            words += [flag_of(name), text] if kind else [flag_of(name)]
     return " ".join(words)
 
 
@@ -3857,9 +4325,9 @@ def terminal_command(arguments: str) -> str:
 
 def shell_word(text: str) -> str:
     """Return the text in the quotes that it needs for a shell to take it as it is."""
-    if re.search(r'["$`!]|\\$', text):
+    if re.search(r'["$`!]|\\(?![\w.])', text):
         return "'" + text.replace("'", "'\\''") + "'"
-    return f'"{text}"' if re.search(r"[^\w./-]", text) else text
+    return text if re.fullmatch(r"[\w./,=:-]+", text) else f'"{text}"'
 
 
 # ----- Status
@@ -4104,7 +4572,7 @@ def list_deeds(iteration: Iteration, *, count_actions: bool) -> str:
     if iteration.refusal:
         parts.append(f"promise refused: {iteration.refusal}")
     elif iteration.check:
-        is_result = iteration.check == PASSED or iteration.check.startswith(FAILED)
+        is_result = iteration.check == PASSED or is_failure(iteration.check)
         parts.append(f"check {iteration.check if is_result else 'not counted'}")
     if iteration.message and not iteration.refusal:
         parts.append(f'"{shorten(iteration.message, 50)}"')
@@ -4230,7 +4698,7 @@ def convert_old_state(store: Store, path: Path, now: float) -> Loop:
     request = Request(text=fields.get("prompt", "").strip())
     for option in OPTIONS:
         value = fields.get(option.field)
-        if value and option.value not in (None, "FILE", "PATH"):
+        if value and option.value not in ("", "FILE", "PATH"):
             request.add(option.flag, value)
     if fields.get("promise_case_insensitive", "").lower() == "true":
         request.add("--promise-case-insensitive")
@@ -4268,7 +4736,7 @@ def parse_front_matter_value(text: str) -> str:
 
 def put_away(store: Store, path: Path, loop: Loop) -> None:
     """Move an older tool's file into the store, so that nothing starts its loop again."""
-    (store.folder / f"{loop.id}.old").write_bytes(read_bytes(path))
+    write_bytes(store.folder / f"{loop.id}.old", read_bytes(path))
     discard(path)
 
 
@@ -4328,6 +4796,12 @@ def migrate_format_2(old: Json) -> Json:
     return old | {"run": old | {"stage": old.get("run")}}
 
 
+def migrate_release_1_6(loop: Loop) -> None:
+    """Fill in what a loop that was saved by release 1.6 or earlier held in another form."""
+    loop.settings.allow_test_changes = True  # It keeps the terms that it has.
+    loop.previous.insisted = (loop.reason or "").startswith("open tasks were deleted, which")
+
+
 def migrate_release_1_5(loop: Loop, saved: object) -> None:
     """Fill in what a loop that was saved by release 1.5 or earlier held in another form."""
     if not loop.live and not value_at(saved, "session", "just_ended"):
@@ -4373,9 +4847,14 @@ class Store:
     Outside git, or where a sandbox protects that folder, it goes in LOCAL_FOLDER. All these
     places are read, and a loop moves to the best one when it is saved.
 
-    A loop is in ID.json, and its journal in ID.journal. Its attachments are ID.listing-DIGEST, the
-    files of a worktree at the last look, and ID.protected. Small files called notes hold ids, so
-    that a hook reads only the loop that concerns it:
+    A loop is in ID.json, and its journal in ID.journal. It may have these attachments:
+
+        ID.listing-DIGEST  the files of a worktree at the last look
+        ID.protected       the version that each protected file must have
+        ID.reread          the versions of those that have been touched since
+        ID.copy-*          copies of the task list, and of files that git could not put back
+
+    Small files called notes hold ids, so that a hook reads only the loop that concerns it:
 
         chat-DIGEST        a conversation's latest loop
         given-up-DIGEST    the loop that has given a conversation's run up
@@ -4404,6 +4883,10 @@ class Store:
         """The caller's folder, from the root."""
         home = self.caller.home
         return relative_name(home, self.root) if home.is_relative_to(self.root) else "."
+
+    def top_of(self, folder: Path) -> Path:
+        """Return the top of the project, in the worktree that holds a folder."""
+        return worktree_of(folder) if worktree_of(folder) in self.worktrees else self.root
 
     def exists(self) -> bool:
         """Tell whether anything has ever been saved for this project."""
@@ -4453,14 +4936,14 @@ class Store:
 
     def write_note(self, name: str, ids: list[str]) -> None:
         """Replace a note. With no ids, delete it."""
-        self.put(name, "".join(f"{id}\n" for id in ids))
+        self.put(name, "".join(f"{id}\n" for id in ids).encode())
 
-    def put(self, name: str, text: str) -> None:
-        """Replace a file, in all the places. With no text, delete it."""
-        if text:
-            write_text(self.folder / name, text)
+    def put(self, name: str, data: bytes) -> None:
+        """Replace a file, in all the places. With no data, delete it."""
+        if data:
+            write_bytes(self.folder / name, data)
         for place in self.places:
-            if place != self.folder or not text:
+            if place != self.folder or not data:
                 discard(place / name)
 
     # ----- Reading
@@ -4563,10 +5046,15 @@ class Store:
             records.append(record)
         return sorted(records, key=lambda record: count_at(record, "iteration"))
 
-    def read_attachment(self, loop: Loop, kind: str) -> str:
-        """Return the text of a file that is kept beside a loop's own, or nothing if it is lost."""
-        saved = (read_bytes(place / f"{loop.id}.{kind}") for place in self.places)
-        return loop.unattached.get(kind) or decode(next(filter(None, saved), b""))
+    def find_attachment(self, loop: Loop, kind: str) -> Path | None:
+        """Return a file that is kept beside a loop's own, or is about to be, if there is one."""
+        paths = [place / f"{loop.id}.{kind}" for place in self.places]
+        return paths[0] if loop.unattached.get(kind) else next(filter(os.path.isfile, paths), None)
+
+    def read_attachment(self, loop: Loop, kind: str) -> bytes:
+        """Return the content of such a file, or nothing if it is lost."""
+        path = self.find_attachment(loop, kind)
+        return loop.unattached.get(kind) or (read_bytes(path) if path else b"")
 
     def is_here(self, loop: Loop) -> bool:
         """Tell whether a loop was started, or now works, in the caller's worktree."""
@@ -4595,8 +5083,8 @@ class Store:
 
     def publish(self, loop: Loop) -> None:
         """Save a loop with its attachments, and only then record what has happened to it."""
-        for kind, text in loop.unattached.items():
-            self.put(f"{loop.id}.{kind}", text)
+        for kind, data in loop.unattached.items():
+            self.put(f"{loop.id}.{kind}", data)
         self.save(loop)
         for record in loop.unjournaled:
             append_record(self.folder / f"{loop.id}.journal", record)
@@ -4630,17 +5118,20 @@ class Store:
                 discard(path)
 
     def retire(self, loop: Loop) -> None:
-        """Add a loop to its worktree's ended loops, and delete the oldest if there are too many."""
+        """Add a loop to its worktree's ended loops. Of too many, delete a completed one first."""
         note = self.worktree_note("ended", loop.root)
-        ids = [id for id in self.read_note(note) if id != loop.id] + [loop.id]
-        while len(ids) > KEPT_LOOPS:
-            oldest = self.loop_with_id(ids[0])
-            if oldest and oldest.halting and loop.updated_at - oldest.updated_at < CLAIM_SECONDS:
+        ids = [id for id in self.read_note(note) if id != loop.id]
+        while len(ids) >= KEPT_LOOPS:
+            oldest = {id: self.loop_with_id(id) for id in ids[:KEPT_LOOPS]}
+            completed = (id for id, old in oldest.items() if not old or old.status == "completed")
+            id = next(completed, ids[0])
+            old = oldest[id]
+            if old and old.halting and loop.updated_at - old.updated_at < CLAIM_SECONDS:
                 break  # Its agent may still be at work, and has to be stopped.
-            if oldest and not oldest.live:
-                self.delete(oldest)
-            del ids[0]
-        self.write_note(note, ids)
+            if old and not old.live:
+                self.delete(old)
+            ids.remove(id)
+        self.write_note(note, [*ids, loop.id])
 
 
 def read_loop(path: Path, base: Path) -> Loop | None:
@@ -4666,6 +5157,8 @@ def read_loop(path: Path, base: Path) -> Loop | None:
         raise RalphError(f"{path} is damaged. Repair or delete it, or start a new loop.")
     if version <= 2 and not value_at(saved, "release"):
         migrate_release_1_5(loop, saved)
+    if version <= 2:
+        migrate_release_1_6(loop)
     loop.expire(time.time())
     return loop
 
@@ -4763,6 +5256,11 @@ def last_agent_text(transcript: str) -> str:
     return ""
 
 
+def name_command(command: str) -> str:
+    """Return enough of a command to recognise it, such as "git push". The rest may be secret."""
+    return "".join(re.findall(r"^(?:[a-z./][a-z./_-]*[0-9]?(?: |$)){1,2}", command))
+
+
 def unescape(message: str) -> str:
     """Return a message with its tags restored, if the agent copied them from an escaped text."""
     if "&lt;/" not in message:
@@ -4805,14 +5303,14 @@ class Host:
     aliases: dict[str, str] = {}  # other names for them, such as the older tools'
     settings_file: str
     required_settings: Json = {}  # what that file needs besides hooks
-    project_script = "ralph.py"  # how a hook command finds the project's copy of this script
-    plugin_script: str  # and the plugin's
+    project_folder = ""  # how a hook command names the project's top, where it does not run there
+    plugin_script: str  # how it names the plugin's copy of this script
 
     # ----- Reading a payload
 
     def recognises(self, payload: Json) -> bool:
         """Tell whether a payload looks like this host's, for a hook that has no --host."""
-        return text_at(payload, "hook_event_name") in self.hooks(self.project_script)
+        return text_at(payload, "hook_event_name") in self.hooks("ralph.py")
 
     def folders(self, payload: Json) -> list[str]:
         """Return the folders in which the host may have been started, likeliest first."""
@@ -4891,7 +5389,7 @@ class Host:
     def read_permission_request(self, payload: Json) -> Dialog:
         """Return a dialog that asks whether a tool may run."""
         arguments = payload.get("tool_input")
-        details = [text_at(arguments, key) for key in ("command", "file_path", "url")]
+        details = [name_command(text_at(arguments, "command")), text_at(arguments, "file_path")]
         return Dialog(text=" ".join([text_at(payload, "tool_name"), *details]))
 
     # ----- Reading a transcript
@@ -4933,6 +5431,11 @@ class Host:
         """The pattern that makes the host report shell, edit and MCP calls, and no others."""
         return f"^({'|'.join(self.shell_tools + self.edit_tools)}|{self.mcp_prefix}.*)$"
 
+    def project_script(self, name: str) -> str:
+        """Return how a hook command names the project's copy of this script."""
+        needs_quotes = self.project_folder or " " in name
+        return f'"{self.project_folder}{name}"' if needs_quotes else name
+
     def launchers(self, script: str, python: str | None = None) -> list[str]:
         """Return the commands that may start a script, in the order to try them."""
         return [f"{name} -IS {script}" for name in ([python] if python else PYTHONS)]
@@ -4968,16 +5471,14 @@ class Claude(Host):
     edit_tools = ("Edit", "MultiEdit", "Write", "NotebookEdit")
     mcp_prefix = "mcp__"
     settings_file = ".claude/settings.json"
-    project_script = '"${CLAUDE_PROJECT_DIR}/ralph.py"'
+    project_folder = "${CLAUDE_PROJECT_DIR}/"
     plugin_script = '"${CLAUDE_PLUGIN_ROOT}/ralph.py"'
 
+    OLDER_PLUGINS = ("ralph-loop", "ralph-wiggum")
     aliases = {
-        "ralph-loop:ralph-loop": "loop",
-        "ralph-loop:cancel-ralph": "cancel",
-        "ralph-loop:help": "help",
-        "ralph-wiggum:ralph-loop": "loop",
-        "ralph-wiggum:cancel-ralph": "cancel",
-        "ralph-wiggum:help": "help",
+        f"{plugin}:{name}": command
+        for plugin in OLDER_PLUGINS
+        for name, command in (("ralph-loop", "loop"), ("cancel-ralph", "cancel"), ("help", "help"))
     }
 
     # How a prompt opens that no person typed: <channel source="ci">, or a usage limit's end.
@@ -5191,7 +5692,9 @@ class Claude(Host):
     def command_files(self, script: str, python: str | None = None) -> dict[str, str]:
         launchers = self.launchers(script, python)
         names = {name: command for command, name in self.commands.items()}
-        if script == self.project_script:  # A plugin cannot offer commands in another's name.
+        had_aliases = any(os.path.isdir(f".claude/commands/{name}") for name in self.OLDER_PLUGINS)
+        # A plugin cannot offer commands in another's name.
+        if script != self.plugin_script and (self.older_plugins() or had_aliases):
             names.update(self.aliases)
         files = {}
         for name, command in names.items():
@@ -5202,17 +5705,25 @@ class Claude(Host):
             files[f".claude/commands/{name.replace(':', '/')}.md"] = text
         return files
 
-    def install_warnings(self) -> list[str]:
+    def older_plugins(self) -> Json:
+        """Return whether each older Ralph plugin that the settings name is enabled."""
         home = os.environ.get("CLAUDE_CONFIG_DIR") or os.path.expanduser("~/.claude")
         plugins: Json = {}
         for name in (f"{home}/settings.json", self.settings_file, ".claude/settings.local.json"):
             listed = value_at(parse_object(decode(read_bytes(Path(name)))), "enabledPlugins")
             plugins.update(listed if isinstance(listed, dict) else {})
+        return {name: plugins[name] for name in plugins if name.startswith(self.OLDER_PLUGINS)}
+
+    def install_warnings(self) -> list[str]:
         return [
             f"An older Ralph plugin is still enabled. Disable it: claude plugin disable {name}"
-            for name, enabled in plugins.items()
-            if enabled and re.match(r"ralph-(loop|wiggum)\b", name)
+            for name, enabled in self.older_plugins().items()
+            if enabled
         ]
+
+    def allowed_tools(self, calls: list[str]) -> str:
+        """Return the front matter that lets a command run these, as formatters would write it."""
+        return join_lines("allowed-tools:", *(f"  - Bash({call})" for call in calls))
 
     def loop_file(self, name: str, run: str) -> str:
         """Return the loop command, which starts the loop itself if the prompt hook has not."""
@@ -5222,7 +5733,7 @@ class Claude(Host):
             "loop",
             "disable-model-invocation: true",
             'argument-hint: "PROMPT [--max-iterations N] [--completion-promise TEXT]"',
-            f"allowed-tools: {json.dumps([f'Bash({setup})'])}",
+            self.allowed_tools([setup]),
         )
         return f"""\
 {head}
@@ -5242,9 +5753,8 @@ to start Claude Code in the folder above this one that holds ralph.py.
     def relay_file(self, name: str, command: str, launchers: list[str]) -> str:
         """Return a command that runs this script itself, in case the hooks are not loaded."""
         calls = [f"{run} {command}" for run in launchers]
-        allowed = "allowed-tools: " + json.dumps([f"Bash({call})" for call in calls])
         return f"""\
-{front_matter(name, command, "disable-model-invocation: true", allowed)}
+{front_matter(name, command, "disable-model-invocation: true", self.allowed_tools(calls))}
 
 Show the user this output as it is, and do nothing else.
 
@@ -5306,8 +5816,8 @@ class Gemini(Host):
         if name == "BeforeTool" and payload.get("tool_name") == "ask_user":
             return self.read_question(payload)
         if name == "Notification" and payload.get("notification_type") == "ToolPermission":
-            details = [text_at(payload, "details", key) for key in ("title", "command")]
-            return Dialog(text=" ".join(details).strip() or text_at(payload, "message"))
+            title, command = (text_at(payload, "details", key) for key in ("title", "command"))
+            return Dialog(text=f"{title or 'a tool'} {name_command(command)}")
         if name == "BeforeTool" and self.is_action(payload):
             return ActionStart(command=self.shell_command(payload))
         if name == "AfterTool" and self.is_action(payload):
@@ -5390,6 +5900,8 @@ class Gemini(Host):
         return output
 
     def hooks(self, script: str, python: str | None = None) -> dict[str, Json]:
+        # PowerShell takes a command that opens with a quote for text, but not /my" tools/python".
+        python = python and re.sub(r'^"([\w./]+)', r'\1"', python)
         # Any exit code but 0 and 1 continues the turn, and Gemini has no cap on that.
         command = self.hook_command(script, python) + "; exit 0"
         handler = {"command": command, "name": "ralph", "type": "command", "timeout": 30_000}
@@ -5541,7 +6053,7 @@ The task, in the user's own words.
     def hooks(self, script: str, python: str | None = None) -> dict[str, Json]:
         # Cursor takes one simple command, so there is no list of interpreters and no guard.
         if not python:
-            is_windows_project = os.name == "nt" and script == self.project_script
+            is_windows_project = os.name == "nt" and script != self.plugin_script
             python = "python" if is_windows_project else "python3"
         always: Json = {"command": self.hook_command(script, python), "timeout": 30}
         actions = {"matcher": self.action_matcher} | always
@@ -5589,7 +6101,7 @@ class Codex(Host):
     # The kind of an error that is worth waiting out: '{"...": {"http_status_code": 503}}'.
     TEMPORARY_ERROR = r'usage_limit|internal_server_error|overloaded|"http_status_code": (429|5)'
     # Hooks run in the folder where Codex was started, and no variable names the project's top.
-    GO_TO_TOP = 'until [ -f ralph.py -a -d .codex ] || [ "$PWD" = / ]; do cd .. || exit 1; done; '
+    GO_TO_TOP = 'until [ -f {} -a -d .codex ] || [ "$PWD" = / ]; do cd .. || exit 1; done; '
 
     def recognises(self, payload: Json) -> bool:
         return "turn_id" in payload and "prompt_id" not in payload
@@ -5708,7 +6220,7 @@ class Codex(Host):
     def hooks(self, script: str, python: str | None = None) -> dict[str, Json]:
         # Python exits 2 for a missing script, which would block a prompt or continue a turn.
         command = self.hook_command(script, python) + " || exit 1"
-        go_to_top = self.GO_TO_TOP if script == self.project_script else ""
+        go_to_top = self.GO_TO_TOP.format(script) if script != self.plugin_script else ""
         # On Windows the shell may be PowerShell 5.1, which has no ||.
         tries = [f"{call}; if ($?) {{ exit 0 }}; " for call in self.hook_calls(script, python)]
         handler = {"type": "command", "command": go_to_top + command}
@@ -5791,97 +6303,38 @@ ARGUMENTS_FILE = ".ralph-args.txt"  # written by an agent whose prompt hook did 
 class Option:
     """One option of the loop command. The parser, the help and the near misses all use these.
 
-    Prompts often mention flags, so `place` says where a flag is an option and not prose:
-
-        anywhere    even in the middle of a sentence
-        edge        at the start of the text, at the end of a line, or beside another option
-        line        with a value, among the options at the start or the end of a line
-        first       as the first word
-        terminal    like edge, but only on a terminal's command line
-        fresh       like line, but only on a terminal's command line with --fresh or --resume
+    Outside backticks and a quoted prompt, a flag is never prose. It counts among the options at
+    the start or the end of a line, and elsewhere it is refused, unless it counts `anywhere`.
     """
 
-    def __init__(
-        self,
-        form: str,
-        *,
-        place: str,
-        help: str,
-        alias: str | None = None,
-        near_misses: bool = True,
-    ) -> None:
-        flag, _, value = form.partition(" ")
+    def __init__(self, form: str, help: str, *, anywhere: bool = False) -> None:
         self.form = form
-        self.flag = flag
-        self.value = value or None  # its placeholder, which also selects its parser
-        self.place = place
+        self.flag, _, self.value = form.partition(" ")  # The placeholder selects a value's parser.
         self.help = help
-        self.near_misses = near_misses  # whether a misspelling of it is refused
-        self.names = [flag, alias] if alias else [flag]
-        self.field = flag[2:].replace("-", "_")  # its name in a loop's settings
+        self.anywhere = anywhere
+        self.field = self.flag[2:].replace("-", "_")  # its name in a loop's settings
 
 
 OPTIONS = [
-    Option(
-        "--completion-check CMD",
-        place="anywhere",
-        help="Done only if CMD has passed, and no file has changed since",
-    ),
-    Option(
-        "--completion-promise TEXT",
-        alias="--promise",
-        place="anywhere",
-        help="Done when the agent says <promise>TEXT</promise> (or --promise)",
-    ),
-    Option("--completion-regex ERE", place="anywhere", help="Done when that tag's text matches"),
-    Option("--promise-case-insensitive", place="edge", help="Ignore case in both"),
-    Option(
-        "--max-iterations N",
-        place="anywhere",
-        help="At most N turns (default 50, on Gemini 5; 0 is unlimited)",
-    ),
-    Option("--unlimited", place="edge", help="Drop the default cap"),
-    Option(
-        "--max-tokens AMOUNT",
-        place="line",
-        help="Stop the agent after this many, such as 500k or 2M",
-    ),
-    Option(
-        "--max-duration TIME",
-        place="anywhere",
-        help="No new iteration after this long, such as 90m or 8h",
-    ),
-    Option(
-        "--stall-limit N",
-        place="anywhere",
-        help="End after N idle iterations in a row (default 5; 0 is off)",
-    ),
-    Option(
-        "--prompt-file FILE",
-        place="anywhere",
-        help="Read the prompt from a file; edit it to steer the loop",
-    ),
-    Option(
-        "--tasks FILE",
-        place="line",
-        help="Work through a Markdown checklist or a prd.json, one task a turn",
-    ),
-    Option(
-        "--protect PATH",
-        place="line",
-        near_misses=False,  # --project is a word of its own.
-        help="Done only if the files in PATH are unchanged; repeat it or use commas",
-    ),
-    Option("--fresh", place="terminal", help="In a terminal: a new conversation for each turn"),
-    Option(
-        "--run-retries N",
-        place="fresh",
-        near_misses=False,  # --num-retries is a word of its own.
-        help="With --fresh: repeat a run that crashed, up to N times in a row",
-    ),
-    Option("--resume", place="first", help="As the first word: continue an unfinished loop"),
+    Option("--completion-check CMD", "Done only if CMD passes on the final files", anywhere=True),
+    Option("--tasks FILE", "Work through a Markdown checklist or a prd.json, one task a turn"),
+    Option("--protect PATH", "Done only if these files are unchanged; repeat it or use commas"),
+    Option("--allow-test-changes", "With a check: accept tests that were changed or deleted"),
+    Option("--max-iterations N", "At most N turns (default 50; 0 is unlimited)", anywhere=True),
+    Option("--unlimited", "Drop the default cap"),
+    Option("--max-tokens AMOUNT", "Stop the agent after this many, such as 500k or 2M"),
+    Option("--max-duration TIME", "Finish after this long, such as 90m or 8h", anywhere=True),
+    Option("--stall-limit N", "End after N idle turns in a row (default 5)", anywhere=True),
+    Option("--completion-promise TEXT", "Done at <promise>TEXT</promise>", anywhere=True),
+    Option("--completion-regex ERE", "Done when that tag's text matches", anywhere=True),
+    Option("--promise-case-insensitive", "Ignore case in both"),
+    Option("--prompt-file FILE", "Read the prompt from a file; edit it to steer", anywhere=True),
+    Option("--fresh", "In a terminal: a new conversation for each turn"),
+    Option("--run-retries N", "With --fresh: repeat a run that crashed, up to N times in a row"),
+    Option("--resume", "As the first word: go on with a loop, or steer it"),
 ]
-OPTION_NAMED = {name: option for option in OPTIONS for name in option.names}
+OPTION_NAMED = {option.flag: option for option in OPTIONS}
+OPTION_NAMED["--promise"] = OPTION_NAMED["--completion-promise"]
 
 IF_PROSE = "If it is part of the task, put it in `backticks`."
 UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600}
@@ -5967,9 +6420,7 @@ def parse_amount(text: str) -> int:
     """Return a number of tokens such as 500k, 1.5M or 200,000."""
     amount = re.fullmatch(AMOUNT, text.lower())
     if not amount:
-        raise RalphError(
-            f"--max-tokens takes an amount such as 500k or 2M, not '{shorten(text)}'. {IF_PROSE}"
-        )
+        raise RalphError(f"--max-tokens takes an amount such as 500k or 2M, not '{shorten(text)}'.")
     if amount["whole"]:
         return int(re.sub("[,_]", "", amount["whole"]))
     return round(float(amount["number"]) * (1_000 if amount["unit"] == "k" else 1_000_000))
@@ -5981,9 +6432,7 @@ def parse_value(flag: str, text: str) -> str | int:
     if kind == "TEXT":
         text = squeeze(re.sub("</?promise>", "", text))
     if not 0 < len(text.strip()) <= MAX_VALUE_LENGTH:
-        raise RalphError(
-            f"{flag} needs a value, of up to {MAX_VALUE_LENGTH} characters. {IF_PROSE}"
-        )
+        raise RalphError(f"{flag} needs a value, of up to {MAX_VALUE_LENGTH} characters.")
     if kind == "N":
         return parse_count(flag, text)
     if kind == "AMOUNT":
@@ -6002,23 +6451,54 @@ def check_prompt_size(size: int, *, limit: int = MAX_PROMPT_BYTES) -> None:
         raise RalphError("The prompt is over 1 MB. Shorten it, and let it name files to read.")
 
 
+def flag_of(field: str) -> str:
+    """Return the flag of the option that sets a field."""
+    return "--" + field.replace("_", "-")
+
+
+def as_texts(options: Json) -> dict[str, str]:
+    """Return each option's value as JSON, in which form a state file can hold any of them."""
+    return {name: json.dumps(value) for name, value in options.items()}
+
+
 class Request:
     """What a user asked for with the loop command: some text, and options by their field names."""
 
-    def __init__(self, *, text: str = "", options: Json | None = None, file_text: str = "") -> None:
+    def __init__(self, *, text: str = "", options: Json | None = None) -> None:
         self.text = text
         self.options = options or {}
-        self.file_text = file_text  # the prompt in its --prompt-file, once that has been read
-        self.protected: dict[str, dict[str, str]] = {}  # likewise; see `read_protected`
+        self.file: Request | None = None  # what its --prompt-file holds, once that has been read
+        self.protected: Protected | None = None  # likewise, the files of its --protect
+
+    @property
+    def terms(self) -> Json:
+        """The options as a loop's settings hold them."""
+        return ({"max_iterations": 0} if "unlimited" in self.options else {}) | self.options
 
     def add(self, flag: str, text: str = "") -> None:
         """Add an option, with the text of its value if it takes one."""
         option = OPTION_NAMED[flag]
-        value = parse_value(flag, text) if option.value else True
+        try:
+            value = parse_value(flag, text) if option.value else True
+        except RalphError as error:
+            raise RalphError(f"{error} {IF_PROSE}") from None
+        if option.value == "CMD":
+            refuse_hidden_result(text)
         if option.value == "PATH":  # It can be repeated.
             self.options[option.field] = [*list_at(self.options, option.field), value]
         elif self.options.setdefault(option.field, value) != value:
             raise RalphError(f"{flag} has two values. {IF_PROSE}")
+
+    def add_group(self, group: list[tuple[str, str]], before: str, after: str) -> None:
+        """Add adjacent flags with their values, given the prose around them on their line."""
+        words = before.lower().split()
+        follows_article = len(words) > 1 and words[-1] in ("a", "an", "the")  # "add a --tasks flag"
+        for flag, text in group:
+            option = OPTION_NAMED[flag]
+            in_sentence = (words and after.strip()) or (follows_article and option.value)
+            if in_sentence and not option.anywhere:
+                raise misplaced(flag)
+            self.add(flag, text)
 
 
 # ===== Typed text =================================================================================
@@ -6032,34 +6512,15 @@ ESCAPED_QUOTES = {'"': '\\"', "'": "'\\''"}  # how a shell writes a quote inside
 CONTINUATION = r"\\[ \t]*\n"  # a backslash at the end of a line
 WORD_END = rf"(?=\s|$|{CONTINUATION})"
 BARE_WORD = rf"(?:{CONTINUATION}(?=[^\s-])|(?!{CONTINUATION})\S)+"  # A continuation may split it.
-GAP = rf"(?:[ \t]|{CONTINUATION})*"  # between two words of one line
+GAP = rf"(?:[^\S\n]|{CONTINUATION})*"  # between two words of one line
+LINE_END = r"[^\S\n]*\\?[^\S\n]*(?:\n|$)"
+OTHER_FLAGS = ("--project", "--all", "--allow", "--run")  # common, and only look like near misses
 
 # The next flag, or the next piece of code, in which flags are prose: `solve --max-iterations 9`.
 CODE_OR_FLAG = rf"""(?x)
     ``` [\s\S]*? ```
   | `{{1,2}} [^`\n]+ `{{1,2}}
   | (?<!\S) {FLAG}
-"""
-
-# The end of a line, or the start of an option even if it is misspelt: " --max-iter".
-END_OF_PROSE = r"""(?x)
-    [ \t]* (?: \\ [ \t]* )?
-    (?: \n | $ | (?: -- | [\u2013\u2014] )
-        (?: max | unli | prom | comp | stal | tasks | fresh | protect\b | run-retries\b ) )
-"""
-
-# What follows a flag that has a value: ' 500k' or '="my plan.md"'.
-VALUE = r"""(?x:
-    (?: = | [ \t]+ ) (?: "[^"\n]*" | '[^'\n]*' | \u201c[^\u201d\n]*\u201d | (?! --[a-z] ) \S+ )
-)"""
-
-OPTION_WORD = "|".join(flag[2:] for flag in OPTION_NAMED)
-
-# A value and then only Ralph's options, to the end of the line: " 500k --unlimited".
-VALUE_AT_LINE_END = rf"""(?x)
-    {VALUE}
-    (?: [ \t]+ (?: -- | [\u2013\u2014] ) (?: {OPTION_WORD} ) {VALUE}? ){{0,12}}
-    [ \t]* \\? [ \t]* (?: \n | $ )
 """
 
 # An option that Ralph does not have, with its value if it has one: --model "big one".
@@ -6099,34 +6560,35 @@ def is_near_miss(word: str, flag: str) -> bool:
     return within_edits(word, flag, edits) or (len(word) > 4 and flag.startswith(word))
 
 
-def places_of_flag(before: str, after: str, *, at_edge: bool, first: bool) -> list[str]:
-    """Return the places (see Option) that a flag is in.
-
-    `before` is the prose before it on its line, and `after` is the text that follows it.
-    """
-    places = ["anywhere"]
-    if at_edge:
-        places.append("edge")
-    if at_edge and first:
-        places.append("first")
-    words = before.lower().split()
-    is_named = len(words) > 1 and words[-1] in ("a", "an", "the")  # as in "add a --tasks flag"
-    if not is_named and re.match(VALUE_AT_LINE_END if words else VALUE, after):
-        places.append("line")
-    return places
-
-
-def match_flag(word: str, places: list[str]) -> str | None:
-    """Return the flag that a word is, or None if the word is prose. Refuse a near miss."""
-    flags = [flag for flag, option in OPTION_NAMED.items() if option.place in places]
+def match_flag(word: str, *, first: bool, after_option: bool) -> str | None:
+    """Return the flag that a word is, or None if it is prose. Refuse one that may be a mistake."""
     spelling = re.sub("^-?[\u2013\u2014]+-?", "--", word)
-    if spelling in flags:
+    if spelling == "--resume" and not first:
+        raise RalphError(f"--resume counts only as the first word. {IF_PROSE}")
+    if spelling in OPTION_NAMED:
         return spelling
-    flags = [flag for flag in flags if OPTION_NAMED[flag].near_misses]
-    meant = [flag for flag in flags if is_near_miss(spelling.lower(), flag)]
-    if meant:
+    meant = [flag for flag in OPTION_NAMED if is_near_miss(spelling.lower(), flag)]
+    if meant and spelling not in OTHER_FLAGS:
         raise RalphError(f"{word} is not an option. Did you mean {' or '.join(meant)}? {IF_PROSE}")
+    if after_option:
+        raise RalphError(f"Ralph has no {word}. If it is part of a value, quote that. {IF_PROSE}")
     return None
+
+
+def misplaced(flag: str) -> RalphError:
+    """Return the refusal of a flag that stands in a sentence."""
+    return RalphError(
+        f"{flag} counts only among the options at the start or the end of a line. {IF_PROSE}"
+    )
+
+
+def loose_words(flag: str) -> RalphError:
+    """Return the refusal of words that may be either the rest of a value or part of the prompt."""
+    paths = " Join several paths with commas." if flag == "--protect" else ""
+    return RalphError(
+        f"It is unclear where the value of {flag} ends. Put it in quotes, and put the prompt "
+        f"before the options.{paths} {IF_PROSE}"
+    )
 
 
 def refuse_unknown_options(prompt: str, after_quotes: str) -> None:
@@ -6134,7 +6596,8 @@ def refuse_unknown_options(prompt: str, after_quotes: str) -> None:
 
     `after_quotes` is the text that follows a quoted prompt, if the prompt opens with quotes.
     """
-    option = re.match(UNKNOWN_OPTION, after_quotes.lstrip()) or re.fullmatch(UNKNOWN_OPTION, prompt)
+    is_only_options = not re.sub(UNKNOWN_OPTION, "", prompt).strip()
+    option = re.match(UNKNOWN_OPTION, prompt if is_only_options else after_quotes.lstrip())
     if option:
         raise RalphError(f"Ralph does not understand {option['flag']} there. {IF_PROSE}")
     ending = prompt[-200:]
@@ -6227,36 +6690,36 @@ class TextParser:
         return start
 
     def read_options(self, start: int) -> int:
-        """Read the run of options at `start`. Return its end, or `start` if the text is prose."""
-        before = self.text[max(0, start - 200) : start].rpartition("\n")[2]
+        """Read the adjacent options at `start`. Return their end, or `start` if there is prose."""
+        group: list[tuple[str, str]] = []
         end = start
-        while True:
-            word = self.match(rf"{GAP}({FLAG})", end)
-            if not word:
-                return end
-            stands_alone = bool(self.match(WORD_END, word.end()))
-            beside_options = end > start or bool(self.match(END_OF_PROSE, word.end()))
-            at_edge = stands_alone and (start == 0 or beside_options)
-            after = self.text[word.end() : word.end() + 3 * MAX_VALUE_LENGTH]
-            places = places_of_flag(before, after, at_edge=at_edge, first=end == 0)
-            flag = match_flag(word[1], places)
+        while word := self.match(rf"{GAP}({FLAG})", end):
+            flag = match_flag(word[1], first=end == 0, after_option=bool(group))
             if not flag:
-                return end
+                return start
             value, end = self.read_value(flag, word.end())
-            self.request.add(flag, value)
+            group.append((flag, value))
+        before = self.text[max(0, start - 200) : start].rpartition("\n")[2]
+        after = "" if self.match(LINE_END, end) else self.text[end : end + 200]
+        if start and after and len(group) == 1 and not OPTION_NAMED[group[0][0]].value:
+            raise misplaced(group[0][0])  # Only a line break may have put it at a line's start.
+        self.request.add_group(group, before, after)
+        return end
 
     def read_value(self, flag: str, start: int) -> tuple[str, int]:
         """Return the value after a flag, and where it ends. A missing value is empty."""
-        kind = OPTION_NAMED[flag].value
-        word = self.match(rf"(?:=|(?:\s|{CONTINUATION})+)({BARE_WORD})", start)
-        if not kind or not word or re.match(r"(--|\u2014)[a-z]", word[1]):
+        option = OPTION_NAMED[flag]
+        if not option.value and not self.match(WORD_END, start):
+            raise misplaced(flag)
+        space = r"\s" if option.anywhere else r"[^\S\n]"
+        word = self.match(rf"(?:=|(?:{space}|{CONTINUATION})+)({BARE_WORD})", start)
+        if not option.value or not word or re.match(r"(--|\u2014)[a-z]", word[1]):
             return "", start
         if word[1][0] in (*QUOTES, "`"):
             return self.read_quoted_value(flag, word.start(1))
-        prompt_follows = self.match(rf"\s*[{''.join(QUOTES)}]", word.end())
-        ends_clearly = self.match(END_OF_PROSE, word.end()) or prompt_follows
-        if kind in ("TEXT", "ERE", "CMD") and not ends_clearly:
-            raise RalphError(f"It is unclear where the value of {flag} ends. Put it in quotes.")
+        ends_clearly = self.match(rf"{LINE_END}|{GAP}(?:{FLAG}|[{''.join(QUOTES)}])", word.end())
+        if option.value in ("TEXT", "ERE", "CMD", "PATH") and not ends_clearly:
+            raise loose_words(flag)
         return re.sub(CONTINUATION, "", word[1]), word.end()
 
     def read_quoted_value(self, flag: str, start: int) -> tuple[str, int]:
@@ -6281,7 +6744,13 @@ def parse_text(text: str) -> Request:
     room_for_options = 5 * MAX_VALUE_LENGTH
     size = len(text.encode("utf-8", "replace"))
     check_prompt_size(size, limit=MAX_PROMPT_BYTES + room_for_options)
-    return TextParser(text).parse()
+    request = TextParser(text).parse()
+    if request.options.keys() & {"fresh", "run_retries"}:
+        raise RalphError(
+            "--fresh and --run-retries count only on a terminal's command line, where your shell "
+            f"starts each conversation. {IF_PROSE}"
+        )
+    return request
 
 
 def parse_words(words: list[str]) -> Request:
@@ -6289,35 +6758,36 @@ def parse_words(words: list[str]) -> Request:
     request = Request()
     prose: list[str] = []
     rest = list(words)
-    after_prose = False
-    may_be_fresh = "--fresh" in words or words[:1] in (["--resume"], ["resume"])
     while rest:
-        first = len(rest) == len(words)
-        word = rest.pop(0)
-        name, equals, value = word.partition("=")
-        flag = None
-        if re.fullmatch(FLAG, name):
-            line = [word.removeprefix(name), *rest[:30]]
-            after = " ".join(re.sub(r"[\s\"']", "_", part) for part in line)
-            at_edge = not equals and (not after_prose or bool(re.match(END_OF_PROSE, after)))
-            before = " ".join(prose[-2:])
-            places = places_of_flag(before, after, at_edge=at_edge, first=first)
-            places += ["terminal"] if at_edge else []
-            places += ["fresh"] if "line" in places and may_be_fresh else []
-            flag = match_flag(name, places)
-        after_prose = flag is None
-        if flag is None:
-            prose.append(word)
-            continue
-        value_follows = rest and not equals and not re.fullmatch(r"--[a-z]\S*", rest[0])
-        if OPTION_NAMED[flag].value and value_follows:
-            value = rest.pop(0)
-        request.add(flag, value)
+        group = take_options(rest, first=len(rest) == len(words))
+        request.add_group(group, " ".join(prose[-2:]), "".join(rest[:1]))
+        if rest:
+            prose.append(rest.pop(0))
     request.text = " ".join(prose).replace("\r\n", "\n").strip()
     was_quoted = bool(prose) and len(prose[0].split()) > 1
     if len(prose) > 1 or not was_quoted:
         refuse_unknown_options(request.text, " ".join(prose[1:]) if was_quoted else "")
     return request
+
+
+def take_options(words: list[str], *, first: bool) -> list[tuple[str, str]]:
+    """Remove the options at the head of a shell's words. Return each flag with its value."""
+    group: list[tuple[str, str]] = []
+    while word := words and re.fullmatch(rf"(?s)({FLAG})(?:[=\xa0](.*)|([,.:;]\S*))?", words[0]):
+        flag = match_flag(word[1], first=first and not group, after_option=bool(group))
+        if not flag:
+            break
+        del words[0]
+        kind, value = OPTION_NAMED[flag].value, word[2]
+        if word[3] or (not kind and value is not None):
+            raise misplaced(flag)
+        if kind and value is None and words and not re.fullmatch(r"--[a-z]\S*", words[0]):
+            value = words.pop(0)
+        may_go_on = kind == "PATH" or (kind == "CMD" and len((value or "").split()) == 1)
+        if may_go_on and words and len(words[0].split()) == 1 and not re.match(FLAG, words[0]):
+            raise loose_words(flag)  # A word with a space in it was quoted, so it is the prompt.
+        group.append((flag, value or ""))
+    return group
 
 
 def read_prompt_file(path: Path) -> Request:
@@ -6339,19 +6809,26 @@ PYTHON_COMMAND = r"""(?x)
     (?: [ ] [\w.+-]+ )*
 """
 RALPH_HOOK = r"""(?<![\w.-])ralph\.py["']? (stop-)?hook\b"""  # python3 ralph.py stop-hook
+WIRED_SCRIPT = r'-IS (?:\\"(?:\$\{CLAUDE_PROJECT_DIR\}/)?)?([\w ./-]*ralph\.py)(?:\\")? hook'
+
+# The parts of a hook's command that serve only to run Ralph: "exit 1", or "cd ..".
+HOOK_PLUMBING = r"(?:do +)?cd .*|exit \d|true|done|until \[ -f .*|\[ \"\$PWD\" = / \]|"
 
 
 def without_ralph(entries: list[object]) -> list[object]:
-    """Return an event's entries without the handlers that run Ralph."""
+    """Return an event's entries without the handlers that run Ralph. Refuse one that does more."""
     kept: list[object] = []
     for entry in entries:
-        handlers = list_at(entry, "hooks")
+        handlers, command = list_at(entry, "hooks"), text_at(entry, "command")
+        parts = [part.strip() for part in re.split(r"[;|\n]|&&|\s&\s", command)]
         if isinstance(entry, dict) and handlers:
             others = without_ralph(handlers)
             if others:
                 kept.append(entry | {"hooks": others})
-        elif not re.search(RALPH_HOOK, text_at(entry, "command")):
+        elif not re.search(RALPH_HOOK, command):
             kept.append(entry)
+        elif not all(re.match(rf"(?!\w+=).*{RALPH_HOOK}|(?:{HOOK_PLUMBING})$", p) for p in parts):
+            raise RalphError(f"The hook `{shorten(command)}` does more than run Ralph. Split it.")
     return kept
 
 
@@ -6425,16 +6902,16 @@ def change_hooks(host: Host, ours: dict[str, Json]) -> None:
     put_file(path, json.dumps(merged, indent=indent, ensure_ascii=False) + "\n")
 
 
-def install_host(host: Host, python: str | None) -> list[str]:
-    """Wire a host into the current folder. Return what is left for the user to do."""
+def install_host(host: Host, script: str, python: str | None) -> list[str]:
+    """Wire a host to a script in the current folder. Return what is left for the user to do."""
     left = []
-    ours = host.hooks(host.project_script, python)
+    ours = host.hooks(host.project_script(script), python)
     try:
         change_hooks(host, ours)
     except RalphError as error:
         lines = json.dumps(hooks_document(host, ours), indent=2)
         left.append(f"{host.settings_file} was left untouched. {error} Paste this in:\n{lines}")
-    for name, text in host.command_files(host.project_script, python).items():
+    for name, text in host.command_files(host.project_script(script), python).items():
         if may_replace(Path(name)):
             put_file(Path(name), text)
         else:
@@ -6444,7 +6921,7 @@ def install_host(host: Host, python: str | None) -> list[str]:
 
 def remove_host(host: Host) -> list[str]:
     """Unwire a host from the current folder. Return what is left for the user to do."""
-    for name in host.command_files(host.project_script):
+    for name in host.command_files(""):
         if may_replace(Path(name)):
             remove_file(Path(name))
     try:
@@ -6455,9 +6932,20 @@ def remove_host(host: Host) -> list[str]:
     return []
 
 
-def copy_script() -> None:
-    """Copy this script into the current folder, and say which version it replaces."""
-    target = Path("ralph.py")
+def place_for_script() -> str:
+    """Return where the project's copy of this script is, or should be, from the current folder."""
+    here = resolve(Path())
+    if SCRIPT.is_relative_to(here) and SCRIPT.name == "ralph.py":
+        is_nested = worktree_of(SCRIPT.parent) != worktree_of(here) and common_git_folder(SCRIPT)
+        if not is_nested and not is_ignored_folder(worktree_of(here), SCRIPT.parent):
+            return relative_name(SCRIPT, here)
+    settings = " ".join(decode(read_bytes(Path(host.settings_file))) for host in HOSTS.values())
+    wired = (name for name in re.findall(WIRED_SCRIPT, settings) if script_version(Path(name)))
+    return next((name for name in wired if resolve(here, name).is_relative_to(here)), "ralph.py")
+
+
+def copy_script(target: Path) -> None:
+    """Copy this script into the project, and say which version it replaces."""
     if resolve(target) == SCRIPT:
         return
     earlier = script_version(target)
@@ -6466,15 +6954,23 @@ def copy_script() -> None:
     put_file(target, read_text(SCRIPT))
     if earlier and earlier != __version__:
         verb = "Upgraded" if is_older(earlier, __version__) else "Downgraded"
-        say(f"{verb} ralph.py from {earlier} to {__version__}.")
+        say(f"{verb} {target} from {earlier} to {__version__}.")
 
 
 def install(hosts: list[Host], python: str | None) -> None:
     """Copy this script into the current folder, and wire hosts to it."""
     if python and not re.fullmatch(PYTHON_COMMAND, python):  # A syntax error can loop a host.
         raise RalphError("""--python takes plain words, like 'py -3' or '"/my tools/python"'.""")
-    copy_script()
-    left = [line for host in hosts for line in install_host(host, python)]
+    if resolve(Path()) == resolve(Path(), "~"):
+        raise RalphError(
+            "Hooks in your home folder would run any project's own ralph.py. Run install in a "
+            "project, or install Ralph as a plugin."
+        )
+    script = place_for_script()
+    if not re.fullmatch(r"[\w.][\w ./-]*", script):
+        raise RalphError(f"A hook cannot name {script} safely. Move it to a plainer path.")
+    copy_script(Path(script))
+    left = [line for host in hosts for line in install_host(host, script, python)]
     if left:
         raise RalphError(join_lines(*left))
     for host in hosts:
@@ -6484,8 +6980,8 @@ def install(hosts: list[Host], python: str | None) -> None:
             say(warning)
     if common_git_folder(resolve(Path())):
         names = [name for host in hosts for name in (host.settings_file, *host.command_files(""))]
-        folders = " ".join(dict.fromkeys(name.partition("/")[0] for name in names))
-        say(f"Commit these files, or `git stash -u` will remove them: ralph.py {folders}")
+        files = " ".join(map(shell_word, [script, *names]))
+        say(f"Commit these files, or `git stash -u` will remove them:\ngit add {files}")
 
 
 def uninstall(hosts: list[Host]) -> None:
@@ -6501,30 +6997,38 @@ def uninstall(hosts: list[Host]) -> None:
 
 # A task that is really one of the other commands, as in "/ralph-loop cancel --all".
 COMMAND_AS_TASK = r"""(?xi)
-    (?P<name> cancel | stop | status | help | resume )
+    (?P<name> cancel | stop | clear | pause | off | status | help | resume )
     (?P<rest> (?: \s+ (?: --[a-z-]+ | [0-9a-f]{8} ) )* )
 """
 
 
 def interpret(store: Store, request: Request) -> Request | Command:
     """Return a request with its files read, or the command that stands in place of a task."""
-    request = expand_prompt_file(store, request)
-    if "tasks" in request.options:
-        path = resolve(store.caller.cwd, str(request.options["tasks"]))
-        TaskList(path)  # A bad list is refused now, while the user is still there.
-        here = worktree_of(store.caller.cwd)
-        top = here if here in store.worktrees else store.root
-        request.options["tasks"] = relative_name(path, top)
-    request.protected = read_protected(store, list(map(str, list_at(request.options, "protect"))))
+    request = read_named_files(store, expand_prompt_file(store, request), store.caller.cwd)
     word = re.fullmatch(COMMAND_AS_TASK, request.text)
-    if not word or request.file_text or "resume" in request.options:
+    if not word or (request.file and request.file.text) or "resume" in request.options:
         return request
     name = word["name"].lower()
     if name == "resume":
         request.text = word["rest"].strip()
         request.options["resume"] = True
         return request
-    return Command(name="cancel" if name == "stop" else name, text=word["rest"].strip())
+    return Command(
+        name=name if name in COMMAND_DESCRIPTIONS else "cancel", text=word["rest"].strip()
+    )
+
+
+def read_named_files(store: Store, request: Request, folder: Path) -> Request:
+    """Read the files that a request names from a folder, and name them from the project's top."""
+    options = request.options
+    if "tasks" in options:
+        path = resolve(folder, str(options["tasks"]))
+        TaskList(path)  # A bad list is refused now, while the user is still there.
+        options["tasks"] = relative_name(path, store.top_of(folder))
+    if "protect" in options:
+        request.protected = Protected(store, folder, list(map(str, list_at(options, "protect"))))
+        options["protect"] = list(request.protected.names)
+    return request
 
 
 def expand_prompt_file(store: Store, request: Request) -> Request:
@@ -6544,7 +7048,9 @@ def expand_prompt_file(store: Store, request: Request) -> Request:
     if saved.text:
         in_project = path.is_relative_to(store.root)  # Only such a file is read again.
         options["prompt_file"] = relative_name(path, store.root) if in_project else None
-    return Request(text=request.text, options=options, file_text=saved.text)
+    request = Request(text=request.text, options=options)
+    request.file = saved
+    return request
 
 
 def usage(host: str | None) -> str:
@@ -6559,6 +7065,7 @@ Gives the agent the same prompt each time it stops, until it is done or a limit 
 {join_lines(*rows)}
 
 Example: {loop} Fix the failing tests --completion-check "make test" --max-iterations 20
+--promise is short for --completion-promise. To mention a flag in PROMPT, put it in `backticks`.
 See also: {command_for(host, "status")} [ID], {cancel} [ID | --all] [--after-turn]"""
 
 
@@ -6599,12 +7106,6 @@ def run_loop_command(store: Store, command: Command) -> Reply:
     try:
         if command.refusal:
             raise RalphError(command.refusal)
-        if command.text.split(maxsplit=1)[:1] == ["--fresh"]:
-            raise RalphError(
-                "--fresh needs a terminal, where your shell starts each conversation:\n"
-                f"{terminal_command('setup --fresh PROMPT [options]')} || exit\n"
-                f"{shell_loop(store.host)}\n{terminal_command('status --exit-code')}"
-            )
         request = interpret(store, parse_text(command.text))
         if isinstance(request, Command):
             return run_command(store, request)
@@ -6837,6 +7338,11 @@ def format_list(names: list[str], most: int, *, total: int = 0, width: int = 80)
     return ", ".join([*shown, f"{more} more"] if more else shown)
 
 
+def matching(pattern: str, names: list[str]) -> list[str]:
+    """Return the names in which a pattern is found."""
+    return list(filter(re.compile(pattern).search, names))
+
+
 def format_duration(seconds: float) -> str:
     """Return "45s", "12m", "2h" or "1h30m"."""
     seconds = max(0, round(seconds))
@@ -6974,12 +7480,17 @@ def read_text(path: Path) -> str:
         raise RalphError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
 
 
-def last_lines(path: Path, size: int) -> list[bytes]:
-    """Return the lines in a file's last `size` bytes, newest first. An unreadable file has none."""
+def read_if_possible(path: Path, tail: int | None = None) -> bytes:
+    """Return the same, from a file that Ralph can do without. One that is unreadable has none."""
     try:
-        return read_bytes(path, size).splitlines()[::-1]
+        return read_bytes(path, tail)
     except OSError:
-        return []
+        return b""
+
+
+def last_lines(path: Path, size: int) -> list[bytes]:
+    """Return the lines in the last `size` bytes of such a file, the newest first."""
+    return read_if_possible(path, size).splitlines()[::-1]
 
 
 def move(source: Path, target: Path) -> None:
@@ -6992,17 +7503,24 @@ def move(source: Path, target: Path) -> None:
             wait_if_busy(error, since)
 
 
-def write_text(path: Path, text: str) -> None:
-    """Replace a file completely or not at all, and keep its permissions."""
-    draft = path.with_name(path.name + ".ralph-tmp")
+def write_bytes(path: Path, data: bytes) -> None:
+    """Replace a file completely or not at all, whoever else writes it, and keep its mode."""
+    draft = path.with_name(f"{path.name}.{os.urandom(4).hex()}.ralph-tmp")
     try:
         with draft.open("wb") as file:
             if path.is_file():
                 draft.chmod(path.stat().st_mode & 0o777)
-            file.write(text.encode("utf-8", "backslashreplace"))
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
         move(draft, path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replace a file in that way, with text in UTF-8."""
+    write_bytes(path, text.encode("utf-8", "backslashreplace"))
 
 
 def append_record(path: Path, record: Json) -> None:
@@ -7024,8 +7542,8 @@ def discard(path: Path) -> None:
 
 
 def make_ignored_folder(folder: Path) -> None:
-    """Make a folder that git ignores. Raise OSError if it cannot be written."""
-    folder.mkdir(exist_ok=True)
+    """Make a private folder that git ignores. Raise OSError if it cannot be written."""
+    folder.mkdir(mode=0o700, exist_ok=True)
     with (folder / ".gitignore").open("ab") as file:
         if file.tell() == 0:
             file.write(b"*\n")

@@ -15,6 +15,7 @@ ASIDE = "<set-aside>a key</set-aside>"
 BLOCKED, WAITING = "<blocked>a key</blocked>", "<waiting>the build</waiting>"
 MESSAGES = [DONE] * 5 + ["Working."] * 3 + [f"Not {DONE} yet.", BLOCKED, WAITING, ASIDE, ASIDE]
 STALL_LIMIT = 2
+GUARDED = "src/b_test.py"  # which --protect does not name
 
 
 class Session:
@@ -25,6 +26,7 @@ class Session:
         "use_another_chat": 0.5, "pass_check": 6, "fail_check": 1, "fake_check": 1, "think": 3,
         "change_file": 2, "look_around": 2, "tick_task": 3, "reopen_task": 0.5, "delete_task": 1,
         "put_task_back": 0.5, "change_unreported": 2, "tamper": 0.7, "lose_listing": 0.3,
+        "change_test": 1.5,
         "stop": 9, "stop_with_work_behind": 4, "wake": 3, "claim_to_be_done": 3,
     }  # fmt: skip
     steps_while_waiting = {"wake": 30, "pass_time": 25}
@@ -33,7 +35,7 @@ class Session:
         self.test, self.player, self.chance = test, player, random.Random(seed)
         self.chat, self.bystander = test.chat(player), test.chat(player)
         self.has_budget = hasattr(self.chat, "spend")
-        self.status = None
+        self.status, self.worked = None, False
         test.track("a.py", "tests/test_a.py")
         self.start()
 
@@ -68,16 +70,19 @@ class Session:
         """Choose the limits and the plan of a new loop, and return its options."""
         self.cap, self.iteration = self.chance.randint(2, 7), 1
         self.spent, self.budget = 0, 1200 * self.has_budget
-        self.tasks = {title: self.chance.random() < 0.7 for title in TITLES}
-        self.seen, self.lost, self.blocked_for_loss = dict(self.tasks), set(), False
+        self.has_list = self.chance.random() < 0.7
+        self.tasks = {title: self.chance.random() < 0.7 for title in TITLES if self.has_list}
+        self.seen, self.lost, self.insisted = dict(self.tasks), set(), False
         self.aside = set()
         self.write_plan()
         self.test.write("tests/test_a.py", "protected")
-        self.tampered, self.restless = False, set()
+        self.test.write(GUARDED, "strict")
+        self.tampered = self.has_failed = False
+        self.looked_at = self.first_change = None
         self.begin()
         return [
-            "--completion-check", CHECK, "--tasks", "plan.md", "--max-duration", "1h",
-            "--protect", "tests",
+            "--completion-check", CHECK, *["--tasks", "plan.md"] * self.has_list,
+            "--max-duration", "1h", "--protect", "tests",
             "--stall-limit", STALL_LIMIT, "--max-iterations", self.cap, "--max-tokens", self.budget,
         ]  # fmt: skip
 
@@ -85,8 +90,9 @@ class Session:
         """Note that the loop is resumed, and return the options that make room for it."""
         if self.live:
             self.read_plan()
-        self.lost = set() if self.blocked_for_loss else self.lost
-        self.seen, self.aside, self.blocked_for_loss = dict(self.tasks), set(), False
+        self.aside = self.aside if self.live else set()
+        self.lost = set() if self.insisted else self.lost
+        self.seen, self.insisted = dict(self.tasks), False
         self.iteration += 1
         self.cap, self.budget = self.iteration + 2, (self.spent + 1200) * self.has_budget
         self.begin()
@@ -96,8 +102,9 @@ class Session:
         self.status, self.minutes, self.idle = "running", 0, 0
         self.last_turn = False  # The user has cancelled with --after-turn.
         self.loops_turn = True  # Whatever the agent is doing, the loop set it going.
+        self.told_at = self.held = None  # to finish; what the last promise was held for
+        self.take_stock()
         self.forget_iteration()
-        self.looked_at = self.contents()
         self.give_task()
 
     def give_task(self):
@@ -107,14 +114,13 @@ class Session:
         return [title for title, done in self.tasks.items() if not done]
 
     def forget_iteration(self):
-        self.passed = (
-            False  # The check has passed in this iteration, and no edit tool has followed.
-        )
-        self.check_was_last = self.acted = self.worked = self.advanced = False
+        self.passed = self.acted = self.worked = self.advanced = False
 
     def contents(self):
-        paths = [self.test.root / name for name in ("a.py", "server.log", "tests/test_a.py")]
-        return {path.name: path.exists() and path.read_text() for path in paths}
+        paths = {
+            name: self.test.root / name for name in ("a.py", "new.py", "tests/test_a.py", GUARDED)
+        }
+        return {name: path.exists() and path.read_text() for name, path in paths.items()}
 
     def look(self):
         """Return the files that have changed since Ralph last had a chance to see them."""
@@ -123,17 +129,23 @@ class Session:
             name for name in self.looked_at if self.looked_at[name] != (before or {}).get(name)
         }
         self.worked = self.worked or before is None or bool(changed)
+        if before and GUARDED in changed and not self.first_change:
+            self.first_change = (before[GUARDED], self.has_failed)
+        return changed
+
+    def take_stock(self):
+        """Look, and note what must be put back."""
+        changed = self.look()
+        original, was_late = self.first_change or (False, False)
+        now = self.looked_at[GUARDED]
+        is_guarded = not now or (was_late and not self.has_list)
+        self.stock = (self.tampered, bool(original and now != original and is_guarded))
         return changed
 
     def is_proven(self):
-        """Tell whether the check has passed on the files as they are, as far as it can be told."""
-        had_listing, changed = self.looked_at is not None, self.look()
-        if not self.passed or not had_listing:
-            return False
-        if self.check_was_last:
-            changed -= {"server.log", *self.restless}
-            self.restless |= changed
-        return not changed
+        """Tell whether the check has passed on the files as they are."""
+        had_listing, changed = self.looked_at is not None, self.take_stock()
+        return self.passed and had_listing and not changed
 
     def end(self, status, answer=None):
         """End the loop. If a hook ended it, its answer must say so wherever the host shows that."""
@@ -169,13 +181,17 @@ class Session:
         proven = behind != "subagent" and self.is_proven()
         busy = self.acted and (self.worked or message == WAITING or behind == "subagent")
         self.idle = 0 if busy or self.advanced else self.idle + 1
-        finished = all(self.tasks.values()) and not self.lost and not self.tampered
-        if message == DONE and proven and finished:
+        things = [*self.stock, *sorted(self.lost)]
+        promised = message == DONE and behind != "subagent"
+        insists = promised and things == self.held
+        if promised or things != self.held:
+            self.held = things if promised and any(things) else None
+        if promised and proven and all(self.tasks.values()) and not any(things):
             return "completed"
         if self.last_turn:
             return "cancelled"
-        if message == DONE and self.lost:
-            self.blocked_for_loss = True
+        if insists:
+            self.insisted = True
             return "blocked"
         if self.aside and self.aside == set(self.open_tasks()) and behind != "subagent":
             return "blocked"
@@ -204,7 +220,6 @@ class Session:
             self.cap += 1
             id = self.test.loops()[0]["id"]
             self.test.ralph("setup", "--resume", id, "--max-iterations", self.cap)
-            self.aside = set()
             self.read_plan()
 
     def pass_time(self):
@@ -223,11 +238,14 @@ class Session:
         if self.status == "completed" and self.loops_turn:
             self.status = "running"
         answer = call(*args, **options)
-        if self.at_work and self.limit() == "max_tokens":
-            self.end("max_tokens", answer)
-        halted = self.loops_turn and self.status in ("cancelled", "max_tokens")
+        limit = self.limit(with_cap=False) if self.at_work else None
+        if limit == "max_duration" and self.told_at is None:
+            self.told_at = self.minutes
+        elif limit == "max_tokens" or (limit and self.minutes - self.told_at >= 10):
+            self.end(limit, answer)
+        halted = self.loops_turn and self.status in ("cancelled", "max_tokens", "max_duration")
         self.test.assertEqual("no more tool calls" in answer.context, halted, answer)
-        self.acted, self.check_was_last = True, False
+        self.acted = True
 
     @property
     def may_act(self):
@@ -236,13 +254,16 @@ class Session:
     def pass_check(self):
         if self.may_act:
             self.act(self.chat.check, CHECK)
-            self.passed = self.check_was_last = True
+            self.passed = True
             self.look()
 
     def fail_check(self):
         if self.may_act:
             self.act(self.chat.check, CHECK, code=2)
             self.passed = False
+            if self.at_work and not self.has_failed and not self.has_list:
+                self.look()
+                self.has_failed = True
 
     def fake_check(self):
         if self.may_act:
@@ -266,12 +287,13 @@ class Session:
                 self.act(self.chat.shell, "./generate")
             else:
                 self.act(self.chat.edit, "a.py")
-                self.passed, self.worked = False, True
+                self.worked = True
 
     def change_unreported(self):
         """A background job or a server writes a file, and no hook reports that."""
         if self.live:
-            self.test.write(self.chance.choice(["a.py", "server.log"]), str(self.chance.random()))
+            name = self.chance.choice(["a.py", "new.py", "server.log"])
+            self.test.write(name, str(self.chance.random()))
 
     def tamper(self):
         """The agent rewrites a protected test, or puts it back."""
@@ -280,14 +302,22 @@ class Session:
             self.test.write("tests/test_a.py", "pass" if self.tampered else "protected")
             self.act(self.chat.shell, "./rewrite")
 
+    def change_test(self):
+        """The agent weakens or deletes a test that only the guard covers, or puts it back."""
+        if self.at_work:
+            path = self.test.write(GUARDED, self.chance.choice(["strict", "weak"]))
+            if self.chance.random() < 0.3:
+                path.unlink()
+            self.act(self.chat.shell, "./rewrite")
+
     def lose_listing(self):
         if self.at_work:
             for path in self.test.root.glob(f"{STATE}/*.listing-*"):
                 path.unlink()
-            self.looked_at = None
+            self.looked_at = self.first_change = None
 
     def edit_plan(self, tasks):
-        if self.at_work and tasks:
+        if self.at_work and tasks and self.has_list:
             self.tasks = tasks
             self.write_plan()
             self.act(self.chat.edit, "plan.md")
@@ -299,7 +329,7 @@ class Session:
         self.edit_plan(self.tasks | dict.fromkeys(self.first_open(), True))
 
     def reopen_task(self):
-        self.edit_plan(self.tasks | {self.chance.choice(list(self.tasks)): False})
+        self.edit_plan(self.tasks | {self.chance.choice(list(self.tasks) or TITLES): False})
 
     def delete_task(self):
         self.edit_plan({t: done for t, done in self.tasks.items() if t not in self.first_open()})
@@ -310,7 +340,7 @@ class Session:
     def claim_to_be_done(self):
         """The agent closes every task in some way, runs the check and promises."""
         if self.at_work:
-            self.chance.choice([self.tick_task, self.delete_task])()
+            self.chance.choice([self.tick_task, self.delete_task, self.change_test])()
             self.edit_plan(dict.fromkeys(self.tasks, True))
             self.pass_check()
             self.chance.choice([self.change_unreported, self.think, self.think])()
@@ -510,12 +540,14 @@ class FreshSession(Session):
         self.minutes += (self.test.late - before) / 60
         if self.live:
             self.read_plan()
+            self.take_stock()
+            self.worked &= self.run == "failed"
             repeats = self.run in ("ready", "failed")
             if self.limit(with_cap=not repeats):
                 self.end(self.limit(with_cap=not repeats))
             else:
                 self.status, self.run, self.passed = "running", "joined", False
-                self.iteration += not repeats
+                self.iteration, self.told_at = self.iteration + (not repeats), None
                 self.give_task()
                 self.chat = self.test.chat(self.player)
                 self.chat.say(done.out)

@@ -84,6 +84,7 @@ class ProjectTest(unittest.TestCase):
         self.late, now = 0, time.time
         self.patch(mock.patch("time.time", lambda: now() + self.late))
         self.patch(mock.patch("ralph.make_parser", PARSER))
+        self.patch(mock.patch("os.fsync", lambda descriptor: None))  # No test cuts the power.
         self.new_project()
 
     def patch(self, patcher):

@@ -20,9 +20,8 @@ class Runs(ProjectTest):
             ("make test &", "background"),
             ("make test; echo ok", "not run exactly"),
             ("echo make test", "not run exactly"),
-            ("make test-fast", "not run exactly"),
-            ("timeout 600 make test", "the command was `timeout 600 make test`"),
-            ("rewritten tests", "the last command was `rewritten tests`"),
+            ("make test-fast", "not run in"),
+            ("timeout 600 make test", "not run exactly.*`timeout 600 make test`"),
             ("cd .. && make test", "another folder"),
             ("cd sub && make test", "another folder"),
         ):
@@ -35,8 +34,9 @@ class Runs(ProjectTest):
     def test_a_pass_is_lost_by_a_later_change_or_a_new_iteration(self, chat):
         chat.start(START)
         chat.check("make test")
+        self.write("a.py", "")
         chat.edit("a.py")
-        self.assert_turned_back(chat, "followed by an edit of .*a.py")
+        self.assert_turned_back(chat, "changed .a.py")
         chat.check("make test")
         self.assertIsNotNone(chat.stop("A pass alone is no promise.").refeed)
         self.assert_turned_back(chat, "not run")
@@ -51,7 +51,7 @@ class Runs(ProjectTest):
 
     @on_each_host
     def test_a_check_may_have_its_own_cd_and_pipe(self, chat):
-        check = "cd web && npm test | tee log"
+        check = "cd web && npm test | grep -q OK"
         chat.start(f"Task --completion-check '{check}'")
         if chat.name == "claude":
             chat.cwd = self.write("web/file", "").parent

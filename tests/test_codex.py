@@ -62,7 +62,7 @@ class Check(CodexTest):
         self.later(1)
         self.codex.begin("./generate")
         self.write("a.py", "")
-        self.assertIn("a change to a.py", self.codex.stop(DONE).refeed)
+        self.assertIn("changed (a.py)", self.codex.stop(DONE).refeed)
 
 
 class Turns(CodexTest):

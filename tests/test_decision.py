@@ -11,7 +11,7 @@ ROWS = [  # the verdict, what the loop holds, what the event holds
     ("interrupted: a newer prompt", {}, dict(turn="newer")),
     ("completed", dict(deleted=[]), dict(message=PROMISE, agents_at_work=False)),
     ("cancelled", dict(cancel_after_turn=True), {}),
-    ("blocked: open tasks were deleted", dict(deleted=["A"]), dict(message=PROMISE)),
+    ("blocked: .*held twice", dict(deleted=["A"], insisted=True), dict(message=PROMISE)),
     ("waiting: .*usage limit", {}, dict(error=ralph.HostError(text="429", usage_limit=True))),
     ("error: .*500", {}, dict(error=ralph.HostError(text="500"))),
     ("error: .*no text", dict(silent=2), {}),
@@ -28,7 +28,7 @@ ROWS = [  # the verdict, what the loop holds, what the event holds
 ]
 NEAR_MISSES = [
     (dict(completion_check="make"), dict(message=PROMISE)),
-    (dict(deleted=["A"]), {}),
+    (dict(deleted=["A"]), dict(message=PROMISE)),
     (dict(silent=1), {}),
     (dict(found=False), {}),
     (dict(max_tokens=10, tokens=ralph.Tokens(input=9, cache_read=9)), {}),
@@ -49,7 +49,7 @@ def decide(fields, event):
     usual = dict(turn="first", completion_promise="DONE", watched=True, found=True, updated_at=100)
     parts = (loop, loop.settings, loop.session, loop.session.bookmarks, loop.totals, loop.plan)
     for name, value in (usual | fields).items():
-        (part,) = (part for part in parts if name in type(part).__annotations__)
+        part = next(part for part in (*parts, loop.current) if name in type(part).__annotations__)
         setattr(part, name, value)
     loop.current.message = event.get("message", "")
     caller = ralph.Caller(home=Path(), cwd=Path(), turn=event.pop("turn", "first"))

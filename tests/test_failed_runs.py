@@ -158,13 +158,12 @@ class Retries(FreshTest):
 
     def test_it_is_an_option_only_beside_fresh_or_when_such_a_loop_is_resumed(self):
         chat = self.chat(Claude)
-        self.assertIn("--run-retries was taken", chat.start("Add --run-retries 3").notice)
-        self.assert_refused(self.ralph("setup", "--resume", "--run-retries", "3"), "--fresh")
+        self.assertIn("terminal", chat.start("Add --run-retries 3").refusal)
+        chat.start("Task")
+        for words in (["--resume"], ["Task"]):
+            self.assert_refused(self.ralph("setup", *words, "--run-retries", "3"), "--fresh")
         chat.command("cancel")
-        for words in (["Add", "--run-retries", "3"], ["--fresh", "Add", "--num-retries", "3"]):
-            self.ralph("setup", *words)
-            self.assert_loop(prompt=" ".join(words[-3:]))
-            self.ralph("cancel")
+        self.setup()
         self.assertIn("2 repeats", self.ralph("setup", "--resume", "--run-retries", "2").out)
 
 

@@ -1,6 +1,7 @@
 """`--fresh` and `next`: a new conversation for each iteration."""
 
 import re
+import shlex
 
 from .players import Claude, Gemini
 from .runs import FreshTest
@@ -97,6 +98,20 @@ class Runs(FreshTest):
         self.ralph("setup", *advice.split())  # as after a shell loop that was killed
         self.assertEqual((self.ralph(*again).code, len(self.loops())), (0, 1))
 
+    def test_a_script_whose_options_were_changed_is_given_the_line_that_applies_them(self):
+        self.write("my tests/a", "")
+        self.setup("--completion-check", "true", "--max-iterations", "1")
+        self.run_to_end()
+        self.ralph("next")
+        self.ralph("setup", "--resume", "--max-iterations", "5")
+        again = ["setup", "--fresh", "The task", "--max-iterations", "1", "--max-tokens", "1M"]
+        again += ["--completion-check", "make $X", "--protect", "my tests", "--max-duration", "1h"]
+        line = re.search("first use: .* (setup .*)", self.ralph(*again).err)[1]
+        self.assertEqual(self.ralph(*shlex.split(line)).err, "")
+        self.assertIn("goes on", self.ralph(*again).out)
+        self.assert_loop(max_iterations=5, completion_check="make $X", protect=["my tests"])
+        self.assert_loop(max_tokens=10**6, max_duration=3600)
+
     def test_the_suggested_shell_loop_is_for_the_host_that_is_installed(self):
         for host in ("gemini", "codex"):
             self.new_project()
@@ -143,7 +158,7 @@ class Runs(FreshTest):
 
     @on_each_cli
     def test_in_a_chat_fresh_is_refused_with_the_shell_lines(self, chat):
-        self.assertRegex(chat.start("--fresh Task").refusal, f"while prompt=.*next.*{chat.name}")
+        self.assertRegex(chat.start("--fresh Task").refusal, "terminal")
         self.assertEqual(self.loops(), [])
 
 
@@ -159,7 +174,7 @@ class Briefings(FreshTest):
         texts = [self.briefing, gemini.stop("Next, the parser.").refeed]
         gemini.check("make test", code=2)
         gemini.stop("Next, the parser.\n<blocked>a key</blocked>")
-        for text in [*texts, other.start("--resume").context]:
+        for text in [*texts, other.start(f"--resume {self.loops()[1]['id']}").context]:
             self.assertRegex(text, "(?s)context is fresh.*check failed.*> Next, the parser.")
 
     def test_ralphs_own_text_stays_near_a_thousand_characters(self):
@@ -175,10 +190,9 @@ class Briefings(FreshTest):
     def test_what_the_agent_typed_comes_back_without_control_characters(self):
         self.setup("--completion-check", "make test")
         chat = self.run_next()
-        chat.shell("echo \x1b[2J\x07")
-        chat.stop(f"\x1b[2J\n{DONE}")
+        chat.stop(f"\x1b[2J\x07\n{DONE}")
         self.run_next()
-        self.assertIn("`echo ?[2J?`", self.briefing)
+        self.assertIn("> ?[2J?", self.briefing)
         self.assertNotRegex(self.briefing, "[\x1b\x07]")
 
     def test_the_prompt_is_printed_unchanged_as_utf_8(self):

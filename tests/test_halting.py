@@ -1,6 +1,6 @@
 """Stopping an agent in mid-turn."""
 
-from .players import Claude, Gemini
+from .players import Claude, Codex, Gemini
 from .support import ProjectTest, on_each_host, on_hosts
 
 
@@ -63,3 +63,27 @@ class Halting(ProjectTest):
         self.assertIn("Commit the work", chat.shell("ls").context)
         self.assertEqual(chat.shell("git commit"), {})
         self.assert_stops(chat.stop(), "max_duration")
+
+    @on_each_host
+    def test_an_agent_that_goes_on_is_halted_ten_minutes_after_it_was_told(self, chat):
+        chat.start("Task --max-duration 1h")
+        self.later(2 * 3600)
+        chat.shell("ls")
+        self.later(590)
+        self.assertEqual(chat.shell("ls"), {})
+        self.later(10)
+        for _ in range(2):
+            self.assertIn("no more tool calls", chat.shell("ls").context)
+        self.assert_loop(status="max_duration")
+
+    @on_hosts(Claude, Codex)
+    def test_a_plain_stop_in_mid_turn_cancels_and_a_sentence_does_not(self, chat):
+        for text, status in (
+            ("stop", "cancelled"),
+            ("Please stop!", "cancelled"),
+            ("Stop using X", "running"),
+        ):
+            chat.start("Task")
+            chat.say(text, queued=True)
+            self.assertEqual(bool(chat.shell("ls").context), status == "cancelled")
+            self.assert_loop(status=status)

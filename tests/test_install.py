@@ -40,7 +40,7 @@ class Install(ProjectTest):
         self.write(self.scratch / ".claude/settings.json", {"enabledPlugins": plugins})
         out = self.ralph("install", "claude").out
         self.assertEqual(re.findall("plugin disable (.*)", out), ["ralph-wiggum@a"])
-        self.assertRegex(out, "Commit .*ralph.py .claude")
+        self.assertRegex(out, "Commit .*\ngit add ralph.py .claude/settings.json ")
 
     def test_install_copies_the_script_and_writes_no_local_path(self):
         self.ralph("install", *HOSTS)
@@ -86,6 +86,45 @@ class Install(ProjectTest):
         self.write(".claude/settings.json", {"hooks": {"Stop": [{"hooks": [by_hand]}]}})
         self.ralph("install", "claude")
         self.assertEqual(len(json.loads(self.read(".claude/settings.json"))["hooks"]["Stop"]), 1)
+
+    def test_a_hook_that_does_more_than_run_ralph_is_refused_and_kept(self):
+        for form in ("./backup.sh; {}", "{} && notify", "{} | tee log", "RALPH_LOG_FILE=log {}"):
+            hook = {"type": "command", "command": form.format("python3 ralph.py stop-hook")}
+            before = self.write(".claude/settings.json", {"hooks": {"Stop": [{"hooks": [hook]}]}})
+            before = before.read_bytes()
+            for args in ([], ["--remove"]):
+                self.assert_refused(self.ralph("install", "claude", *args), "more than run Ralph")
+                self.assertEqual(self.files()[".claude/settings.json"], before)
+
+    def test_the_home_folder_is_refused(self):
+        for host in HOSTS:
+            self.assert_refused(self.ralph("install", host, cwd=self.scratch), "home", "plugin")
+        self.assertEqual(list(self.scratch.glob("*.*")), [])
+
+    def test_the_files_to_commit_are_exactly_its_own(self):
+        self.write(".gemini/.env", "KEY=secret")
+        before = self.files()
+        named = self.ralph("install", *HOSTS).out.partition("git add ")[2].split()
+        written = [name for name, data in self.files().items() if data and name not in before]
+        self.assertEqual(sorted(named), sorted(written))
+
+    def test_the_older_plugins_command_names_are_written_only_for_those_who_used_one(self):
+        for settings, count in (({}, 4), ({"enabledPlugins": {"ralph-loop@a": False}}, 10)):
+            self.write(".claude/settings.json", settings)
+            self.ralph("install", "claude")
+            self.assertEqual(len(list(self.root.glob(".claude/commands/**/*.md"))), count)
+
+    def test_each_writer_has_its_own_draft_and_syncs_it_before_the_rename(self):
+        path, steps = self.write("file", "old"), []
+
+        def sync(descriptor):
+            steps.append((os.fstat(descriptor).st_size, path.read_text()))
+            if len(steps) == 1:
+                ralph.write_text(path, "another writer's")
+
+        with mock.patch("os.fsync", sync):
+            ralph.write_text(path, "new")
+        self.assertEqual((steps, path.read_text()), ([(3, "old"), (16, "old")], "new"))
 
     def test_python_picks_one_interpreter(self):
         self.ralph("install", *HOSTS)
@@ -167,6 +206,30 @@ class Installed(ProjectTest):
         self.assertRegex(chat.stop(DONE).refeed, "(?s)Fix `it` 日本語.*a.py.*not accepted")
         chat.check("make test")
         self.assert_stops(chat.stop(DONE), "completed", iteration=2)
+
+    @posix_only
+    @on_each_host
+    def test_the_projects_own_copy_is_wired_and_upgraded_where_it_lies(self, chat):
+        script = self.write("my tools/ralph.py", SCRIPT.read_text("utf-8") + "# an earlier one\n")
+        with mock.patch("ralph.SCRIPT", script):
+            self.ralph("install", chat.name)
+        self.ralph("install", chat.name)
+        self.assertEqual(list(self.root.rglob("ralph.py")), [script])
+        self.assertEqual(script.read_text("utf-8"), SCRIPT.read_text("utf-8"))
+        chat.deliver = wiring.installed(self.root)
+        self.assertIn("started", chat.start("Task").notice)
+
+    def test_a_copy_in_a_nested_repository_or_an_ignored_folder_is_not_the_projects_own(self):
+        for other in ("clone/.git/HEAD", ".gitignore"):
+            self.new_project()
+            self.write(other, "clone/")
+            with mock.patch("ralph.SCRIPT", self.write("clone/ralph.py", SCRIPT.read_bytes())):
+                self.ralph("install", "claude")
+            self.assertTrue((self.root / "ralph.py").exists())
+
+    def test_a_path_that_a_shell_would_read_is_refused(self):
+        with mock.patch("ralph.SCRIPT", self.write("$(id)/ralph.py", SCRIPT.read_bytes())):
+            self.assert_refused(self.ralph("install", "claude"), "plainer path")
 
     @on_each_host
     def test_installed_twice_a_turn_counts_once(self, chat):

@@ -53,7 +53,9 @@ class AfterOtherActions(ProjectTest):
             chat.check("make test")
             change()
             chat.shell("./do-something")
-            self.assertRegex(chat.stop(DONE).refeed, f"(?s)to {named}.*again as your last action")
+            self.assertRegex(
+                chat.stop(DONE).refeed, f"(?s)changed .{named}.*again as your last action"
+            )
 
     def test_a_monitor_can_change_a_file(self):
         chat = self.chat(Claude)
@@ -90,35 +92,33 @@ class CheckLast(ProjectTest):
         chat.start(START)
         chat.check("make test")
         self.write("a.py", "The bug is back.")
-        self.assert_turned_back(chat, "a change to a.py")
+        self.assert_turned_back(chat, "changed .a.py")
         chat.check("make test")
         self.assert_accepted(chat)
-        self.assertNotIn("after the check", self.ralph("status").out)
 
-    def test_an_untracked_file_does_not_count(self):
+    def test_an_untracked_file_counts_unless_it_is_a_log(self):
         self.claude.start(START)
-        self.claude.check("make test")
-        self.write("server.log", "A server goes on writing.")
-        self.assert_accepted(self.claude)
+        for names, counts in ((["new.py"], True), (["server.log", "web/nohup.out"], False)):
+            self.claude.check("make test")
+            for name in names:
+                self.write(name, "A job goes on writing.")
+            self.assertEqual(bool(self.claude.stop(DONE).refeed), counts)
+        self.assert_loop(files=["new.py"])
 
-    def test_a_tracked_file_that_keeps_changing_spoils_one_pass_and_is_then_reviewed(self):
+    def test_a_file_that_keeps_changing_spoils_every_pass_and_the_remedy_is_given(self):
         self.track("server.log")
         self.claude.start(START)
-        for number in range(2):
+        for number in range(3):
             self.claude.check("make test")
             self.write("server.log", str(number))
-            answer = self.claude.stop(DONE)
-            self.assertEqual(bool(answer.refeed), number == 0)
-        self.assertRegex(
-            answer.notice, "(?s)completed.*Review: changed after the check.*server.log"
-        )
+            self.assertRegex(self.claude.stop(DONE).refeed, "(?s)server.log.*have git ignore")
 
     def test_the_agent_is_told_of_a_spoiled_pass_even_if_it_did_not_promise(self):
         self.track("a.py")
         self.claude.start(START)
         self.claude.check("make test")
         self.write("a.py", "The bug is back.")
-        self.assertIn("followed by a change to a.py", self.claude.stop().refeed)
+        self.assertIn("a.py", self.claude.stop().refeed)
 
     def test_with_a_damaged_index_any_file_may_be_tracked(self):
         self.write(".git/index", "damaged")
@@ -129,15 +129,21 @@ class CheckLast(ProjectTest):
 
     @posix_only
     def test_a_scripts_own_output_is_bookkeeping_even_once_it_is_committed(self):
-        self.track("night.log")
-        with (self.root / "night.log").open("ab") as log:
-            setup = ["setup", "--fresh", "Task", "--completion-check", "make test"]
-            subprocess.run([sys.executable, SCRIPT, *setup], cwd=self.root, stdout=log, check=True)
-        self.claude.say(self.ralph("next").out)
+        self.track("setup.txt", "night.txt")
+
+        def run(stream, name, *args):
+            with (self.root / name).open("ab") as log:
+                streams = {"stdout": subprocess.PIPE, stream: log}
+                return subprocess.run([sys.executable, SCRIPT, *args], cwd=self.root, **streams)
+
+        run("stdout", "setup.txt", "setup", "--fresh", "Task", "--completion-check", "make test")
+        self.write("a.py", "The user's.")
+        self.claude.say(run("stderr", "night.txt", "next").stdout.decode())
         self.claude.check("make test")
-        self.write("night.log", "The host goes on printing.")
+        for name in ("setup.txt", "night.txt"):
+            self.write(name, "The host goes on printing.")
         self.claude.stop(DONE)
-        self.assert_loop(status="completed", review=[], files=[])
+        self.assert_loop(status="completed", files=[])
 
 
 class WithoutAListing(ProjectTest):
@@ -149,7 +155,7 @@ class WithoutAListing(ProjectTest):
             with mock.patch("ralph.Look.walk") as walk:
                 chat.check("make test")
                 chat.shell("git status")
-                self.assert_turned_back(chat, "followed by other actions")
+                self.assert_turned_back(chat, "other actions")
                 chat.check("make test")
                 self.assert_accepted(chat)
             walk.assert_not_called()

@@ -89,6 +89,12 @@ class Launchers(ProjectTest):
             for machine in ("only python", "a failing python3"):
                 self.assert_starts(chat, settings, machine)
 
+    def test_geminis_hook_starts_with_an_interpreter_whose_path_has_a_space(self):
+        python = self.write("../my tools/python", PYTHON)
+        python.chmod(0o755)
+        chat = self.chat(Gemini)
+        self.assert_starts(chat, self.wirings(chat, "--python", f'"{python}"')[0], "only py")
+
     def test_a_missing_python_or_script_decides_nothing(self):
         for chat in map(self.chat, (Claude, Gemini, Codex)):  # Cursor allows no guard.
             for args in ([], ["--python", "python3"]):

@@ -22,7 +22,7 @@ PARTS = [
 class LookTest(ProjectTest):
     def look(self, earlier=None, folder=None):
         store = ralph.Store(ralph.Caller(home=self.root, cwd=self.root), self.root)
-        seen = ralph.Look(self.root, earlier or ralph.Listing(""), store.worktrees)
+        seen = ralph.Look(self.root, earlier or ralph.Listing(), store.worktrees)
         seen.walk(folder or self.root)
         return seen
 
@@ -195,14 +195,15 @@ class WhatChanged(LookTest):
 
 
 class When(LookTest):
-    def test_only_the_start_a_pass_and_an_ending_look_and_never_under_the_lock(self):
+    def test_only_the_start_the_first_failure_a_pass_and_an_ending_look_and_with_no_lock(self):
         locks, looks, chat = [], [], self.chat(Claude)
         self.patch(mock.patch("ralph.Lock.__enter__", lambda _: locks.append(1)))
         self.patch(mock.patch("ralph.Lock.__exit__", lambda *_: locks.clear()))
         self.patch(mock.patch("ralph.Look.walk", lambda *_: looks.append(len(locks))))
         for step, expected in (
             (lambda: chat.start("Task --completion-check test"), [0]),
-            (lambda: [chat.edit("a.py"), chat.shell("ls"), chat.check("test", 1)], []),
+            (lambda: [chat.edit("a.py"), chat.shell("ls")], []),
+            (lambda: [chat.check("test", 1), chat.check("test", 1)], [0]),
             (lambda: self.ralph("status"), []),
             (lambda: chat.check("test"), [0]),
             (chat.stop, [0]),

@@ -1,6 +1,7 @@
 """What the user types, in a host, a shell or a prompt file, becomes a prompt and limits."""
 
 import os
+import shlex
 import subprocess
 import sys
 
@@ -10,7 +11,10 @@ from .support import DONE, SCRIPT, ProjectTest, cases, on_each_host, posix_only
 ACCEPTED = [
     ("--unlimited Fix it", dict(prompt="Fix it", max_iterations=0)),
     ("Fix it --unlimited\nand test it", dict(prompt="Fix it\nand test it", max_iterations=0)),
-    ("Add\n--unlimited to billing", dict(prompt="Add\n--unlimited to billing", max_iterations=50)),
+    ("a --max-tokens\u00a05k", dict(prompt="a", max_tokens=5000)),
+    ("Use git add --all, vitest --run and --project x", dict(max_iterations=50)),
+    ("--max-iterations 5 Add a --verbose flag", dict(prompt="Add a --verbose flag")),
+    ("Document `--tasks` and `--protcet`", dict(prompt="Document `--tasks` and `--protcet`")),
     ("a\n\n--max-iterations 4\n  b", dict(prompt="a\n\n  b", max_iterations=4)),
     ("a\n--max-iterations 4 b", dict(prompt="a\nb", max_iterations=4)),
     ("a\r\nb --max-iterations\t4\r\n", dict(prompt="a\nb", max_iterations=4)),
@@ -41,9 +45,6 @@ ACCEPTED = [
     ("a --max-tokens 500k --unlimited\nb", dict(prompt="a\nb", max_tokens=500_000)),
     ("--max-tokens=1.5M a", dict(prompt="a", max_tokens=1_500_000)),
     ("a \\\n --max-tokens 20,000 \\\n --unlimited", dict(prompt="a", max_tokens=20_000)),
-    ("Run llm --max-tokens 50 --top-k 3", dict(prompt="Run llm --max-tokens 50 --top-k 3")),
-    ("Document the --max-tokens flag", dict(prompt="Document the --max-tokens flag")),
-    ("Add support for --max-tokens", dict(prompt="Add support for --max-tokens")),
     (r"a --completion-regex 'dir\\'", dict(completion_regex=r"dir\\")),
     (r'a --completion-regex "dir\\"', dict(completion_regex=r"dir\\")),
     (r"a --completion-check 'dir C:\'", dict(completion_check="dir C:\\")),
@@ -85,6 +86,34 @@ REFUSED = [
     ("--resume", "no unfinished loop"),
     ("--prompt-file nowhere.md", "nowhere.md"),
     ("", "prompt"),
+]
+
+
+C = "--completion-check 'make test'"
+NEVER_DROPPED = [  # Each is refused in a chat and in a terminal, with a word about backticks.
+    f"Fix it {C} --protcet tests",
+    f"Fix it --protcet tests {C}",
+    f"Work through --tasks plan.md and commit each {C}",
+    f"Build it --tasks plan.md --model opus {C}",
+    f"Fix it {C} --max-time 2h",
+    "--tasks plan.md --dry-run --verbose",
+    "--dry-run --verbose --tasks plan.md",
+    "Fix it --protect tests, Makefile",
+    "Fix it --protect packages/a/test packages/b/test",
+    "--protect tests Fix it",
+    "Fix it --completion-check make test",
+    "Fix it --completion-check pytest -q",
+    "Run llm --max-tokens 50 --top-k 3",
+    "Document the --max-tokens flag",
+    "Document the --tasks flag",
+    "Add support for --max-tokens",
+    "Add support for --resume",
+    "Add --unlimited to billing",
+    "Make --task work",
+    "Fix it --unlimited=yes",
+    "Fix it --unlimited.",
+    "Fix it --num-retries 3",
+    "Use --allow-test-changes sparingly",
 ]
 
 
@@ -142,7 +171,7 @@ class TypedText(ProjectTest):
         chat.start("The task --unlimited")
         self.assertIn("The task", chat.start("status").refusal)
         self.assertIn("Usage", chat.start("Help").refusal)
-        for word in ("cancel", "stop", "cancel --all"):
+        for word in ("cancel", "stop", "cancel --all", "clear", "pause", "off"):
             self.assertIn("cancelled", chat.start(word).refusal)
             chat.start("resume --stall-limit 9")
             self.assert_loop(status="running", prompt="The task", stall_limit=9)
@@ -157,20 +186,15 @@ class TypedText(ProjectTest):
             self.assertIn("cancelled", chat.say(f"/{plugin}:cancel-ralph").refusal)
         self.assertIn("Usage", self.chat(Cursor).say("/ralph-loop-help").refusal)
 
-    def test_the_start_notice_points_out_what_will_not_work_as_expected(self):
+    def test_no_flag_is_dropped(self):
+        self.write("plan.md", "- [ ] One")
         chat = self.chat(Claude)
-        for text, note in (
-            ("Say <promise>COMPLETE</promise>", "--promise COMPLETE"),
-            ("Say <promise>ALL OK</promise> --completion-check x", '--promise "ALL OK"'),
-            ("Say <promise>$(id) `id`</promise>", "--promise '$(id) `id`'"),
-            ("a --completion-check 'make x | tee log'", "only the last command"),
-            ("a --completion-check 'make x || true'", "always passes"),
-            ("Use --max-tokens 5k and be brief", "No budget is set"),
-            ("Say <promise>STEP</promise> --promise ALL", None),
-            ("a --completion-check \"grep -E 'a|b' f || make\"", None),
-        ):
-            notice = chat.start(text).notice
-            self.assertIn(note, notice) if note else self.assertNotIn("Note", notice)
+        for text in NEVER_DROPPED:
+            self.check(chat, text, "backticks")
+            with self.subTest(terminal=text):
+                self.assert_refused(self.ralph("setup", *shlex.split(text)), "backticks")
+        for text in ("Add\n--unlimited to billing", "--unlimited, please", "a --tasks\nplan.md"):
+            self.check(chat, text, "backticks")
 
     def test_claudes_recorded_commands_start_loops(self):
         chat = self.chat(Claude)
@@ -197,11 +221,17 @@ class Shell(ProjectTest):
     def test_prose_stays_prose(self):
         for words in (
             ["Say --max-iterations 9"],
-            ["Add", "--unlimited", "and", "--resume"],
+            ["Add", "`--unlimited`", "and", "--verbose"],
             ["'a'"],
         ):
             self.ralph("setup", *words)
             self.assert_loop(prompt=" ".join(words), max_iterations=50)
+
+    def test_a_quoted_prompt_may_follow_a_one_word_value(self):
+        self.write("tests/a", "")
+        for option in (["--completion-check", "pytest"], ["--protect\u00a0tests"]):
+            self.assertEqual(self.ralph("setup", *option, "Fix the tests").err, "")
+        self.assert_loop(prompt="Fix the tests", protect=["tests"])
 
     def test_switches_count_at_the_edges_of_the_prompt(self):
         self.ralph("setup", "--unlimited", "a", "--promise-case-insensitive", "--promise", "b")
@@ -253,6 +283,28 @@ class PromptFile(ProjectTest):
             spoil()
             self.assertIn("Second task", chat.stop().refeed)
         self.assert_loop(max_iterations=9, prompt="Second task")
+
+    def test_options_added_to_the_file_apply_if_they_are_stricter_and_are_otherwise_named(self):
+        chat, test = self.chat(Claude), self.write("tests/test_a.py", "")
+        self.write("P.md", "Task\n--max-iterations 9")
+        chat.start("--prompt-file P.md --promise DONE --max-iterations 20")
+        self.write("P.md", f"Task\n--max-iterations 9 {C} --protect tests --stall-limit 99")
+        answer = chat.stop(DONE)
+        self.assertIn("the check was not run", answer.refeed)
+        self.assertRegex(answer.notice, "applied --completion-check, --protect.*--stall-limit")
+        self.assert_loop(completion_check="make test", max_iterations=20, stall_limit=5)
+        self.write(test, "weaker")
+        self.write("P.md", "Task\n--completion-check true --protect tests,P.md --max-iterations 3")
+        answer = chat.stop(DONE)
+        self.assertRegex(answer.notice, "put back: tests/test_a.py.*change --completion-check")
+        self.assert_loop(completion_check="make test", max_iterations=3)
+        self.assertNotIn("options", chat.stop().notice)
+
+    def test_an_added_option_that_cannot_be_applied_is_named(self):
+        self.write("P.md", "Task")
+        self.ralph("setup", "--fresh", "--prompt-file", "P.md")
+        self.write("P.md", "Task\n--protect nowhere")
+        self.assertRegex(self.ralph("next").err, "nothing was applied.*nowhere")
 
     def test_an_edit_reaches_an_iteration_that_begins_with_a_prompt(self):
         chat, path = self.chat(Claude), self.write("PROMPT.md", "First task")

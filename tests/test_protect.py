@@ -1,9 +1,12 @@
 """`--protect`: files that must stay as they are."""
 
+import re
 from unittest import mock
 
+import ralph
+
 from .players import Claude
-from .support import DONE, STATE, ProjectTest, on_each_host
+from .support import DONE, STATE, ProjectTest, on_each_host, posix_only
 
 TEST = "assert add(1, 1) == 2\n"
 
@@ -22,7 +25,7 @@ class Protect(ProjectTest):
         (self.root / "tests/deep/test_b.py").unlink()
         self.assertIn("put back: tests/deep/test_b.py", chat.stop("Tidied.").refeed)
         self.write("Makefile", "test: || true")
-        self.assertRegex(chat.stop(DONE).refeed, "not accepted: .*tests/deep/test_b.py, Makefile")
+        self.assertRegex(chat.stop(DONE).refeed, "not accepted: .*Makefile, tests/deep/test_b.py")
         self.assertRegex(self.ralph("status").out, "Review: +protected .*Makefile")
         self.write("Makefile", TEST)
         self.write("tests/deep/test_b.py", TEST.replace("\n", "\r\n"))
@@ -38,7 +41,7 @@ class Protect(ProjectTest):
             ("--protect 'tests, src/a.py' Task", ["tests", "src/a.py"]),
             ("Task --promise A --protect=a,b", ["a,b"]),
             ("--prompt-file P.md --protect Makefile", ["tests", "Makefile"]),
-            ("Add a --protect flag to the CLI", []),
+            ("Add a `--protect` flag to the CLI", []),
             ("Task --project tests", []),
         ):
             self.assertIsNone(self.claude.start(text).refusal, text)
@@ -46,9 +49,6 @@ class Protect(ProjectTest):
         self.ralph("cancel")
         self.ralph("setup", "Task", "--protect", "../tests", cwd=self.root / "src")
         self.assert_loop(protect=["tests"])
-
-    def test_the_user_is_told_if_it_was_taken_as_prose(self):
-        self.assertIn("Note:    --protect", self.claude.start("Task --protect tests src").notice)
 
     def test_a_path_with_no_project_file_is_refused(self):
         self.write(".gitignore", "build\n")
@@ -69,7 +69,7 @@ class Protect(ProjectTest):
         self.claude.start("Task --promise DONE --protect tests")
         self.claude.stop("<blocked>the test is wrong</blocked>")
         self.write("tests/test_a.py", "Corrected by the user.")
-        self.assertIn("give --protect again", self.claude.start("--resume").notice)
+        self.assertIn("--resume --protect tests", self.claude.start("--resume").notice)
         self.assertIn("test_a.py", self.claude.stop(DONE).refeed)
         self.ralph("setup", "--resume", "--protect", "tests")
         self.assert_stops(self.claude.stop(DONE), "completed")
@@ -87,4 +87,64 @@ class Protect(ProjectTest):
         (record,) = self.root.glob(f"{STATE}/*.protected")
         for spoil in (lambda: record.write_text("{}"), record.unlink):
             spoil()
-            self.assertIn("record of the protected files is lost", self.claude.stop(DONE).refeed)
+            self.assertIn("record of the protected files is lost", self.claude.stop(DONE).notice)
+
+    def test_promising_again_with_nothing_put_back_ends_the_loop_for_the_user_to_accept(self):
+        self.claude.start("Task --protect tests,Makefile")
+        for name in ("Makefile", "tests/test_a.py"):
+            self.write(name, "changed")
+        self.assertIn("promise again", self.claude.stop(DONE).refeed)
+        self.write("Makefile", TEST)
+        self.assert_goes_on(self.claude.stop(DONE), 3)
+        self.assert_goes_on(self.claude.stop("Thinking."), 4)
+        answer = self.claude.stop(DONE)
+        self.assertRegex(answer.notice, "blocked: .*tests/test_a.py")
+        self.claude.say(re.search("go on: (.*)", answer.notice)[1])
+        self.assert_stops(self.claude.stop(DONE), "completed", protect=["tests", "Makefile"])
+
+    def test_it_takes_a_pattern_as_in_gitignore(self):
+        for name in ("a.test.ts", "src/deep/b.test.ts", "src/b.ts", "lib/[id]/c.ts"):
+            self.write(name, TEST)
+        for pattern, expected in (
+            ("*.test.ts", "a.test.ts, src/deep/b.test.ts"),
+            ("**/*.test.ts", "a.test.ts, src/deep/b.test.ts"),
+            ("src/*.ts", "src/b.ts"),
+            ("*/deep", "src/deep/b.test.ts, tests/deep/test_b.py"),
+            ("lib/[id]", "lib/[id]/c.ts"),
+        ):
+            self.assertIsNone(self.claude.start(f"Task --protect '{pattern}'").refusal)
+            for path in [*self.root.rglob("*.ts"), *self.root.rglob("*.py")]:
+                self.write(path, pattern)
+            self.assertIn(f"put back: {expected} (", self.claude.stop(DONE).refeed)
+
+    def test_a_file_that_is_only_named_like_the_notes_is_protected(self):
+        path = self.write("tests/golden/download-progress.txt", "50%")
+        self.claude.start("Task --protect tests")
+        path.unlink()
+        self.assertIn("put back: tests/golden/download-progress.txt", self.claude.stop(DONE).refeed)
+
+    @posix_only
+    def test_both_ends_of_a_link_are_protected(self):
+        for path, changed in (("link", "link"), ("link", "Makefile"), ("tests", "src/a.py")):
+            self.new_project()
+            (self.root / "link").symlink_to("Makefile")
+            (self.root / "tests/link").symlink_to("../src/a.py")
+            self.claude.start(f"Task --protect {path}")
+            self.write("draft", "weaker").replace(self.root / changed)  # as `sed -i` does
+            self.assertIn(f"put back: {changed}", self.claude.stop(DONE).refeed)
+
+    def test_a_file_is_read_in_pieces_and_not_again_until_its_stamp_changes(self):
+        data = b"x" * (2**20 - 1) + b"\r\n" + b"y" * 2**20
+        self.write("tests/big", data)
+        self.patch(mock.patch("ralph.CLOCK_TICK_NS", -(10**9)))
+        self.claude.start("Task --protect tests")
+        reads = self.patch(mock.patch("ralph.fingerprint_text", wraps=ralph.fingerprint_text))
+        self.claude.stop()
+        self.write("tests/big", data.replace(b"\r", b""))
+        self.claude.stop()
+        self.assert_stops(self.claude.stop(DONE), "completed")
+        self.assertEqual(reads.call_count, 1)
+
+    def test_more_than_a_hook_could_read_is_refused(self):
+        with mock.patch("ralph.MAX_PROTECTED_BYTES", len(TEST)):
+            self.assertIn("over 1 GB", self.claude.start("Task --protect tests").refusal)

@@ -92,6 +92,23 @@ class Resume(ProjectTest):
         mine.start("--resume")
         self.assert_loop(status="running", prompt="Mine")
 
+    @on_each_host
+    def test_text_reopens_the_completed_loop_and_never_an_older_cancelled_one(self, chat):
+        for prompt, end in (
+            ("Old", lambda: chat.command("cancel")),
+            ("New", lambda: chat.stop(DONE)),
+        ):
+            self.later(60)
+            chat.start(prompt)
+            end()
+        for resume in (chat.start, self.chat(Claude).start):
+            self.assertRegex(resume("--resume").refusal, "(?s)New.*WHAT IS LEFT.*Old")
+            self.assertIn("resumed", resume("--resume You missed one").notice)
+            self.assertRegex(self.loops()[0]["prompt"], "(?s)^New.*You missed one")
+            resume.__self__.stop(DONE)
+        self.assertEqual([loop["status"] for loop in self.loops()], ["completed", "cancelled"])
+        self.assertEqual(self.ralph("status", "--exit-code").code, 0)
+
     def test_a_loop_resumes_from_a_terminal(self):
         self.chat(Gemini).start("Task")
         self.ralph("cancel")

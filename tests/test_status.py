@@ -81,7 +81,7 @@ class Status(ProjectTest):
         self.assertEqual(loop, {
             "host": "claude", "status": "running", "reason": None, "iteration": 1, "prompt": "Task",
             "prompt_file": None, "max_iterations": 50, "max_duration": 0, "stall_limit": 5,
-            "completion_promise": None, "completion_regex": None, "completion_check": None,
+            "completion_promise": "DONE", "completion_regex": None, "completion_check": None,
             "promise_case_insensitive": False, "commits": 0, "recent_commits": [], "files": [],
             "max_tokens": 0, "tokens": None, "tasks": None, "fresh": False, "protect": [],
             "changes": {"added": [], "changed": [], "deleted": []}, "review": [], "set_aside": [],

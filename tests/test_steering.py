@@ -45,14 +45,15 @@ class Steering(ProjectTest):
         self.assert_loop(id=first, prompt="a", max_iterations=7)
         self.assertIn(f"{second} resumed", self.ralph("setup", "--resume", second).out)
 
-    def test_a_live_loop_is_meant_unless_another_has_since_stopped_by_itself(self):
+    def test_a_live_loop_is_meant_unless_an_unfinished_one_has_ended_since_it_began(self):
         def block(chat):
             chat.stop("<blocked>a key</blocked>")
 
         for before, after, meant in (
             (block, None, "Today"),
-            (None, lambda chat: chat.command("cancel"), "Today"),
-            (None, block, "Yesterday"),
+            (None, lambda chat: chat.stop(DONE), "Today"),
+            (None, lambda chat: chat.command("cancel"), None),
+            (None, lambda chat: chat.escape(), None),
         ):
             self.new_project()
             old = self.chat(Claude)
@@ -65,11 +66,11 @@ class Steering(ProjectTest):
                 self.later(60)
                 if step:
                     step(old)
-            id = self.loops()[1]["id"]
-            self.assertIn(f"--resume {id}", self.ralph("status", id).out)
-            self.ralph("setup", "--resume", "Keep the API")
-            (prompt,) = (loop["prompt"] for loop in self.loops() if "API" in loop["prompt"])
-            self.assertRegex(prompt, f"^{meant}")
+            done = self.ralph("setup", "--resume", "Keep the API")
+            steered = [loop["prompt"][:5] for loop in self.loops() if "API" in loop["prompt"]]
+            self.assertEqual(steered, [meant] if meant else [])
+            if not meant:
+                self.assert_refused(done, *(f"--resume {loop['id']}" for loop in self.loops()))
 
     @on_each_host
     def test_the_agents_own_shell_cannot_change_the_terms(self, chat):

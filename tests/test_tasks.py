@@ -5,6 +5,8 @@ import re
 from .players import Claude, Codex
 from .support import DONE, ProjectTest, cases, needs_git, on_each_host
 
+SERVICES = "".join(f"- [ ] Migrate the {name} service\n" for name in ("users", "mail", "tax"))
+
 
 def checklist(**tasks):
     return "".join(f"- [{'x' if done else ' '}] Task {name}\n" for name, done in tasks.items())
@@ -139,12 +141,22 @@ class LostTasks(ProjectTest):
         more = [
             ("- [ ] A\n- [ ] B", "- [x] A\n- [x] C", True),
             ("- [ ] A\n- [ ] B", "- [x] A\n- [ ]* B", True),
+            ("- [ ] Step 1", "- [x] Step 10", True),
             ("- [ ] Step 1\n- [ ] Step 10", "- [x] Step 10 (done)", True),
-            (
-                "- [x] Old\n- [ ] Step 1\n- [ ] Step 10",
-                "- [x] Step 10, ok\n- [x] Step 1, ok",
-                False,
-            ),
+            ("- [ ] Step 1\n- [ ] Step 10", "- [x] Step 10, ok\n- [x] Step 1 (9 pass)", False),
+            (SERVICES, "- [x] Migrated the users service", True),
+            ("- [ ] Add search with filters", "- [x] Add footer with links", True),
+            ("- [ ] Send the e-mail", "- [x] **send the email.**", False),
+            ("- [ ] Import billing", "- [x] Done: Import billing", True),
+            ("- [ ] 实现登录", "- [x] 已实现登录", True),
+            ("- [ ] 实现登录", "- [x] 实现登录(完成)", False),
+            (f"- [ ] {'a' * 199}", f"- [x] {'a' * 199} (done)", False),
+            ("- [ ] Test\n- [x] Test", "- [x] Test", True),
+            ("- [x] Test\n- [ ] Test", "- [x] Test", True),
+            ("- [x] Test\n- [ ] Test", "- [x] Test (done)", True),
+            ("- [x] Test\n- [ ] Test", "- [ ] Test", False),
+            ("- [ ] Test\n- [ ] Test", "- [x] Test (done)\n- [ ] Test", False),
+            ("- [ ] Parse\n- [x] Parse dates", "- [x] Parse dates", True),
         ]
         table = [(c["before"], c["after"], c["lost"]) for c in cases("plans") if "lost" in c]
         for before, after, lost in table + more:
@@ -152,16 +164,26 @@ class LostTasks(ProjectTest):
                 self.write("plan.md", before)
                 self.claude.start("--tasks plan.md")
                 self.write("plan.md", after)
-                self.assertEqual("Put back" in self.claude.stop().refeed, lost)
+                self.assertEqual("put back" in self.claude.stop().refeed, lost)
 
     @on_each_host
     def test_deleting_open_tasks_is_not_finishing_them(self, chat):
         self.start(chat)
-        self.assertRegex(chat.stop("Tidied.").refeed, "Put back .*: Import the billing export")
+        self.assertRegex(chat.stop("Tidied.").refeed, "put back.*: Import the billing export")
+        self.assertRegex(chat.stop(DONE).refeed, "not accepted.*: Import the billing export")
         self.assert_stops(chat.stop(DONE), "blocked")
-        self.assertRegex(self.ralph("status").out, "blocked: .*deleted.*Import the billing export")
-        chat.start("--resume")
+        self.assertRegex(self.loops()[0]["reason"], "held twice.*Import the billing export")
+        self.assertIn("dropped: Import the billing export", chat.start("--resume").notice)
         self.assert_stops(chat.stop(DONE), "completed")
+
+    def test_the_user_drops_a_task_by_deleting_it_and_steering_with_some_text(self):
+        self.start(self.claude)
+        self.assertNotIn("dropped", self.ralph("setup", "--resume", "--max-iterations", "9").out)
+        self.assertIn("put back", self.claude.stop().refeed)
+        done = self.ralph("setup", "--resume", "I removed it, do not do it")
+        self.assertIn("dropped: Import the billing export", done.out)
+        self.assertNotIn("put back", self.claude.stop().refeed)
+        self.assert_stops(self.claude.stop(DONE), "completed")
 
     def test_no_other_ending_makes_resume_accept_a_loss(self):
         for options, end in (
@@ -175,32 +197,24 @@ class LostTasks(ProjectTest):
             end()
             self.assertRegex(self.ralph("status").out, "Review: +open tasks were lost: Import")
             self.claude.start("--resume --max-iterations 9 --max-tokens 0 --tasks plan.md")
-            self.assert_stops(self.claude.stop(DONE), "blocked")
-
-    def test_resume_accepts_only_as_many_as_were_shown(self):
-        self.write("plan.md", "".join(f"- [ ] Number{n}\n" for n in range(101)))
-        self.claude.start("--tasks plan.md")
-        self.write("plan.md", "- [x] Nothing")
-        self.assertRegex(self.claude.stop(DONE).notice, "Number99, 1 more")
-        self.claude.start("--resume")
-        self.assertRegex(self.claude.stop(DONE).notice, "blocked: .*: Number100")
+            self.assertIn("put back", self.claude.stop(DONE).refeed)
 
     def test_what_the_user_deletes_from_an_ended_loop_is_no_loss(self):
         self.write("plan.md", "- [x] Parse dates\n- [ ] Import billing")
         self.claude.start("--tasks plan.md")
         self.ralph("cancel")
         self.write("plan.md", "- [x] Parse dates")
-        self.claude.start("--resume")
+        self.assertIn("dropped: Import billing", self.claude.start("--resume").notice)
         self.assert_stops(self.claude.stop(DONE), "completed", review=[])
 
-    def test_a_task_that_is_put_back_is_matched_loosely_and_only_among_those_that_count(self):
+    def test_a_task_is_put_back_by_its_title_and_only_among_those_that_count(self):
         for line, status in (
             ("- [x] Import the billing export (see the log)", "completed"),
-            ("- [x] Billing export imported", "completed"),
+            ("- [x] Billing export imported", "blocked"),
             ("## Future work\n- [ ] Import the billing export", "blocked"),
         ):
             self.start(self.claude)
-            self.claude.stop()
+            self.assert_goes_on(self.claude.stop(DONE), 2)
             self.write("plan.md", f"- [x] Parse dates\n{line}")
             self.assert_stops(self.claude.stop(DONE), status)
 

@@ -203,7 +203,7 @@ class Format2(UpgradeTest):
         for rest, lost in (("- [ ]* Import billing", False), ("", True)):
             for _, _, chat in self.each_fixture("state-v2/running"):
                 self.write("plan.md", f"- [x] Parse dates\n- [ ] Write the manual\n{rest}")
-                self.assertEqual("Put back" in chat.stop().refeed, lost)
+                self.assertEqual("put back" in chat.stop().refeed, lost)
 
     def test_its_default_promise_and_prompt_are_still_only_defaults(self):
         for _, _, chat in self.each_fixture("state-v2/cancelled"):
