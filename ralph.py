@@ -77,12 +77,11 @@ def run_hook(args: list[str]) -> int:
         event = host.read(payload)
         reply = handle(find_store(host.read_callers(payload)), event) if event else Reply()
     except Exception as error:  # Even after a bug, the host must get a reply that it can read.
-        foreseen = isinstance(error, (RalphError, OSError))
-        text = f"Ralph: {error}" if foreseen else f"Ralph: {error!r}"
+        text = f"Ralph: {describe_error(error)}"
         say(text, error=True)  # A host that shows no notice may still log this.
         is_command = isinstance(event, Command)
         reply = Reply(answer=text) if is_command else Reply(notice=shorten(text, 500))
-    print(json.dumps(host.write(payload, reply)), flush=True)
+    print(format_json(host.write(payload, reply)), flush=True)
     return 0
 
 
@@ -91,44 +90,63 @@ def handle(store: Store, event: Event) -> Reply:
     reply = recognise_conversation(store, event)
     if reply:
         return reply
-    return answer_command(store, event) if isinstance(event, Command) else apply_event(store, event)
+    if isinstance(event, Command):
+        return answer_command(store, event)
+    try:
+        return apply_event(store, event)
+    except Exception as error:
+        if isinstance(event, TurnEnd):  # The agent is going to stop, so the loop must say why.
+            end_after_fault(store, error)
+        raise
 
 
 def apply_event(store: Store, event: Event) -> Reply:
     """Advance the loop that an event concerns, and save it.
 
-    `advance` can be slow, so it runs without the lock. Its result is saved only if nobody has
-    changed the loop meanwhile, and otherwise it runs again.
+    `advance` can be slow, so it first runs without the lock. If somebody has changed the loop
+    meanwhile, that result is dropped and it runs again, this time with the lock held.
     """
     now = time.time()
+    await_message(store, event, now)
     loop = find_loop(store, event, now)
-    if loop:
-        await_message(store, event, now)
-    while loop:
-        before = loop.snapshot()
-        judged = loop.totals.turns
-        reply = advance(store, loop, event, now)
-        try:
-            with store.lock():
-                saved = find_loop(store, event, now)
-                if saved and saved.snapshot() == before:
-                    save_changes(store, saved, loop, event)
-                    break
-        except OSError:
-            if not loop.halting:
-                raise  # The agent is not sent on,
-            return reply  # but it is stopped, even if the disk is full.
-        is_duplicate = saved and isinstance(event, TurnEnd) and saved.totals.turns != judged
-        loop = None if is_duplicate else saved  # A duplicate of this hook has judged the turn.
-    if loop and not loop.live and loop.files.look_owed:  # It was cut short, and that is saved.
+    if not loop:
+        return Reply()
+    before, turns = loop.snapshot(), loop.totals.turns
+    reply = advance(store, loop, event, now)
+    try:
+        with store.lock():
+            saved = find_loop(store, event, now)
+            if not saved or (isinstance(event, TurnEnd) and saved.totals.turns != turns):
+                return Reply()  # It is gone, or a duplicate of this hook has judged the turn.
+            if saved.snapshot() != before:
+                loop = find_loop(store, event, now) or saved
+                reply = advance(store, loop, event, now)
+            save_changes(store, saved, loop, event)
+    except OSError:
+        if not loop.halting:
+            raise  # The agent is not sent on,
+        return reply  # but it is stopped, even if the disk is full.
+    if not loop.live and loop.files.look_owed:  # It was cut short, and that is saved.
         reply.revise(summary(loop), summary(look_and_save(store, loop)))
-    return reply if loop else Reply()
+    return reply
+
+
+def end_after_fault(store: Store, error: Exception) -> None:
+    """End the caller's loop, whose turn could not be judged."""
+    if not store.own_loop():
+        return
+    with store.lock():
+        loop = store.own_loop()
+        if loop and loop.live:
+            loop.end(("error", f"Ralph failed: {shorten(describe_error(error))}"), time.time())
+            store.publish(loop)
 
 
 def advance(store: Store, loop: Loop, event: Event, now: float) -> Reply:
     """Apply an event to a loop, and return the reply."""
     if loop.run.stage == "sent" and not loop.live:  # It ended before this run began.
         return Reply(answer=summary(loop))
+    release_in_later_turn(loop, store.caller, event)
     count_tokens(loop, store.caller)
     if is_sent_back(loop, store.caller, event):
         loop.reopen(now)
@@ -159,7 +177,7 @@ def while_live(store: Store, loop: Loop, event: Event, now: float) -> Reply:
     """Apply an event to a loop whose conversation is at work."""
     caller = store.caller
     if must_repeat(loop, event):
-        return fail_run(loop, event.error, now)
+        return fail_run(loop, event.error)
     if isinstance(event, Prompt):
         return on_prompt(store, loop, event, now)
     if isinstance(event, ActionStart):
@@ -180,7 +198,7 @@ def while_live(store: Store, loop: Loop, event: Event, now: float) -> Reply:
         verdict = ("error", event.error.reason) if event.error else CONVERSATION_ENDED
         return finish(loop, verdict, now)
     elif isinstance(event, Message):
-        loop.current.message = event.text
+        loop.current.message = end_of_message(event.text)
         loop.current.message_id = event.message_id
     elif isinstance(event, Dialog):
         note_dialog(loop.session, caller, event, now)
@@ -400,6 +418,8 @@ def unmet_conditions(loop: Loop, event: TurnEnd, promised: bool) -> list[str]:
         unmet.append(loop.plan.problem.removesuffix("."))
     elif loop.plan.open:
         unmet.append(f"the task list has {plural(len(loop.plan.open), 'open task')}")
+    if operation := unfinished_operation(loop.worktree):
+        unmet.append(f"a git {operation} is under way, and must be finished first")
     if event.agents_at_work:
         unmet.append("a subagent or a workflow was still at work")
     if loop.session.steered:
@@ -424,7 +444,7 @@ def hold_promise(loop: Loop, promised: bool) -> None:
 def count_action(store: Store, loop: Loop, action: Action, now: float) -> None:
     """Count an action with the files that it edited, and note what it means for the check."""
     current = loop.current
-    folder = action_folder(loop, store.caller, action)
+    folder = action_folder(loop, store, action)
     attempt = judge_attempt(loop, action, folder)
     current.check = check_after(loop, action, attempt, now)
     if attempt == current.check == PASSED:
@@ -433,7 +453,7 @@ def count_action(store: Store, loop: Loop, action: Action, now: float) -> None:
         current.check_ended_at = now
     elif is_failure(attempt):
         start_guarding(store, loop)
-    note_work(loop, action, folder)
+    note_work(loop, action, folder or loop.work_folder)
     current.actions += 1
     current.acted_at = now
     current.message_id = None  # What was said before an action is not the last message.
@@ -445,7 +465,7 @@ def is_failure(result: str | None) -> bool:
     return (result or "").startswith("failed")
 
 
-def judge_attempt(loop: Loop, action: Action, folder: Path) -> str | None:
+def judge_attempt(loop: Loop, action: Action, folder: Path | None) -> str | None:
     """Return PASSED or the reason why not, or None if the action is no run of the check."""
     around = find_check(loop, action)
     if not around:
@@ -456,8 +476,12 @@ def judge_attempt(loop: Loop, action: Action, folder: Path) -> str | None:
     cd = re.fullmatch(LEADING_CD, before)
     if after or not cd:
         return why_not_alone(loop, before, after)
-    folder = resolve(folder, (cd[1] or "").strip("\"' ").replace("\\ ", " "))
-    wanted = resolve(loop.work_folder)
+    target, wanted = (cd[1] or "").strip("\"' ").replace("\\ ", " "), resolve(loop.work_folder)
+    if not folder and not re.match(r"[/~]|[A-Za-z]:", target):
+        return one_line(
+            f"may have run in another folder (begin it with `cd {shell_word(str(wanted))} &&`)"
+        )
+    folder = resolve(folder or wanted, target)
     if folder != wanted:
         return one_line(f"ran in another folder ({folder}, and it only counts in {wanted})")
     return action.failure or PASSED
@@ -605,6 +629,7 @@ class Loop(Saved):
     held: list[str]  # what the agent was told to put back when it last promised
     prompt_options: dict[str, str] | None = None  # in the prompt file when last read, as JSON
     news: str | None = None  # what became of the options added there, until the user is told
+    shell_has_moved: bool = False  # to another folder, on a host that does not say to which
     later_refusal: str | None = None  # why a later loop did not start, after this one completed
     started_at: float
     resumed_at: float  # or started; the time limit runs from here
@@ -1194,6 +1219,10 @@ def on_first_event(store: Store, loop: Loop, event: Event, now: float) -> Reply:
     news = claim(store, loop, event)
     take_in(store, loop, event, now)
     refresh_plan(loop)
+    limit = limit_reached(loop, with_cap=False)
+    if limit and not loop.settings.fresh and (isinstance(event, Prompt) or loop.current.foreign):
+        loop.session.tie = "released"  # It has waited past its time, so its agent never begins.
+        return finish(loop, limit, now)
     if isinstance(event, Prompt):  # A run's prompt is its briefing already.
         return Reply() if loop.settings.fresh else announce(loop, news, fresh=loop.iteration > 1)
     reply = while_live(store, loop, event, now)
@@ -1303,11 +1332,17 @@ def follow_worktree(loop: Loop, caller: Caller, event: Event) -> None:
             loop.current.check = "ran in another folder (which the conversation has left)"
 
 
-def action_folder(loop: Loop, caller: Caller, action: Action) -> Path:
-    """Return the folder in which an action began."""
-    if action.folder is None and re.search(CHANGES_FOLDER, action.command or ""):
+def action_folder(loop: Loop, store: Store, action: Action) -> Path | None:
+    """Return the folder in which an action began, or None if the host has not let that be known."""
+    changes_folder = re.search(CHANGES_FOLDER, action.command or "")
+    if action.folder is None and changes_folder:
         return loop.session.cwd  # where the action before it ended
-    return resolve(caller.cwd, action.folder or "")
+    folder = resolve(store.caller.cwd, action.folder or "")
+    if not store.host.hides_folder or not action.command:
+        return folder
+    is_known = action.folder or not loop.shell_has_moved
+    loop.shell_has_moved |= bool(changes_folder) or folder != store.caller.cwd
+    return folder if is_known else None
 
 
 def await_message(store: Store, event: Event, now: float) -> None:
@@ -1329,7 +1364,7 @@ def note_turn_end(loop: Loop, event: TurnEnd) -> None:
     if digest(new_text[: session.heard_length]) == session.heard_digest:
         new_text = new_text[session.heard_length :]  # An earlier turn's end has seen the rest.
     if not event.message_id or event.message_id != current.message_id:
-        current.message = event.message or new_text
+        current.message = end_of_message(event.message or new_text)
     if event.all_messages is not None:
         session.heard_length = len(event.all_messages)
         session.heard_digest = digest(event.all_messages)
@@ -1397,15 +1432,21 @@ def answers_newer_prompt(loop: Loop, caller: Caller, event: TurnEnd) -> bool:
 # ----- After the end
 
 
+def release_in_later_turn(loop: Loop, caller: Caller, event: Event) -> None:
+    """Let go of a loop that has ended, in a turn whose prompt no hook has seen, such as /goal."""
+    session = loop.session
+    if loop.live or loop.continuable or session.tie != "working" or isinstance(event, Prompt):
+        return
+    if caller.turn and session.turn not in (None, caller.turn):
+        session.tie = "released"
+    session.turn = session.turn or caller.turn
+
+
 def after_end(store: Store, loop: Loop, event: Event, now: float) -> Reply:
     """Apply an event to a loop that has just ended."""
     caller = store.caller
     if isinstance(event, Prompt):
         return on_prompt(store, loop, event, now)
-    if loop.halting and caller.turn:
-        if loop.session.turn not in (None, caller.turn):  # No hook reports a prompt such as /goal.
-            loop.session.tie = "released"
-        loop.session.turn = caller.turn
     if isinstance(event, (ActionStart, Action)) and loop.halting:
         if isinstance(event, Action):  # It was under way when the loop ended.
             loop.files.look_owed = True
@@ -1414,7 +1455,7 @@ def after_end(store: Store, loop: Loop, event: Event, now: float) -> Reply:
         # The hook for the conversation's end has overtaken this one, which has the real cause.
         if must_repeat(loop, event):
             loop.reopen(now)
-            fail_run(loop, event.error, now)
+            fail_run(loop, event.error)
         else:
             loop.end(("error", event.error.reason), now)
     if loop.may_reopen and not caller.subagent:
@@ -1442,6 +1483,7 @@ def is_sent_back(loop: Loop, caller: Caller, event: Event) -> bool:
 # In doubt it does not count: a wrong refusal costs one iteration, and a wrong accept the night.
 
 MAX_TAGS = 200  # judged in one message
+JUDGED_LENGTH = 100_000  # of a message, from its end
 
 # Text in which a tag is only being shown or thought about: "```\n...", "> ..." or "<thinking>".
 QUOTED_BLOCK = r"""(?xms)
@@ -1472,12 +1514,21 @@ PUT_OFF = rf"""(?x)
   | {DENIAL} (?: [ ]\w+ )? [ ] (?: done | complete | finished | ready | pass | green | true )
   | (?: ^ | , | \b(?:then|and|to|finally) ) \W* {SAY} (?: [ ]the[ ]\w+ )? \W* $
 """
+# Those words are the natural ones before the other tags, so only this puts them off: "If so, say:".
+SUPPOSED = rf"(?x) \b(?: for[ ]example | e\.g )\b | \b(?: if | when )\b .* {SAY} \W* $"
 # Within the tag's own line, any word of doubt is enough: "It should be <promise>".
 DOUBT = rf"(?x) {DENIAL} | {PLAN} | {CONDITION} | \bshould\b"
 
 # What shows that a sentence goes on after a tag, asks a question or closes a quotation: ", but".
 SENTENCE_GOES_ON = r"[^\W_]|[`\"'\u2019\u201d\xbb\u300d?\uff1f,;>~]|:$"
 END_OF_SENTENCE = r"\n|(?<!e\.g)[.!?][*_)]*\s|[\u3002\uff01]"
+
+
+def end_of_message(message: str) -> str:
+    """Return the part of a message that is judged. Cutting must not open up a quotation."""
+    if len(message) <= JUDGED_LENGTH:
+        return message
+    return re.sub(QUOTED_BLOCK, "-", message)[-JUDGED_LENGTH:]
 
 
 def gives_promise(settings: Settings, message: str) -> bool:
@@ -1503,7 +1554,7 @@ def claims(message: str, tag: str) -> list[str]:
     for match in matches[-MAX_TAGS:]:
         before = message[max(0, match.start() - 300) : match.start()]
         after = message[match.end() : match.end() + 100]
-        if match[1].strip() and not is_mention(before, after):
+        if match[1].strip() and not is_mention(tag, before, after):
             texts.append(squeeze(match[1]))
     return texts
 
@@ -1514,7 +1565,7 @@ def stated_need(iteration: Iteration) -> str | None:
     return f"the agent needs you: {shorten(needs[-1], 500)}" if needs else None
 
 
-def is_mention(before: str, after: str) -> bool:
+def is_mention(tag: str, before: str, after: str) -> bool:
     """Tell whether a tag is only mentioned, given a little of the text on each side of it."""
     rest = re.split(r"\n|(?<=[.!])\s|(?<=[\u3002\uff01])", after, maxsplit=1)[0]
     if re.search(SENTENCE_GOES_ON, rest) or re.search(CODE_OR_STEP, before):
@@ -1526,7 +1577,9 @@ def is_mention(before: str, after: str) -> bool:
         return True  # It has a label, and the message goes on.
     # A line that ends in a colon, or in a word for saying, leads in to the next line.
     lead_in = last_sentence(re.sub(rf"(?xi) (: | {SAY}) [*_ ]* \n \s*", r"\1 ", before))
-    return bool(re.search(DOUBT, lead) or re.search(PUT_OFF, lead_in))
+    is_own_line = not before.rpartition("\n")[2].strip()
+    put_off = SUPPOSED if is_own_line and tag != "promise" else PUT_OFF
+    return bool(re.search(DOUBT, lead) or re.search(put_off, lead_in))
 
 
 def last_sentence(text: str) -> str:
@@ -1539,7 +1592,7 @@ def last_sentence(text: str) -> str:
 # ===== The work in the files ======================================================================
 # Ralph judges the work by what happened to the files. A look lists them and tells what has changed
 # since the last one. There is a look at the start, after a passing check and at the end of each
-# iteration, but never at an ordinary tool call, and never under the lock.
+# iteration, but never at an ordinary tool call.
 
 KEPT_FILES = 200  # names of edited files, for a whole loop and in a line of its journal
 KEPT_CHANGES = 1_000  # names in the other lists of files that the loop's own file holds
@@ -1728,6 +1781,7 @@ def look(store: Store, loop: Loop, iteration: Iteration | None) -> Look | None:
         files.findings = []
         return None
     files.output = sorted({*files.output, *seen.output})
+    follow_moved_list(loop, seen)
     seen.changed = without_bookkeeping(loop, seen.compare())
     if iteration:
         seen.listing.record_work(seen.earlier, seen.changed, guarded=files.guarding)
@@ -2159,7 +2213,9 @@ LOOK_SECONDS = 10  # the longest that a look may take
 READ_SECONDS = 2  # how much of that may go on reading files
 MAX_READ_BYTES = 4_000_000  # A larger file is known by its stamp alone.
 CLOCK_TICK_NS = 2 * 10**9  # A file may be written twice within this, and keep the same times.
-NEVER_LISTED = (".git", ".ralph-loop", "__pycache__", "node_modules", ".DS_Store")  # if untracked
+# Unless git tracks what is in them:
+NEVER_LISTED = {".git", ".jj", ".hg", ".svn", ".ralph-loop"}
+NEVER_LISTED |= {"__pycache__", "node_modules", ".DS_Store"}
 
 LOG_FILE = r"\.log$|(?:^|/)nohup\.out$"  # is listed, but while it is untracked it never changes
 
@@ -2265,7 +2321,7 @@ class Look:
         self.seconds_to_read = 0.0 if only else READ_SECONDS
         self.listing = earlier.begin_next()
         self.changed: list[str] = []  # since the earlier listing, bookkeeping aside
-        self.tracked: dict[str, int] = {}  # see `read_index`
+        self.tracked: dict[str, bytes] = {}  # see `read_index`
         self.committed_at: dict[str, float] = {}  # for each repository, by its prefix
         self.streams = output_streams()
         self.output: list[str] = []  # the files that those streams lead to
@@ -2283,7 +2339,7 @@ class Look:
         """List the project's own repository, a submodule or a nested one."""
         folder = self.top / prefix
         index = read_index(folder)
-        tracked = {prefix + name: size for name, size in (index or {}).items()}
+        tracked = {prefix + name: entry for name, entry in (index or {}).items()}
         self.tracked.update(tracked)
         self.committed_at[prefix] = last_commit_time(folder)
         self.add_tree(prefix, read_excludes(folder, prefix))
@@ -2296,10 +2352,10 @@ class Look:
             elif f"{name}/" not in self.committed_at and is_worktree(path):
                 self.add_repository(f"{name}/")
         if index is None:  # It is damaged, so any file may be tracked.
-            self.tracked.update({name: 0 for name in self.listing.files if name.startswith(prefix)})
+            self.tracked.update({n: b"" for n in self.listing.files if n.startswith(prefix)})
 
     def add_tree(self, start: str, rules: list[IgnoreRule]) -> None:
-        """List a folder and those below it, without entering an ignored one."""
+        """List a folder and those below it. Of an ignored one, list only the repositories."""
         folders = [(start, rules)]
         while folders:
             prefix, rules = folders.pop()
@@ -2317,6 +2373,15 @@ class Look:
                         self.add_file(name, entry)
                 elif not is_ignored(rules, name, is_folder=True) or is_worktree(Path(entry)):
                     folders.append((f"{name}/", rules))
+                elif base not in NEVER_LISTED:
+                    folders += [(inner, rules) for inner in self.repositories_in(f"{name}/")]
+
+    def repositories_in(self, prefix: str) -> list[str]:
+        """Return the prefix of each repository directly inside a folder."""
+        entries = self.entries_of(prefix).values()
+        folders = [entry for entry in entries if entry.is_dir(follow_symlinks=False)]
+        found = [entry for entry in folders if os.path.lexists(f"{entry.path}/.git")]
+        return [f"{prefix}{entry.name}/" for entry in found if is_worktree(Path(entry))]
 
     def is_wanted(self, prefix: str) -> bool:
         """Tell whether a folder may hold any of the names that are to be listed."""
@@ -2397,8 +2462,10 @@ class Look:
             return False
         version = self.listing.files[name]
         changed_at = self.listing.changed_at.get(name, mtime_in(version))
-        left_out = self.tracked and self.tracked.get(name) not in (size_in(version) % 2**32, 0)
-        return changed_at > self.committed_at[repository] or bool(left_out)
+        size, staged_at = staged_as(self.tracked.get(name, b""))
+        is_stale = size and (size != size_in(version) % 2**32 or staged_at < changed_at)
+        is_untracked = self.tracked and name not in self.tracked
+        return changed_at > self.committed_at[repository] or bool(is_stale or is_untracked)
 
     def newest_uncommitted(self, names: list[str]) -> list[str]:
         """Return the newest of these files that git could not put back as they are."""
@@ -2458,16 +2525,25 @@ def is_ignored_folder(top: Path, folder: Path) -> bool:
 
 
 def read_excludes(worktree: Path, prefix: str) -> list[IgnoreRule]:
-    """Return the rules in a repository's info/exclude."""
+    """Return the rules in the user's global ignore file, and in a repository's info/exclude."""
     common = common_git_folder(worktree)
-    return read_ignore_file(common / "info/exclude", prefix) if common else []
+    if not common:
+        return []
+    folder = resolve(Path(), os.environ.get("XDG_CONFIG_HOME") or "~/.config") / "git"
+    chosen = os.environ.get("GIT_CONFIG_GLOBAL")
+    users = [Path(chosen)] if chosen else [folder / "config", resolve(Path(), "~/.gitconfig")]
+    core = {"excludesfile": str(folder / "ignore")}
+    for path in [*users, common / "config"]:
+        core |= read_core_settings(path)
+    paths = [resolve(worktree, core["excludesfile"]), common / "info/exclude"]
+    return [rule for path in paths for rule in read_ignore_file(path, prefix)]
 
 
 def read_ignore_file(path: Path, prefix: str) -> list[IgnoreRule]:
     """Return a file's rules. Between two changes of sign, the order of patterns does not matter."""
     groups: dict[tuple[int, tuple[bool, bool, bool]], list[str]] = {}
     run, negated = 0, False
-    for line in decode(read_bytes(path) if os.access(path, os.R_OK) else b"").split("\n"):
+    for line in read_git_file(path).split("\n"):
         line = line.rstrip(" ") + (" " if re.search(r"\\ +$", line) else "")
         glob = line.removeprefix("!").removesuffix("/")
         if not glob or line.startswith("#"):
@@ -2564,6 +2640,21 @@ def refresh_plan(loop: Loop, *, by_agent: bool = True) -> list[str]:
     task = found.first_open(plan.aside)
     plan.next, plan.heading = (task.title, task.heading) if task else (None, None)
     return [title for title in lost if title not in known]
+
+
+def follow_moved_list(loop: Loop, seen: Look) -> None:
+    """If the task list is gone, take the one file of its name that the loop has added."""
+    name = loop.settings.tasks
+    if not name or os.path.exists(loop_file(loop, name)) or not seen.earlier.id:
+        return
+    namesakes = matching(rf"(?:^|/){re.escape(Path(name).name)}$", list(seen.listing.files))
+    added = [
+        new for new in namesakes if not seen.earlier.originals.get(new, seen.earlier.files.get(new))
+    ]
+    if len(added) == 1:
+        loop.files.output.append(relative_name(loop.worktree / name, seen.top))
+        loop.settings.tasks = relative_name(seen.top / added[0], loop.worktree)
+        refresh_plan(loop)
 
 
 def follow_titles(plan: Plan, tasks: dict[str, bool], new_title: dict[str, str]) -> None:
@@ -2741,28 +2832,27 @@ TITLE_KEYS = ("title", "name", "description", "task", "story", "feature", "summa
 
 BULLET = r"(?: (?: \\? [-*+\u2022] | \d+ \\? [.)] ) [^\S\n]+ )"  # "- ", "3. " or an editor's "\- "
 
-# An item of a checklist: "  - [ ] Port the parser", "3. [x] Done" or "- \[ \]* Optional".
-CHECKBOX = rf"""(?x)
-    (?P<indent> [\s>]* ) {BULLET}+
-    \\? \[ \s* (?: (?: (?P<done> [xX\u2713\u2714\u2705\u2611] ) | [^\w\s\\\[\]] ) \ufe0f? \s* )?
-    \\? \] (?! \( ) (?P<star> \\? \* (?! \S ) )? \s* (?P<title> .* )
+# A box with only marks, digits and blanks before it: "  - [ ] Port it", "### [x] Done",
+# "1.1 **[ ] Bold**" or "- \[ \]* Optional". A link, such as "[x](a.html)", is none.
+CHECKBOX = r"""(?x)
+    (?P<indent> [\s>]* ) (?! [\s>] ) (?P<marks> [\W\d_]*? ) \\? (?<! ! ) \[ \s*
+    (?: (?: (?P<done> [xX\u2713\u2714\u2705\u2611] ) | [^\w\s\\\[\]] ) \ufe0f? \s* )?
+    \\? \] (?! (?<! \[[ ]\] ) \( ) (?P<title> .* )
 """
 
 # A heading over tasks that need not be done: "Phase 4: Future work" or "Extras (optional)". Where
-# the word is part of a name, as in "Non-optional" or "Optional chaining", they must be.
+# the word may be part of a name, as in "Optional 2FA" or "Future<T>", they must be.
+OPTIONAL_IN_BRACKETS = r"(?i)[(\[][\s*_]*(?:optional|future)[\s*_]*[)\]]"
 OPTIONAL_HEADING = r"""(?xi)
-    (?: ^ [\W\d]* | [:(\u2013\u2014-] [\s*_]* ) (?<! non- ) (?: optional | future ) \b (?! - )
-    (?! [*`]* \s+ [*`]* (?! (?: work | features | enhancements | improvements | considerations
-                              | tasks | ideas ) \b ) [^\W\d] )
+    (?: ^ [\W\d_]* | (?: [:\u2013\u2014] | \s- ) [\s*_]* ) (?: optional | future ) [*_`]*
+    (?: \W* $ | \s* : | \s+ (?: [-\u2013\u2014] \s | [(\[] )
+      | \s+ [*_`]* (?: work | features | enhancements | improvements | considerations | tasks
+                     | ideas ) (?! [\w-] ) )
 """
 
-# What is not part of a Markdown file's text, if it is closed: a code fence or a comment.
-HIDDEN_MARKDOWN = rf"""(?xms)
-    ^ [ \t]* {BULLET}? (?P<fence> `{{3,9}} | ~{{3,9}} ) [^`\n]* \n .*?
-    (?: (?P<fence_end> ^ [ \t]* (?P=fence) ) | \Z )
-  | ^ [ \t]* <!-- .*? (?: (?P<comment_end> --> ) | \Z )
-"""
-UNDERLINED_HEADING = r"(?m)^(\w.*)\n(?:(=+)|--+)[ \t]*$"  # "Title\n=====" or "Title\n-----"
+# What opens a code fence or a comment, perhaps as a list item: "```sh" or "- <!--".
+OPENS_BLOCK = rf"(?x) (?P<lead> [ ]* {BULLET}* ) (?P<mark> `{{3,}} (?= [^`]* $ ) | ~{{3,}} | <!-- )"
+COLOUR_CODE = r"\x1b\[[0-9;]*[A-Za-z]"
 
 
 class Task:
@@ -2828,23 +2918,32 @@ class TaskList:
         """Take each box as a task."""
         heading = optional_heading = None
         optional_level = 0
-        for line in markdown_lines(self.text):
-            head = re.match(r" {0,3}(#{1,6})\s+(.*)", line)
-            box = re.match(CHECKBOX, line)
-            if head:
-                heading = shorten(head[2], MAX_TITLE_LENGTH)
-                if not optional_heading or len(head[1]) <= optional_level:
-                    optional_heading = heading if re.search(OPTIONAL_HEADING, heading) else None
-                    optional_level = len(head[1])
-            elif box and optional_heading:
-                if not box["done"]:
-                    self.skip(f'under "{optional_heading}"')
-            elif box and box["star"] and not box["done"]:
-                self.skip("starred as optional")
-            elif box:
-                depth = len(box["indent"].expandtabs(4))
-                task = Task(box["title"], done=bool(box["done"]), heading=heading, depth=depth)
-                self.tasks.append(task)
+        lines = ["", *visible_lines(self.text), ""]
+        for above, line, below in zip(lines, lines[1:], lines[2:]):
+            box = re.match(CHECKBOX, line) or re.match(CHECKBOX, re.sub("<!--[^<>]*-->", "", line))
+            level, text = read_heading(line, "" if box else below)
+            if level:
+                heading = shorten(text, MAX_TITLE_LENGTH)
+                if not optional_heading or level <= optional_level:
+                    is_sure = "#" in line or not above.strip()  # Front matter ends in "---" too.
+                    optional_heading = heading if is_sure and is_optional(heading) else None
+                    optional_level = level
+            if box:
+                depth = level - 7 if level else len(box["indent"])  # A heading is above any list.
+                self.add_box(box, heading, depth, optional_heading)
+
+    def add_box(
+        self, box: re.Match[str], heading: str | None, depth: int, optional_heading: str | None
+    ) -> None:
+        """Take one box as a task, unless it need not be done."""
+        emphasis = box["marks"][len(box["marks"].rstrip("*_")) :]
+        star = None if emphasis else re.match(r"\\?\*(?!\S)", box["title"])
+        title = box["title"][star.end() if star else 0 :].strip()
+        if not box["done"] and (optional_heading or star):
+            self.skip(f'under "{optional_heading}"' if optional_heading else "starred as optional")
+        elif not optional_heading:
+            title = title.replace(emphasis, "", 1)
+            self.tasks.append(Task(title, done=bool(box["done"]), heading=heading, depth=depth))
 
     def read_json(self) -> None:
         """Take each item of the file's one list as a task."""
@@ -2870,30 +2969,76 @@ class TaskList:
 
     def find_items(self, document: object) -> tuple[list[object], str]:
         """Return the list of tasks in a document, and the done key that is usual in such a list."""
-        if list_at(document, "userStories"):
-            return sorted(list_at(document, "userStories"), key=story_priority), "passes"
-        if list_at(document, "tasks"):
-            return list_at(document, "tasks"), "completed"
         if any(isinstance(item, dict) for item in list_at(document)):
             return list_at(document), "passes"
         lists = find_lists(document, levels=2)
+        name = next((name for name in ("userStories", "tasks") if list_at(document, name)), None)
+        tagged = f"{current_tag(self.path)}.tasks"
+        if name:  # Another list beside it may be of risks or of phases, unless it has open tasks.
+            others = [other for other in lists if other == "tasks" or has_false_key(lists[other])]
+            lists = {name: list_at(document, name)} | {o: lists[o] for o in others if "." not in o}
+        elif tagged in lists:
+            lists = {tagged: lists[tagged]}
         if len(lists) > 1:
             raise RalphError(
                 f"{self.path} has several lists of tasks: {format_list(list(lists), 10)}. Put the "
                 "one to work through in a file of its own."
             )
-        return next(iter(lists.values()), []), "passes"
+        items = next(iter(lists.values()), [])
+        if name == "userStories":
+            return sorted(items, key=story_priority), "passes"
+        return items, "completed" if name else "passes"
 
 
-def markdown_lines(text: str) -> list[str]:
-    """Return the lines outside code fences and comments, with each heading in the form with #."""
+def read_heading(line: str, below: str) -> tuple[int, str]:
+    """Return a line's level as a heading, with # or underlined, and its text. 0 is no heading."""
+    head = re.match(r" {0,3}(#{1,6})(?![#\d])(.*)", line)
+    if head:
+        return len(head[1]), head[2]
+    underline = re.fullmatch(r"(=+|--+) *", below) if line[:1].isalnum() else None
+    return (0 if not underline else 1 if "=" in below else 2), line
 
-    def hide_if_closed(part: re.Match[str]) -> str:
-        return "" if part["fence_end"] or part["comment_end"] else part[0]
 
-    text = re.sub(HIDDEN_MARKDOWN, hide_if_closed, text)
-    text = re.sub(UNDERLINED_HEADING, lambda line: f"{'#' if line[2] else '##'} {line[1]}", text)
-    return text.split("\n")
+def is_optional(heading: str) -> bool:
+    """Tell whether a heading says that the tasks under it need not be done."""
+    outside_brackets = re.sub(r"\([^()]*\)?|\[[^\[\]]*\]?", "()", heading)
+    return bool(
+        re.search(OPTIONAL_IN_BRACKETS, heading) or re.search(OPTIONAL_HEADING, outside_brackets)
+    )
+
+
+def visible_lines(text: str) -> list[str]:
+    """Return the lines of Markdown that are outside code fences and comments."""
+    lines = re.sub(COLOUR_CODE, "", text).expandtabs(4).split("\n")
+    visible: list[str] = []
+    number = 0
+    while number < len(lines):
+        block = re.match(OPENS_BLOCK, lines[number])
+        end = end_of_block(lines, number, block) if block else number + 1
+        if end is None:  # In doubt, a box counts.
+            return visible + lines[number:]
+        visible.append(
+            block["lead"] + lines[end - 1].partition("-->")[2] if block else lines[number]
+        )
+        number = end
+    return visible
+
+
+def end_of_block(lines: list[str], start: int, block: re.Match[str]) -> int | None:
+    """Return the number of the line after a fence or a comment, or None if its end is unclear.
+
+    One that is indented lies in a list item, and ends with that item if it has not been closed.
+    """
+    mark, indent = block["mark"], len(block["lead"])
+    for number in range(start, len(lines)):
+        text = lines[number].strip()
+        depth = len(lines[number]) - len(lines[number].lstrip())
+        closes_fence = number > start and text.startswith(mark) and not text.strip(mark[0])
+        if number > start and text and depth < indent:
+            return None if closes_fence else number  # That line may close it, or open another.
+        if "-->" in text if mark == "<!--" else closes_fence and depth < indent + 4:
+            return number + 1
+    return None
 
 
 def find_lists(value: object, *, levels: int, prefix: str = "") -> dict[str, list[object]]:
@@ -2907,6 +3052,17 @@ def find_lists(value: object, *, levels: int, prefix: str = "") -> dict[str, lis
         for number, item in enumerate(list_at(child)):  # such as phases[0].tasks
             found.update(find_lists(item, levels=levels - 1, prefix=f"{prefix}{key}[{number}]."))
     return found
+
+
+def has_false_key(items: list[object]) -> bool:
+    """Tell whether any of these objects has a done key that is false."""
+    return any(value_at(item, key) is False for item in items for key in DONE_KEYS)
+
+
+def current_tag(path: Path) -> str:
+    """Return the tag that Task Master has chosen for its file, .taskmaster/tasks/tasks.json."""
+    states = (read_if_possible(above / ".taskmaster/state.json") for above in path.parents)
+    return text_at(parse_object(decode(next(filter(None, states), b""))), "currentTag")
 
 
 def story_priority(story: object) -> float:
@@ -3071,14 +3227,15 @@ class Run(Saved):
     joined    a conversation has received it
     paused    its turn was judged, and the host may wake the agent again
     judged    its turn was judged, so `next` goes on to another iteration
-    failed    the host had a temporary error, so `next` waits and repeats the iteration
-    crashed   it failed in another way, and `next` repeats it as often as --run-retries allows
+    failed    the host had a temporary error, so `next` waits and starts another run
+    crashed   it failed in another way, and `next` does that as often as --run-retries allows
     """
 
     stage: str | None = None
-    failure: str | None = None  # why the last run failed or crashed
-    failing_since: float | None = None  # when the first failed run since a judged one ended
-    repeats: int = 0  # of crashed runs, since a judged one
+    ended_turn: bool = False  # It has, even if its agent was then sent back to work.
+    failure: str | None = None  # why the last run was cut off, if it was
+    waits: int = 0  # after failed runs, since one that counted as an iteration
+    repeats: int = 0  # of crashed runs, likewise
     just_resumed: bool = False  # The loop was resumed, and no `next` has followed.
     replaced: dict[str, str]  # the first value, as JSON, of each option that --resume has changed
 
@@ -3105,13 +3262,14 @@ class Run(Saved):
     def move_to(self, stage: str) -> None:
         """Go on to another stage, if the loop has runs."""
         self.stage = self.stage and stage
+        self.ended_turn = self.was_judged or (self.ended_turn and stage != "sent")
         if self.was_judged:
-            self.failing_since, self.repeats = None, 0
+            self.failure, self.waits, self.repeats = None, 0, 0
 
     def start_over(self, *, fresh: bool, resumed: bool) -> None:
         """Forget the earlier runs, as a loop is started or resumed."""
         self.stage = "ready" if fresh else None
-        self.failing_since, self.repeats, self.just_resumed = None, 0, resumed
+        self.waits, self.repeats, self.just_resumed = 0, 0, resumed
 
 
 def run_next(store: Store) -> int:
@@ -3154,6 +3312,8 @@ def run_next(store: Store) -> int:
 def decide_next(loop: Loop) -> Verdict | None:
     """Return the ending that keeps `next` from starting a run, if there is one."""
     run = loop.run
+    if not loop.root.is_dir():
+        return "error", "its worktree has been moved or removed"
     if run.stage == "sent":
         return "error", (
             "no hook saw its last run. Check that the agent is given the prompt, and that Ralph's "
@@ -3161,12 +3321,20 @@ def decide_next(loop: Loop) -> Verdict | None:
         )
     if run.stage == "joined":
         return "interrupted", RUN_NEVER_ENDED
+    if counts_as_iteration(loop):
+        return limit_reached(loop)
     if run.stage == "crashed" and run.repeats >= loop.settings.run_retries:
         return "error", f"after {plural(run.repeats, 'repeat')}, {run.failure}"
-    if run.stage == "failed" and loop.updated_at - (run.failing_since or 0) >= GIVE_UP_SECONDS:
+    if run.stage == "failed" and run.waits * RETRY_SECONDS >= GIVE_UP_SECONDS:
         hours = format_duration(GIVE_UP_SECONDS)
         return "error", f"the host has reported a usage limit or a server error for {hours}"
-    return limit_reached(loop, with_cap=run.was_judged)
+    return limit_reached(loop, with_cap=False)
+
+
+def counts_as_iteration(loop: Loop) -> bool:
+    """Tell whether the last run uses up its iteration. One that failed does if it got anywhere."""
+    got_anywhere = loop.run.ended_turn or loop.current.ticked > 0
+    return loop.run.was_judged or (loop.run.has_failed and got_anywhere)
 
 
 def send_run(store: Store, loop: Loop, now: float) -> str:
@@ -3174,10 +3342,13 @@ def send_run(store: Store, loop: Loop, now: float) -> str:
     session = loop.session
     if session.conversation:
         store.unassign(loop)
-    if loop.run.was_judged:
+    if counts_as_iteration(loop):
+        loop.cut_short()
         loop.next_iteration(now)
-    if loop.run.stage == "crashed":
+    elif loop.run.stage == "crashed":
         loop.run.repeats += 1
+    elif loop.run.stage == "failed":
+        loop.run.waits += 1
     loop.go_on()
     loop.run.move_to("sent")
     loop.current.started_at = now
@@ -3214,7 +3385,7 @@ def between_runs(store: Store, loop: Loop, event: Event, now: float) -> Reply:
     """Apply an event from the conversation of a run that is over."""
     session = loop.session
     if isinstance(event, TurnEnd) and event.error and loop.run.stage == "crashed":
-        return fail_run(loop, event.error, now)  # The conversation's end overtook the real cause.
+        return fail_run(loop, event.error)  # The conversation's end overtook the real cause.
     if isinstance(event, Prompt) and is_automatic(loop, event):  # such as a background job's end
         session.turn = store.caller.turn or session.turn
     elif isinstance(event, Prompt):
@@ -3281,14 +3452,14 @@ def must_repeat(loop: Loop, event: Event) -> bool:
     return has_crashed and loop.settings.run_retries > 0
 
 
-def fail_run(loop: Loop, error: HostError | None, now: float) -> Reply:
-    """Note that the run must be repeated, with the host's error if it has reported one."""
-    is_temporary = error is not None and error.is_temporary
-    if is_temporary:
-        loop.run.failing_since = loop.run.failing_since or now
-    loop.run.failure = error.reason if error else RUN_NEVER_ENDED
-    loop.run.move_to("failed" if is_temporary else "crashed")
-    loop.wait(f"{loop.run.failure}, so `next` waits and repeats the iteration")
+def fail_run(loop: Loop, error: HostError | None) -> Reply:
+    """Note that the run was cut off, with the host's error if it has reported one."""
+    run = loop.run
+    run.move_to("failed" if error and error.is_temporary else "crashed")
+    run.failure = error.reason if error else RUN_NEVER_ENDED
+    if counts_as_iteration(loop):
+        run.waits = run.repeats = 0
+    loop.wait(f"{run.failure}, so `next` waits and starts another")
     return waiting_notice(loop)
 
 
@@ -3324,7 +3495,7 @@ def give_up_run(store: Store) -> None:
             store.write_note(store.chat_note("given-up", session), [loop.id])
         error = host_named(session.host).last_error(str(session.transcript))
         if must_repeat(loop, ConversationEnd(error=error)):
-            fail_run(loop, error, time.time())
+            fail_run(loop, error)
         store.publish(loop)
 
 
@@ -3351,10 +3522,45 @@ COMMIT_ENTRY = r"""(?x)
     :[ ] (?P<subject> .* )
 """
 
+# A line of git's configuration: "[core]", or 'excludesFile = "~/my ignore"  # a comment'.
+CONFIG_LINE = r"""(?xm)
+    ^ [ \t]* (?: \[ (?P<section> [^\]\n]* ) \] [ \t]* )?
+    (?: (?P<key> \w+ ) [ \t]* = (?P<value> (?: "[^"\n]*" | [^#;\n] )* ) )?
+"""
+
+# What git keeps while an operation stands at a conflict, when some committed work may be absent.
+UNDER_WAY = {
+    "rebase-merge": "rebase",
+    "rebase-apply": "rebase",
+    "MERGE_HEAD": "merge",
+    "CHERRY_PICK_HEAD": "cherry-pick",
+}
+
+
+def read_git_file(path: Path) -> str:
+    """Return the text of one of git's files. One that is missing or unreadable has none."""
+    return decode(read_if_possible(path))
+
+
+def read_core_settings(path: Path, *, depth: int = 3) -> dict[str, str]:
+    """Return the [core] settings in a git configuration file, and in the files that it includes."""
+    settings: dict[str, str] = {}
+    section = ""
+    for line in re.finditer(CONFIG_LINE, read_git_file(path)):
+        section, key = (line["section"] or section).lower(), (line["key"] or "").lower()
+        value = (line["value"] or "").strip().replace('"', "").replace("\\\\", "\\")
+        if section == "core" and key:
+            settings[key] = value
+        elif (section, key) == ("include", "path") and depth:
+            settings |= read_core_settings(resolve(path.parent, value), depth=depth - 1)
+    return settings
+
 
 def is_worktree(folder: Path) -> bool:
     """Tell whether a folder is the top of a worktree. A sandbox may leave an empty `.git`."""
-    return os.path.exists(folder / ".git/HEAD") or read_bytes(folder / ".git").startswith(b"gitdir")
+    return os.path.exists(folder / ".git/HEAD") or read_git_file(folder / ".git").startswith(
+        "gitdir"
+    )
 
 
 def worktree_of(folder: Path) -> Path:
@@ -3365,7 +3571,7 @@ def worktree_of(folder: Path) -> Path:
 def git_folder(folder: Path) -> Path:
     """Return where git keeps the HEAD of a folder's worktree: `.git`, or where that file points."""
     worktree = worktree_of(folder)
-    pointer = decode(read_bytes(worktree / ".git")).removeprefix("gitdir:").strip()
+    pointer = read_git_file(worktree / ".git").removeprefix("gitdir:").strip()
     return resolve(worktree, pointer or ".git")
 
 
@@ -3374,15 +3580,27 @@ def common_git_folder(folder: Path) -> Path | None:
     own = git_folder(folder)
     if not os.path.exists(own / "HEAD"):
         return None
-    return resolve(own, decode(read_bytes(own / "commondir")).strip())
+    return resolve(own, read_git_file(own / "commondir").strip())
 
 
 def all_worktrees(common: Path) -> list[Path]:
     """Return the top of each worktree of the repository whose common git folder this is."""
     tops = [common.parent] if common.name == ".git" else []
     for link in common.glob("worktrees/*/gitdir"):
-        tops.append(resolve(link.parent, decode(read_bytes(link)).strip()).parent)
+        tops.append(resolve(link.parent, read_git_file(link).strip()).parent)
     return tops
+
+
+def holds_bare_repository(folder: Path) -> bool:
+    """Tell whether a folder's `.git` leads to a repository that has no files there."""
+    paths = [git_folder(folder) / name for name in ("config", "config.worktree")]
+    return any(read_core_settings(path).get("bare") == "true" for path in paths)
+
+
+def unfinished_operation(worktree: Path) -> str | None:
+    """Return the name of the git operation that is under way in a worktree, if any."""
+    git = git_folder(worktree)
+    return next((UNDER_WAY[name] for name in UNDER_WAY if os.path.exists(git / name)), None)
 
 
 def is_tracked(path: Path) -> bool:
@@ -3393,29 +3611,35 @@ def is_tracked(path: Path) -> bool:
     return index is None or relative_name(path, worktree).lower() in map(str.lower, index)
 
 
-def read_index(worktree: Path) -> dict[str, int] | None:
-    """Return the staged size of each tracked file, 0 if unknown; or None after a fault."""
+def read_index(worktree: Path) -> dict[str, bytes] | None:
+    """Return each tracked file's entry for `staged_as`, empty if unknown; or None after a fault."""
     git = git_folder(worktree)
-    config = read_bytes((common_git_folder(worktree) or git) / "config")
-    hash_size = 32 if re.search(rb"(?im)^\s*objectformat\s*=\s*sha256", config) else 20
+    config = read_git_file((common_git_folder(worktree) or git) / "config")
+    hash_size = 32 if re.search(r"(?im)^\s*objectformat\s*=\s*sha256", config) else 20
     try:
-        sizes: dict[str, int] = {}
-        for shared in git.glob("sharedindex.*"):  # Most of a split index, with outdated sizes.
-            sizes.update(dict.fromkeys(parse_index(read_bytes(shared), hash_size), 0))
-        sizes.update(parse_index(read_bytes(git / "index"), hash_size))
+        entries: dict[str, bytes] = {}
+        for shared in git.glob("sharedindex.*"):  # Most of a split index, which is outdated.
+            entries.update(dict.fromkeys(parse_index(read_bytes(shared), hash_size), b""))
+        entries.update(parse_index(read_bytes(git / "index"), hash_size))
     except (IndexError, ValueError, OSError):
         return None
-    sizes.pop("", None)  # In a split index, an entry that replaces a shared one has no name.
-    return sizes
+    entries.pop("", None)  # In a split index, an entry that replaces a shared one has no name.
+    return entries
 
 
-def parse_index(index: bytes, hash_size: int) -> dict[str, int]:
-    """Return the size of each file in an index. `man gitformat-index` describes the format."""
+def staged_as(entry: bytes) -> tuple[int, int]:
+    """Return the size and the mtime that a file had when it was staged. Git writes 0 if unsure."""
+    seconds, nanoseconds, size = (int.from_bytes(entry[n : n + 4], "big") for n in (0, 4, 28))
+    return size, seconds * 10**9 + (nanoseconds or 10**9 - 1)  # Some builds keep only seconds.
+
+
+def parse_index(index: bytes, hash_size: int) -> dict[str, bytes]:
+    """Return each file's entry from its mtime to its size. See `man gitformat-index`."""
     version = int.from_bytes(index[4:8], "big")
     if index and version not in (2, 3, 4):
         raise ValueError("unknown version")
     encoding = sys.getfilesystemencoding()
-    sizes = {}
+    entries = {}
     name = b""
     start = 12
     for _ in range(int.from_bytes(index[8:12], "big")):
@@ -3431,15 +3655,14 @@ def parse_index(index: bytes, hash_size: int) -> dict[str, int]:
             position += 1
         end = index.index(0, position)
         name = kept + index[position:end]
-        size = int.from_bytes(index[start + 36 : start + 40], "big")
-        sizes[name.decode(encoding, "surrogateescape")] = size
+        entries[name.decode(encoding, "surrogateescape")] = index[start + 8 : start + 40]
         start = end + 1 if version == 4 else end + 8 - (end - start) % 8  # past the padding
-    return sizes
+    return entries
 
 
 def current_branch(folder: Path) -> str | None:
     """Return the branch of a folder's worktree, if it is on one that its HEAD file names."""
-    head = decode(read_bytes(git_folder(folder) / "HEAD"))
+    head = read_git_file(git_folder(folder) / "HEAD")
     branch = re.match(r"ref: refs/heads/([^.\s]\S*)", head)
     return branch[1] if branch else None
 
@@ -3455,10 +3678,11 @@ def keeps_reflog(folder: Path) -> bool:
 
 def last_commit_time(worktree: Path) -> float:
     """Return when HEAD last moved, in nanoseconds: 0 for never, and infinity if nothing tells."""
-    try:
-        return (git_folder(worktree) / "logs/HEAD").stat().st_mtime_ns
-    except OSError:
-        return 0 if keeps_reflog(worktree) else float("inf")
+    common = common_git_folder(worktree) or worktree
+    for path in (common / "reftable/tables.list", git_folder(worktree) / "logs/HEAD"):
+        if os.path.exists(path):
+            return path.stat().st_mtime_ns
+    return 0 if keeps_reflog(worktree) else float("inf")
 
 
 def count_commits(loop: Loop) -> None:
@@ -3646,6 +3870,8 @@ def how_to_check(loop: Loop) -> str:
     command = host_named(loop.session.host).check_command(loop.settings.completion_check or "")
     in_place = loop.session.cwd == loop.work_folder and loop.folder == "."
     folder = "the project's folder" if in_place else one_line(loop.work_folder)
+    if loop.shell_has_moved:
+        command = f"cd {shell_word(str(loop.work_folder))} && {command}"
     return f"exactly `{command}` in {folder}, by itself and in the foreground"
 
 
@@ -3810,6 +4036,8 @@ def start_loop(store: Store, request: Request) -> Started | None:
 
 def new_loop(store: Store, request: Request, *, id: str, now: float, iteration: int = 1) -> Loop:
     """Return a new loop, which is not saved yet."""
+    if holds_bare_repository(store.root):
+        raise RalphError("This folder holds a bare repository. Start the loop in a worktree.")
     loop = Loop(id=id, root=store.root, folder=store.start_folder, iteration=iteration, now=now)
     configure(store, loop, request)
     loop.settings.implied_promise = imply_promise(loop.settings, request)
@@ -4098,7 +4326,10 @@ def cancel_loop(store: Store, loop: Loop, *, after_turn: bool = False) -> None:
         catch_up(loop)
         verdict = CANCELLED if loop.live else ("cancelled", f"by the user, after {loop.reason}")
         loop.end(verdict, time.time())
-    store.publish(loop)
+    try:
+        store.publish(loop)
+    except OSError as error:
+        raise RalphError(f"Loop {loop.id} was not stopped ({error}). Stop its host.") from None
 
 
 def cancel_choices(store: Store, loops: list[Loop]) -> str:
@@ -4793,7 +5024,10 @@ def migrate_format_1(old: Json) -> Json:
 
 def migrate_format_2(old: Json) -> Json:
     """Return a state file of format 2 in format 3. A run's fields lay among the loop's."""
-    return old | {"run": old | {"stage": old.get("run")}}
+    now = count_at(old, "updated_at")
+    waits = max(0, now - (count_at(old, "failing_since") or now)) // RETRY_SECONDS
+    failure = old.get("failure") if old.get("run") in ("failed", "crashed") else None
+    return old | {"run": old | {"stage": old.get("run"), "waits": waits, "failure": failure}}
 
 
 def migrate_release_1_6(loop: Loop) -> None:
@@ -5033,7 +5267,8 @@ class Store:
     def all_loops(self) -> tuple[list[Loop], list[str]]:
         """Return the loops of all worktrees, live and newest first, and what could not be read."""
         places = [place for place in self.places if os.path.isdir(place)]
-        return self.read_all([path for place in places for path in sorted(place.glob("*.json"))])
+        paths = [path for place in places for path in sorted(place.glob("[!.]*.json"))]
+        return self.read_all(paths)  # macOS may leave a ._ID.json beside a loop's file.
 
     def journal(self, loop: Loop) -> list[Json]:
         """Return the record of each of a loop's iterations. A damaged line is left out."""
@@ -5062,6 +5297,8 @@ class Store:
             return True
         if not self.common:
             return loop.work_folder.is_relative_to(self.root)
+        if not os.path.isdir(loop.root):  # Its worktree is gone, even if that lay inside this one.
+            return False
         folders = (loop.root, loop.work_folder, loop.session.cwd)
         return worktree_of(self.root) in map(worktree_of, folders)
 
@@ -5202,6 +5439,7 @@ def project_roots(folder: Path) -> list[Path]:
 # Each host is one class, and all of its quirks are in that class. plugin/README.md has the facts.
 
 SIGNATURE = "# Written by ralph.py. Delete this line to keep your edits."
+MAX_PAYLOAD_BYTES = 50_000_000
 PYTHONS = ("python3", "python", "py -3")  # On Windows, `python3` is often a stub that fails.
 
 COMMAND_DESCRIPTIONS = {
@@ -5278,6 +5516,7 @@ class Host:
     context_room = 3_000  # the same, for a briefing that goes beside a prompt
     counts_tokens = False
     clears_context = False  # A re-feed starts with no history.
+    hides_folder = False  # Its shell keeps its folder, but a call reports one only if it names it.
     escapes_refeed = False  # The agent reads a re-feed's < as &lt;.
     escapes_context = False  # The same, for a briefing that goes beside a prompt.
     can_commit = True  # in the sandbox that the agent usually has
@@ -5508,6 +5747,8 @@ class Claude(Host):
             return self.read_action(payload)
         if name == "Stop":
             return self.read_stop(payload)
+        if name == "StopFailure" and "agent_id" in payload:  # The main agent goes on.
+            return SubagentEnd()
         if name == "StopFailure":
             message = text_at(payload, "last_assistant_message")
             return TurnEnd(error=self.read_error(text_at(payload, "error"), message))
@@ -5611,6 +5852,8 @@ class Claude(Host):
 
     def last_error(self, transcript: str) -> HostError | None:
         for entry in last_entries(transcript):
+            if entry.get("isSidechain"):
+                continue
             if entry.get("isApiErrorMessage"):
                 return self.read_error(text_at(entry, "error"), last_agent_text(transcript))
             if entry.get("type") in ("user", "assistant"):
@@ -5931,6 +6174,7 @@ class Cursor(Host):
     """Cursor."""
 
     name = "cursor"
+    hides_folder = True
     old_state_file = ".cursor/ralph/scratchpad.md"
     shell_variable = conversation_variable = "CURSOR_CONVERSATION_ID"
     shell_tools = ("Shell",)
@@ -5944,7 +6188,7 @@ class Cursor(Host):
     # Cursor reports exit code 0 for a command that timed out, was put in the background or was
     # denied. So the check prints its own exit code, which in PowerShell is "True".
     PRINT_EXIT_CODE = '; echo "ralph-check=$?"'
-    PRINTED_EXIT_CODE = r"ralph-check=(\w+)\s*$"
+    PRINTED_EXIT_CODE = r"ralph-check=([0-9]+|True|False)\b"  # Its stderr may come after that.
 
     LOOP_SKILL = """\
 If the user's message starts with /ralph-loop, a hook has started the loop already. Follow its \
@@ -6029,11 +6273,12 @@ The task, in the user's own words.
             return f"failed (exit {value_at(result, 'exitCode')})"
         if not command.strip().endswith(self.PRINT_EXIT_CODE):
             return f"was run without `{self.PRINT_EXIT_CODE}` after it, so it has no exit code"
-        output = text_at(result, "output") or text_at(result, "stdout")
-        code = re.search(self.PRINTED_EXIT_CODE, output[-100:])
-        if not code:
-            return "printed no exit code: it timed out, was denied or was sent to the background"
-        return None if code[1] in ("0", "True") else f"failed (exit {code[1]})"
+        codes = re.findall(
+            self.PRINTED_EXIT_CODE, text_at(result, "output") or text_at(result, "stdout")
+        )
+        if not codes:
+            return "printed no exit code (it timed out, was denied or was sent to the background)"
+        return next((f"failed (exit {code})" for code in codes if code not in ("0", "True")), None)
 
     def check_command(self, check: str) -> str:
         return check + self.PRINT_EXIT_CODE
@@ -6099,7 +6344,7 @@ class Codex(Host):
 
     QUESTION_TOOL = "request_user_input"
     # The kind of an error that is worth waiting out: '{"...": {"http_status_code": 503}}'.
-    TEMPORARY_ERROR = r'usage_limit|internal_server_error|overloaded|"http_status_code": (429|5)'
+    TEMPORARY_ERROR = r'_limit|internal_server_error|overloaded|"http_status_code": (429|5)'
     # Hooks run in the folder where Codex was started, and no variable names the project's top.
     GO_TO_TOP = 'until [ -f {} -a -d .codex ] || [ "$PWD" = / ]; do cd .. || exit 1; done; '
 
@@ -6187,7 +6432,8 @@ class Codex(Host):
             if text_at(entry, "payload", "type") in ("task_started", "task_complete"):
                 message = text_at(entry, "payload", "error", "message")
                 kind = json.dumps(value_at(entry, "payload", "error", "codex_error_info"))
-                is_temporary = bool(re.search(self.TEMPORARY_ERROR, kind))
+                is_cut_off = message.startswith("stream disconnected")
+                is_temporary = is_cut_off or bool(re.search(self.TEMPORARY_ERROR, kind))
                 return HostError(text=message, server_fault=is_temporary) if message else None
         return None
 
@@ -6276,7 +6522,10 @@ def likely_host(loop: Loop) -> Host:
 
 def read_payload() -> Json:
     """Return what the host has sent to the hook."""
-    payload = parse_object(decode(sys.stdin.buffer.read()))
+    text = decode(sys.stdin.buffer.read(MAX_PAYLOAD_BYTES))
+    if sys.stdin.buffer.read(1):
+        raise RalphError("The hook's input is over 50 MB, and was not read.")
+    payload = parse_object(text)
     if payload is None:
         raise RalphError("The hook's input is not a JSON object. Only a host should run it.")
     return payload
@@ -7259,7 +7508,7 @@ def run_status(store: Store, id: str | None, *, as_json: bool, exit_code: bool) 
             described = [full_status_json(named, store.journal(named))]
         else:
             described = [status_json(loop) for loop in loops if store.is_here(loop)]
-        say(json.dumps({"version": __version__, "loops": described}, indent=2))
+        say(format_json({"version": __version__, "loops": described}, indent=2))
     else:
         say(status_text(store, loops, id))
     if faults and not named:
@@ -7373,6 +7622,17 @@ def digest(text: str) -> str:
 def digest_bytes(data: bytes) -> str:
     """Return the remainder of the bytes, read as a number, by a prime. It is no secure hash."""
     return f"{int.from_bytes(data, 'big') % (2**80 - 65):020x}"
+
+
+def describe_error(error: Exception) -> str:
+    """Return the message of an error, or for an unforeseen one its kind too."""
+    return str(error) if isinstance(error, (RalphError, OSError)) else repr(error)
+
+
+def format_json(value: Json, indent: int | None = None) -> str:
+    """Return JSON in ASCII that any reader takes. A file's name may hold what is no character."""
+    valid = json.dumps(value, ensure_ascii=False).encode("utf-8", "replace")
+    return json.dumps(json.loads(valid), indent=indent)
 
 
 def parse_object(text: str) -> Json | None:

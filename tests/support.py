@@ -140,9 +140,8 @@ class ProjectTest(unittest.TestCase):
 
     def git(self, *args, cwd=None):
         who = ["-c", "user.name=Test", "-c", "user.email=test@example.invalid"]
-        env = dict(os.environ, GIT_CONFIG_GLOBAL=os.devnull)
         command = ["git", *who, *map(str, args)]
-        done = subprocess.run(command, cwd=cwd or self.root, env=env, capture_output=True)
+        done = subprocess.run(command, cwd=cwd or self.root, capture_output=True)
         self.assertEqual(done.returncode, 0, done.stderr)
         return done.stdout.decode()
 

@@ -1,7 +1,9 @@
 """The completion check: only a passing run on the files as they are lets a promise through."""
 
+import re
+
 from .players import Claude, Cursor, Gemini, samples
-from .support import ProjectTest, needs_git, on_each_host
+from .support import DONE, ProjectTest, needs_git, on_each_host
 
 START = "Task --completion-check 'make test' --unlimited --stall-limit 0"
 
@@ -46,6 +48,51 @@ class Runs(ProjectTest):
         for command in (" make test 2>&1\n", f'cd "{self.root}" && make test', "cd .; make test"):
             chat.start(START)
             chat.check("make test", code=1)
+            chat.check(command)
+            self.assert_accepted(chat)
+
+    @on_each_host
+    def test_a_command_that_only_mentions_the_check_is_no_run_of_it(self, chat):
+        for command, is_run in (
+            ("git commit -m 'Make pytest pass'", False),
+            ('git commit -m "$(cat <<\'END\'\nMake "it" pytest pass\nEND\n)"', False),
+            ("cat > plan.md <<END\n- [x] Ann's pytest\nEND\nfalse", False),
+            ("cat pytest.ini  # for pytest", False),
+            ("cat > a <<END\nIt's new\nEND\npytest", True),
+            ("echo 'Go' && pytest -x", True),
+        ):
+            chat.start("Task --completion-check pytest")
+            chat.check("pytest")
+            chat.shell(command, code=1)
+            self.assertEqual(chat.stop(DONE).refeed is not None, is_run, command)
+
+    @on_each_host
+    def test_an_edit_tool_that_changes_no_file_of_the_project_keeps_the_pass(self, chat):
+        self.write(".gitignore", "out/")
+        chat.start(START)
+        chat.check("make test")
+        for name in ("../outside.txt", "out/report.txt"):
+            self.write(name, "")
+            chat.edit(name)
+        chat.edit("never-written.py")
+        self.assert_accepted(chat)
+
+    def test_on_cursor_after_a_change_of_folder_the_check_must_name_its_folder(self):
+        chat = self.chat(Cursor)
+        chat.cwd = ""  # which is what it reports unless the call names one
+        chat.start(START)
+        chat.check("make test")
+        self.assert_accepted(chat)
+        for move in (
+            lambda: chat.shell("cd pkg"),
+            lambda: chat.send(
+                "postToolUse", tool_input={"command": "ls", "working_directory": "pkg"}, cwd=""
+            ),
+        ):
+            chat.start(START)
+            move()
+            chat.check("make test")
+            command = re.search("exactly `(.*); echo", chat.stop(DONE).refeed)[1]
             chat.check(command)
             self.assert_accepted(chat)
 
@@ -95,7 +142,7 @@ class Runs(ProjectTest):
         for output in ("ralph-check=0\nralph-check=1", "ralph-check=False"):
             chat.shell(command, output=output)
             self.assert_turned_back(chat, "failed")
-        chat.shell(command, output="PowerShell says:\r\nralph-check=True\r\n")
+        chat.shell(command, output="PowerShell says:\r\nralph-check=True\r\n" + "stderr\n" * 50)
         self.assert_accepted(chat)
 
     def test_on_gemini_a_check_that_uses_the_network_can_pass(self):
@@ -218,4 +265,16 @@ class OtherTrees(ProjectTest):
         self.commit("make test passes")
         self.write(self.inner / "b.py", "")
         self.claude.shell("git add a.py && git commit -m 'make test passes'")
+        self.assert_accepted(self.claude)
+
+    def test_no_promise_counts_while_a_merge_or_a_rebase_stands_at_a_conflict(self):
+        for folder in (self.root, self.inner):
+            self.git("add", self.write(folder / "a", folder.name), cwd=folder)
+            self.commit("Change a", cwd=folder)
+        for operation in ("merge", "rebase"):
+            self.assertRaises(AssertionError, self.git, operation, "w")
+            self.claude.check("make test")
+            self.assertIn(f"git {operation} is under way", self.claude.stop(DONE).refeed)
+            self.git(operation, "--abort")
+        self.claude.check("make test")
         self.assert_accepted(self.claude)

@@ -1,5 +1,7 @@
 """Runs that fail: what `next` waits out, what it repeats and what it gives up."""
 
+from unittest import mock
+
 from .players import Claude, Codex, Gemini
 from .runs import FreshTest
 from .support import DONE, on_each_cli
@@ -28,18 +30,20 @@ class TemporaryErrors(FreshTest):
         self.assertRegex(done.err, "rate_limit.*Waiting 10m")
         self.assertIn("iteration 1 of 1", done.out)
 
-    def test_next_gives_up_after_six_hours(self):
+    def test_next_gives_up_after_six_hours_of_its_own_waits_whatever_the_clock_says(self):
+        self.patch(mock.patch("ralph.RETRY_SECONDS", 2))
+        self.patch(mock.patch("ralph.GIVE_UP_SECONDS", 6))
         self.setup()
-        self.hit_limit()
-        self.later(6 * 3600 - 900)
-        self.hit_limit()
-        self.assert_shell_loop_ends("error", "for 6h")
+        for _ in range(4):
+            self.hit_limit()
+            self.later(7 * 3600)  # The laptop sleeps.
+        self.assert_shell_loop_ends("error", "server error for 6s")
 
     def test_a_run_that_succeeds_restarts_the_six_hours(self):
+        self.patch(mock.patch("ralph.GIVE_UP_SECONDS", 600))
         self.setup()
         self.hit_limit()
         self.run_to_end()
-        self.later(6 * 3600)
         self.hit_limit()
         self.run_next()
 
@@ -68,12 +72,16 @@ class TemporaryErrors(FreshTest):
             ({"response_too_many_failed_attempts": {"http_status_code": 429}}, True),
             ({"http_connection_failed": {"http_status_code": 503}}, True),
             ({"http_connection_failed": {"http_status_code": 401}}, False),
+            ("rate_limit_exceeded", True),
             ("other", False),
+            ("cut", True),
         ):
             for closes in (True, False):
                 self.new_project()
                 self.setup()
                 chat, error = self.run_next(Codex), {"message": "No.", "codex_error_info": kind}
+                if kind == "cut":
+                    error = {"message": "stream disconnected early", "codex_error_info": "other"}
                 chat.record({"payload": {"type": "task_complete", "error": error}})
                 if closes:
                     chat.close()
@@ -132,6 +140,26 @@ class Retries(FreshTest):
             chat.close()
             chat.fail()
         self.assertEqual([self.wait_for_next(), self.wait_for_next()], [600, 10])
+
+    def test_a_run_that_ended_a_turn_before_it_failed_counts_towards_the_cap(self):
+        for fail in (lambda chat: None, lambda chat: chat.fail()):
+            self.setup("--run-retries", "1", "--max-iterations", "3")
+            for _ in range(3):
+                chat = self.run_next()
+                chat.stop()
+                chat.shell("./lint")  # Another hook has sent it back to work.
+                fail(chat)
+            self.assert_shell_loop_ends("max_iterations")
+
+    def test_runs_that_each_tick_a_task_before_they_are_killed_finish_the_plan(self):
+        self.write("plan.md", "- [ ] Step\n" * 6)
+        self.setup("--run-retries", "1", "--tasks", "plan.md")
+        for number in range(6):
+            self.assertEqual(self.wait_for_next(), 10 if number else 0)
+            self.write("plan.md", self.read("plan.md").replace("[ ]", "[x]", 1))
+            self.write(f"{number}.py", "")
+        self.run_to_end(DONE)
+        self.assert_loop(status="completed", iteration=7)
 
     def test_what_is_no_failure_of_the_host_is_not_repeated(self):
         for run, status in (

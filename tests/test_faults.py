@@ -7,7 +7,9 @@ import random
 import shutil
 from unittest import mock
 
-from .players import Claude, Cursor
+import ralph
+
+from .players import Claude
 from .support import DONE, STATE, ProjectTest, on_each_cli, on_each_host
 
 
@@ -68,6 +70,10 @@ class BadState(ProjectTest):
         shutil.rmtree(self.root / STATE)
         self.assertEqual((self.claude.stop(), self.loops()), ({}, []))
 
+    def test_a_file_that_macos_leaves_beside_the_state_is_ignored(self):
+        self.write(self.state_file().with_name(f"._{self.state_file().name}"), b"\0\5\26\7")
+        self.assertEqual(self.ralph("status").code, 0)
+
     def test_damaged_state_harms_no_other_loop_and_a_new_loop_sets_it_aside(self):
         self.write(self.state_file(), "broken")
         other = self.chat(Claude)
@@ -119,6 +125,25 @@ class Writing(ProjectTest):
             self.assert_goes_on(chat.stop(), 2)
             self.assertIn("completed", chat.stop(DONE).notice)
 
+    def test_cancel_on_a_full_disk_says_that_the_loop_was_not_stopped(self):
+        self.chat(Claude).start("Task")
+        with mock.patch("os.replace", side_effect=OSError(errno.ENOSPC, "No space left")):
+            self.assert_refused(self.ralph("cancel"), "was not stopped", "No space left")
+
+    def test_an_unreadable_file_of_a_nested_repository_ends_no_loop(self):
+        chat, read = self.chat(Claude), ralph.read_bytes
+        chat.start("Task")
+        for name in ("HEAD", "config", "index", "commondir", "info/exclude"):
+            self.write(f"nested/.git/{name}", "")
+
+        def refuse(path, tail=None):
+            if "nested" in path.parts:
+                raise PermissionError(errno.EACCES, "Denied")
+            return read(path, tail)
+
+        with mock.patch("ralph.read_bytes", refuse):
+            self.assert_goes_on(chat.stop(), 2)
+
     def test_an_unreadable_transcript_or_reflog_ends_no_loop(self):
         chat = self.chat(Claude)
         chat.start("Task")
@@ -138,11 +163,23 @@ class BadInput(ProjectTest):
         self.assertEqual(self.hook({**stop, "hook_event_name": "SubagentStop"}), {})
         self.assert_loop(status="running", iteration=1)
 
-    def test_a_bug_in_the_hook_lets_the_agent_stop(self):
-        chat = self.chat(Cursor)
+    @on_each_host
+    def test_a_fault_at_a_turns_end_lets_the_agent_stop_and_status_gives_the_cause(self, chat):
         chat.start("Task")
-        with mock.patch("ralph.advance", side_effect=KeyError("bug")):
-            self.assertEqual(chat.stop(), {})
+        with mock.patch("ralph.Look.walk", side_effect=MemoryError):
+            self.assert_stops(chat.stop(), "error", reason="Ralph failed: MemoryError()")
+        self.assertIn("resumed", chat.say("continue").notice)
+
+    def test_a_payload_past_the_limit_is_refused(self):
+        with mock.patch("ralph.MAX_PAYLOAD_BYTES", 100):
+            self.assertIn("over 50 MB", self.hook({"prompt": "x" * 100})["systemMessage"])
+
+    def test_a_name_that_is_not_utf_8_leaves_valid_text_in_the_reply_and_in_status(self):
+        chat = self.chat(Claude)
+        chat.start("Task \udcff")
+        chat.edit("caf\udce9.py")
+        for value in (chat.stop(), self.loops()):
+            self.assertIn(b"caf?.py", json.dumps(value, ensure_ascii=False).encode())
 
     def test_no_mode_exits_2_which_a_host_takes_for_go_on(self):
         for args in (["stop-hok"], ["--nope", "hook"], ["status", "-x"], ["install", "vim"]):

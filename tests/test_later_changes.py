@@ -6,7 +6,7 @@ import sys
 import time
 from unittest import mock
 
-from .players import Claude, Gemini
+from .players import Claude, Codex, Gemini
 from .support import DONE, SCRIPT, STATE, ProjectTest, on_each_host, posix_only
 
 START = "Task --completion-check 'make test' --unlimited --stall-limit 0"
@@ -45,7 +45,7 @@ class AfterOtherActions(ProjectTest):
         chat.start(START)
         for change, named in (
             (lambda: self.write("src/a.py", "new"), "src/a.py"),
-            (lambda: self.write("src/progress.py", ""), "src/progress.py"),
+            (lambda: self.write("src/progress.md", ""), "src/progress.md"),
             (lambda: (self.root / "src/a.py").unlink(), "src/a.py"),
             (lambda: os.utime(self.write("src/a.py", "new"), (1, 1)), "src/a.py"),
         ):
@@ -214,3 +214,17 @@ class AfterCompletion(ProjectTest):
         chat.send("tools-clear-BeforeAgent-2", prompt="Fix the lint errors first.")
         chat.edit("a.py")
         self.assert_turned_back(chat, "not run")
+
+    def test_a_later_turn_leaves_the_completed_loop_as_it_ended(self):
+        for player, begin in ((Codex, Codex.new_turn), (Gemini, Gemini.say)):
+            chat = self.chat(player)
+            chat.start(START)
+            chat.spend(100)
+            chat.check("make test")
+            self.assert_accepted(chat)
+            before = self.loops()[0]
+            begin(chat, "A goal, which on Codex fires no prompt hook")
+            chat.spend(100)
+            chat.edit("a.py")
+            chat.stop()
+            self.assertEqual(self.loops()[0], before)

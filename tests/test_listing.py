@@ -53,6 +53,20 @@ class AgainstGit(LookTest):
         if chance.random() < 0.5:
             self.write(folder / ".gitignore", self.random_patterns(chance))
 
+    def random_global_file(self, chance):
+        """Write the default file, and perhaps name another in one of the places that git reads."""
+        for name in (".gitconfig", ".config/git/config", "included"):
+            self.write(self.scratch / name, "")
+        for name in (".config/git/ignore", "my ignore"):
+            self.write(self.scratch / name, self.random_patterns(chance))
+        setting = '[user]\nexcludesfile = no\n[Core]\n\texcludesFile = "~/my ignore" ; mine\n'
+        place = chance.choice([None, ".gitconfig", ".config/git/config", "included", "own"])
+        if place == "own":
+            self.git("config", "core.excludesFile", self.scratch / "my ignore")
+        elif place:
+            self.write(self.scratch / ".gitconfig", "[include]\n  path = included\n")
+            self.write(self.scratch / place, setting)
+
     def ls_files(self, *options):
         return sorted(self.git("ls-files", "-z", *options).split("\0")[:-1])
 
@@ -65,6 +79,7 @@ class AgainstGit(LookTest):
             self.git("init", "-b", "main")
             self.random_tree(chance, self.root, 3)
             self.write(".git/info/exclude", self.random_patterns(chance))
+            self.random_global_file(chance)
             everything = self.ls_files("-o")
             self.git("update-index", "--add", "--", *chance.sample(everything, 4))
             self.git("update-index", f"--index-version={chance.choice([2, 4])}")
@@ -92,7 +107,7 @@ class AgainstGit(LookTest):
     def test_submodules_and_nested_repositories_count_and_other_worktrees_do_not(self):
         self.init_git()
         self.write(".gitignore", "ignored/\nvendor/\n*.o\n")
-        for name in ("nested", "ignored", "vendor/module"):
+        for name in ("nested", "ignored", "vendor/module", "vendor/other", "vendor/too/deep"):
             self.write(f"{name}/.gitignore", "*.log\n")
             self.write_all(f"{name}/a.o", f"{name}/a.log")
             self.git("init", cwd=self.root / name)
@@ -101,12 +116,15 @@ class AgainstGit(LookTest):
         self.git("worktree", "add", "inner")
         self.write("inner/a.py", "")
         inside = ["ignored/.gitignore", "ignored/a.o", "nested/.gitignore", "nested/a.o"]
-        inside += ["vendor/module/.gitignore", "vendor/module/a.o"]
+        inside += [
+            f"vendor/{n}/{file}" for n in ("module", "other") for file in (".gitignore", "a.o")
+        ]
         self.assertEqual(self.listed(), [".gitignore", *inside])
 
     def test_caches_count_only_if_they_are_tracked(self):
         self.init_git()
         self.write_all("a/__pycache__/a.pyc", "node_modules/a.js", "node_modules/b.js", ".DS_Store")
+        self.write_all(".jj/repo/op", ".hg/dirstate", "a/.svn/wc.db")
         self.git("add", "node_modules/b.js")
         self.assertEqual(self.listed(), ["node_modules/b.js"])
 
@@ -117,7 +135,7 @@ class WhichFiles(LookTest):
         self.write(".gitignore", "build\n")
         with mock.patch("os.scandir", wraps=os.scandir) as scandir:
             self.assertEqual(self.listed(), [".gitignore", "src/a.c"])
-        self.assertNotIn("build", str(scandir.call_args_list))
+        self.assertNotIn("deep", str(scandir.call_args_list))
 
     def test_an_ignore_file_is_read_as_people_save_it(self):
         self.write_all("a.log", "b.py", "c.o")

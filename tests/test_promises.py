@@ -67,6 +67,16 @@ class Tags(ProjectTest):
         options = ["--completion-regex", "^ok$", "--promise-case-insensitive"]
         self.check(chat, options, "<promise>OK</promise>", True)
 
+    def test_only_the_end_of_a_huge_message_is_judged_and_a_quotation_stays_one(self):
+        chat, filler = self.chat(Claude), "Some output.\n" * 10_000
+        for reply, done in (
+            (f"{filler}{DONE}", True),
+            (f"{DONE}\n{filler}", False),
+            (f"```\n{filler}{DONE}\n```", False),
+        ):
+            chat.start("Task")
+            self.assertEqual(chat.stop(reply).refeed is None, done)
+
     @on_each_host
     def test_the_agent_learns_why_its_promise_was_refused(self, chat):
         chat.start("Task --promise DONE")

@@ -51,6 +51,21 @@ class Races(ProjectTest):
         self.meanwhile(lambda: self.output(self.spawn("hook", stdin=chat.payload("Stop.first"))))
         self.assert_stops(chat.stop(""), "running", iteration=2)
 
+    def test_a_stream_of_other_hooks_cannot_keep_a_turn_from_being_judged(self):
+        chat, looks, walk = self.chat(Claude), [], ralph.Look.walk
+        chat.start("Task")
+        subagent = chat.payload("PostToolUse.passed", agent_id="a")
+
+        def slowly(*args):
+            looks.append(self.spawn("hook", stdin=subagent))
+            if len(looks) == 1:
+                looks[0].wait()
+            return walk(*args)
+
+        with mock.patch("ralph.Look.walk", slowly):
+            self.assert_goes_on(chat.stop(), 2)
+        self.assertEqual([self.output(hook) for hook in looks], [{}, {}])
+
     def test_the_users_pattern_never_runs_under_the_lock(self):
         chat = self.chat(Claude)
         chat.start("Task --completion-regex DONE")

@@ -93,6 +93,18 @@ class SetAside(ProjectTest):
         self.write("plan.md", "- [x] Billing\n- [x] Manual")
         self.assert_stops(self.claude.stop(DONE), "completed", set_aside=[])
 
+    def test_the_natural_words_before_the_tag_do_not_put_it_off(self):
+        for lead, counts in (
+            ("I can't complete this task yet:", True),
+            ("I'll set this aside for later:", True),
+            ("Until I have the key, the export format is unknown:", True),
+            ("If I get stuck, I will write:", False),
+        ):
+            for tag in ("set-aside", "blocked"):
+                self.start("Billing")
+                answer = self.claude.stop(f"{lead}\n<{tag}>a key</{tag}>")
+                self.assertEqual(answer.refeed is None, counts, lead)
+
     def test_it_is_the_given_task_that_is_set_aside_and_not_the_next(self):
         self.start("Dates", "Billing")
         self.tick("Dates")
@@ -121,5 +133,7 @@ class SetAside(ProjectTest):
         self.claude.stop(ASIDE)
         self.claude.escape()
         self.assertEqual(self.given(self.claude.say("continue").context), "Manual")
+        self.ralph("setup", "--resume", "--max-iterations", "9")
+        self.assertEqual(self.given(self.claude.stop().refeed), "Manual")
         self.ralph("setup", "--resume", "The key is in .env")
         self.assertEqual(self.given(self.claude.stop().refeed), "Billing")

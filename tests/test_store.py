@@ -1,5 +1,7 @@
 """Where state lives, and which loops each worktree sees."""
 
+import os
+import re
 import shutil
 
 from .players import Claude
@@ -154,6 +156,36 @@ class Worktrees(ProjectTest):
         self.assertNotIn("Work there", shown)
         self.later(24 * 3600)
         self.assertNotIn("other:", self.ralph("status").out)
+
+    def test_the_success_of_a_worktree_that_has_been_removed_is_not_this_ones(self):
+        self.here.stop("<blocked>a key</blocked>")
+        inner = self.chat(Claude)
+        inner.cwd = self.root / ".claude/worktrees/w1"
+        self.git("worktree", "add", inner.cwd)
+        inner.start("Inner work")
+        inner.stop(DONE)
+        self.git("worktree", "remove", inner.cwd)
+        self.assertEqual(self.ralph("status", "--exit-code").code, 1)
+        self.assert_loop(prompt="Work here")
+
+    def test_a_fresh_loop_whose_worktree_is_moved_ends_and_is_resumed_there(self):
+        self.ralph("cancel", self.there_id)
+        self.ralph("setup", "--fresh", "Task", cwd=self.other)
+        moved = self.other.with_name("moved")
+        os.chdir(self.root)
+        self.git("worktree", "move", self.other, moved)
+        error = self.ralph("next", cwd=moved).err
+        self.ralph(
+            "setup", *re.search("(?s)has been moved.*setup (.*)", error)[1].split(), cwd=moved
+        )
+        self.assertEqual(self.ralph("next", cwd=moved).code, 0)
+
+    def test_the_folder_that_holds_a_bare_repository_is_refused_and_its_worktree_is_not(self):
+        holder = self.write("../holder/.git", "gitdir: ./.bare").parent
+        self.git("clone", "--bare", ".", holder / ".bare")
+        self.git("worktree", "add", "main", cwd=holder)
+        self.assert_refused(self.ralph("setup", "Task", cwd=holder), "in a worktree")
+        self.assertEqual(self.ralph("setup", "Task", cwd=holder / "main").err, "")
 
     def test_cancel_gives_the_commands_that_reach_another_worktree(self):
         self.here.stop(DONE)

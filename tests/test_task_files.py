@@ -1,10 +1,12 @@
 """Reading the task lists that people have."""
 
 import json
+import random
 import re
 
 from .inputs import SAVED_FORMS
-from .support import ProjectTest, cases
+from .players import Claude
+from .support import DONE, ProjectTest, cases
 
 CHECKLIST = """\
 # The plan
@@ -47,17 +49,36 @@ PRD = {
 }
 COUNTING_HEADINGS = [
     "Non-optional checks", "Phase 2: non-optional", "**Optional** parameters", "Future-proofing",
-    "Step 3 - Future dates", "Back to the future",
+    "Step 3 - Future dates", "Back to the future", "Phase 2: Optional 2FA", "Future<T> wrapper",
+    "Tests for Story 1 (OPTIONAL - only if tests requested)", "Optional/required fields",
+    "Polish (optional, later)", "Optional / nice to have", "Future work-stealing", "Semi-optional",
+    "Tests (note: optional - if asked)",
 ]  # fmt: skip
 OPTIONAL_HEADINGS = [
     "Optional", "Optional: polish", "5. Future Enhancements", "**Future ideas**", "Optional tasks",
-    "Polish (optional, later)", "Optional / nice to have", "Phase 9 \u2014 Future",
+    "Phase 9 \u2014 Future", "Optional (nice to have)", "Optional - later", "Extras [Optional]",
 ]  # fmt: skip
 OPEN_BOXES = [
     "- []", "- [  ]", "- [\u00a0]", "-\u00a0[ ]", "\\- \\[ \\]", "- \\[ ]", "1\\. [ ]",
-    "\u2022 [ ]", "-\t[ ]", "> - [ ]", "- [*]", "- [\u200b]",
+    "\u2022 [ ]", "-\t[ ]", "> - [ ]", "- [*]", "- [\u200b]", "### [ ]", "- **[ ]", "1.1 [ ]",
+    "-[ ]", "[ ]", "| 2 | [ ] |", "\x1b[32m- [ ]", "- *[ ]*", "- [ ](a)", "- <!-- id --> [ ]",
 ]  # fmt: skip
 DONE_BOXES = ["- [ x]", "- [x ]", "- \\[X\\]", "- [\u2705]", "- [\u2714\ufe0f]", "- [x]*"]
+
+
+INDENTS = ["", "", "  ", "    ", "\t", "> ", "> > "]
+PARTS = [  # Each leaves no open box in view, and hides nothing that follows it.
+    "{i}- [x] Done", "Some text", "", "---", "Title\n=====", "## Phase 2", "### [x] Step",
+    "```\n- [ ] Code\n```sh\n```", "~~~~md\n~~~\n- [ ] Code\n~~~~", "<!--\n- [ ] Hidden\n-->",
+    "- [x] Item\n  ```\n  - [ ] Code\n  ```", "- [x] Item\n  ```sh\n  never closed\n- [x] Next",
+    "- ```\n  open\nText", "1. [x] Item\n   <!-- never closed\n2. [x] Next", "Run ```make``` now",
+    "## Future work\n- [ ] Later\n### More\n- [ ] Later\n## Now", "- [ ]* Starred",
+    "## Tests (OPTIONAL - only if asked)", "## Optional 2FA", "<!-- a note -->", "A `<!--` mark",
+]  # fmt: skip
+
+
+def random_part(chance):
+    return chance.choice(PARTS).replace("{i}", chance.choice(INDENTS))
 
 
 class Reading(ProjectTest):
@@ -137,3 +158,43 @@ class Reading(ProjectTest):
             self.write("tasks.txt", document)
             self.assertIn(f"{marker} in tasks.txt", self.ralph("setup", "--tasks", "tasks.txt").out)
             self.assert_loop(tasks={"done": done, "total": 2})
+
+    def test_a_box_is_hidden_only_where_markdown_surely_hides_it(self):
+        for text, following in (
+            ("```\n```sh\n- [ ] Code\n```\n- [ ] B", "B"),
+            ("2. [ ] Write the migration\n---\n- [ ] C", "Write the migration"),
+            ("- [x] C\n  ```\n- [ ] B\n  ```\n  make\n  ```", "B"),
+            ("- [x] C\n  <!-- later\n- [ ] B\n  <!-- a note -->", "B"),
+            ("- [x] C\n  ```\n  make\n```\n- [ ] B\n```\nmake\n```", "B"),
+            ("---\npriority: optional\n---\n- [ ] B", "B"),
+            ("![](a.png)\n[x](a.html)\n- **[ ] B**", "B"),
+        ):
+            self.write("plan.md", f"- [x] A\n\n{text}")
+            self.assertIn(f"next: {following}\n", self.ralph("setup", "--tasks", "plan.md").out)
+
+    def test_open_tasks_beside_the_stories_are_refused_and_other_lists_are_not(self):
+        stories = {"userStories": [{"title": "A", "passes": True}]}
+        for name, item, is_refused in (
+            ("tasks", {"status": "pending"}, True),
+            ("bugs", {"passes": False}, True),
+            ("risks", {"status": "open"}, False),
+        ):
+            self.write("prd.json", stories | {name: [item]})
+            self.assertEqual(name in self.ralph("setup", "--tasks", "prd.json").err, is_refused)
+
+    def test_task_masters_current_tag_chooses_its_list(self):
+        tags = {tag: {"tasks": [{"id": 1, "title": tag, "status": "pending"}]} for tag in "ab"}
+        self.write(".taskmaster/state.json", {"currentTag": "b"})
+        self.assert_read(".taskmaster/tasks/tasks.json", tags, 0, 1, "1: b")
+
+    def test_no_promise_is_accepted_while_an_open_box_stands_in_plain_view(self):
+        chance, chat = random.Random(7), self.chat(Claude)
+        for _ in range(150):
+            parts = [random_part(chance) for _ in range(chance.randint(1, 8))]
+            box = chance.choice(INDENTS) + chance.choice(OPEN_BOXES) + " The task"
+            below = chance.choice(["", "", "\n---", "\n===", "\n  ```", "\n  <!--"])
+            parts.insert(chance.randint(0, len(parts)), f"- [x] Parent\n{box}{below}\n\nText.")
+            text = "\n".join(parts)
+            self.write("plan.md", text)
+            chat.start("--tasks plan.md")
+            self.assertIn("1 open task", chat.stop(DONE).refeed or "", text)

@@ -8,6 +8,9 @@ from .support import DONE, ProjectTest, cases, needs_git, on_each_host
 SERVICES = "".join(f"- [ ] Migrate the {name} service\n" for name in ("users", "mail", "tax"))
 
 
+NO_CHANGES = {"added": [], "changed": [], "deleted": []}
+
+
 def checklist(**tasks):
     return "".join(f"- [{'x' if done else ' '}] Task {name}\n" for name, done in tasks.items())
 
@@ -57,6 +60,18 @@ class Working(ProjectTest):
         self.write("other.md", checklist(z=1))
         self.ralph("setup", "--resume", "--tasks", "other.md")
         self.assert_stops(chat.stop(DONE), "completed", tasks={"done": 1, "total": 1})
+
+    def test_a_list_that_has_moved_is_followed_if_one_new_file_has_its_name(self):
+        self.write("old/my plan.md", checklist(z=1))
+        for folders, followed in ((["done"], True), (["a", "b"], False), ([], False)):
+            chat = self.chat(Claude)
+            self.start(chat, "--completion-check test", a=0)
+            chat.check("test")
+            (self.root / "my plan.md").unlink()
+            for folder in folders:
+                self.write(f"{folder}/my plan.md", checklist(a=1))
+            self.assertEqual(chat.stop(DONE).refeed is None, followed)
+            self.assert_loop(changes=NO_CHANGES) if followed else self.ralph("cancel")
 
     @needs_git
     def test_the_list_is_read_in_the_worktree_where_the_agent_works(self):

@@ -81,6 +81,14 @@ class Errors(ProjectTest):
             end(chat)
             self.assertRegex(self.ralph("status").out, f"error: .*API Error: {cause}")
 
+    def test_a_subagents_api_error_ends_nothing_and_the_budget_still_holds(self):
+        chat = self.chat(Claude)
+        chat.start("Task --max-tokens 1k")
+        self.assertEqual(chat.stop("API Error: 404", "StopFailure.rate-limit", agent_id="a"), {})
+        self.assert_loop(status="running", iteration=1)
+        chat.spend(1000)
+        self.assertTrue(chat.shell("ls").halted)
+
 
 class Claims(ProjectTest):
     @on_each_host
@@ -92,6 +100,18 @@ class Claims(ProjectTest):
         self.assert_goes_on(answer, 1)
         self.assertIn("Task B", answer.refeed)
         self.assert_stops(chat.stop(DONE), "completed", prompt="Task B")
+
+    @on_each_host
+    def test_a_loop_that_is_claimed_after_its_time_limit_sets_nothing_going(self, chat):
+        for claim in (chat.stop, lambda: chat.say("Hello")):
+            chat.start("Task A")
+            self.ralph("cancel")
+            self.ralph("setup", "Task B", "--max-duration", "1m")
+            self.later(1800)
+            answer = claim()
+            self.assertEqual(answer.context, "")
+            self.assert_stops(answer, "max_duration", prompt="Task B")
+            self.assertEqual(chat.shell("ls"), {})
 
     def test_a_terminals_loop_goes_only_to_a_conversation_in_above_or_below_its_folder(self):
         self.write("a/deep/file", "")

@@ -17,7 +17,7 @@ SHELL = [os.environ.get("COMSPEC", "cmd"), "/c"] if os.name == "nt" else ["/bin/
 
 def plain_environment():
     """This environment, less whatever a host or a Ralph user may have set in it."""
-    names = ("CLAUDE", "GEMINI", "CURSOR", "CODEX", "RALPH", "GIT_")
+    names = ("CLAUDE", "GEMINI", "CURSOR", "CODEX", "RALPH", "GIT_", "XDG_CONFIG")
     env = {name: value for name, value in os.environ.items() if not name.startswith(names)}
     return dict(env, PATH=os.path.dirname(sys.executable) + os.pathsep + env.get("PATH", ""))
 
