@@ -31,6 +31,8 @@ Some words that the code uses:
     promise     the tag with which the agent says that it is done
     check       the command that must pass before the promise counts
     look        a comparison of the project's files with the last listing of them
+    hold        the refusal of a promise until something is put back, which the user can waive
+    audit       an iteration that compares the project with a spec, and adds a task for each gap
     run         the new conversation that --fresh gives to an iteration; see `Run` for its stages
     halting     stopping the agent at its tool calls, because its loop has ended in mid-turn
     tie         whether a conversation still works for its loop, or has moved on; see `Session`
@@ -183,7 +185,9 @@ def while_live(store: Store, loop: Loop, event: Event, now: float) -> Reply:
     if isinstance(event, ActionStart):
         note_command_start(loop, event, now)
     if isinstance(event, (ActionStart, Action)):
-        return enforce_limits(loop, caller, event, now)
+        reply = enforce_limits(loop, caller, event, now)
+        reply.context = reply.context or warn_of_miss(loop, caller, event)
+        return reply
     if isinstance(event, TurnEnd):
         return on_turn_end(store, loop, event, now)
     if isinstance(event, Question):
@@ -234,7 +238,7 @@ def on_turn_end(store: Store, loop: Loop, event: TurnEnd, now: float) -> Reply:
         loop.current = Iteration(started_at=now)  # The turn was another loop's, so begin again.
         session.idle = session.silent = 0
         return refeed(loop, event)
-    end_attempt(loop)
+    set_aside(loop)
     promised = gives_promise(loop.settings, loop.current.message)
     if promised and task_was_edited(loop):
         session.steered = True
@@ -242,6 +246,8 @@ def on_turn_end(store: Store, loop: Loop, event: TurnEnd, now: float) -> Reply:
     verdict = decide_turn_end(loop, store.caller, event, promised)
     if loop.settings.goal and "</promise>" in loop.current.message:
         loop.current.refusal = "; ".join(unmet_conditions(loop, event, promised)) or None
+    if verdict[0] != "waiting" and not event.error:
+        end_attempt(loop, goes_on=verdict[0] == "running")
     loop.close_iteration()
     return carry_out(loop, verdict, event, now)
 
@@ -418,6 +424,8 @@ def unmet_conditions(loop: Loop, event: TurnEnd, promised: bool) -> list[str]:
         unmet.append(loop.plan.problem.removesuffix("."))
     elif loop.plan.open:
         unmet.append(f"the task list has {plural(len(loop.plan.open), 'open task')}")
+    if loop.settings.completion_spec and (not current.audit or current.added):
+        unmet.append("it counts only in an audit that adds no task")
     if operation := unfinished_operation(loop.worktree):
         unmet.append(f"a git {operation} is under way, and must be finished first")
     if event.agents_at_work:
@@ -453,7 +461,9 @@ def count_action(store: Store, loop: Loop, action: Action, now: float) -> None:
         current.check_ended_at = now
     elif is_failure(attempt):
         start_guarding(store, loop)
-    note_work(loop, action, folder or loop.work_folder)
+    if attempt:
+        current.check_exited_0 = not action.failure
+    note_work(store, loop, action, folder or loop.work_folder)
     current.actions += 1
     current.acted_at = now
     current.message_id = None  # What was said before an action is not the last message.
@@ -757,7 +767,9 @@ class Loop(Saved):
         closed.seconds = max(0.0, self.updated_at - closed.started_at)
         closed.message = cut_middle(closed.message.strip(), KEPT_MESSAGE_LENGTH)
         if closed.check:
-            self.totals.check_failure = closed.check if is_failure(closed.check) else None
+            self.totals.count_check(closed.check, closed.number)
+        if closed.audit:
+            self.plan.audits.append(closed.added)
         self.current = Iteration(started_at=self.updated_at)
         self.status = "waiting"
         self.totals.turns += 1
@@ -821,10 +833,11 @@ class Settings(Saved):
     promise_case_insensitive: bool = False
     completion_check: str | None = None
     tasks: str | None = None  # the task list's file, from the top of the loop's worktree
+    completion_spec: str | None = None  # likewise
     protect: list[str]  # paths, from the top of the project
     allow_test_changes: bool = False
     fresh: bool = False
-    run_retries: int = 0
+    run_retries: int | None = None  # None is 0, until `script` makes it SCRIPT_RETRIES
 
     @property
     def promise(self) -> str | None:
@@ -842,6 +855,8 @@ class Settings(Saved):
     @property
     def default_task(self) -> str:
         """What the options ask for, for a user who gave no task. It may be nothing."""
+        if self.completion_spec:
+            return f"The goal is a project that meets {self.completion_spec}."
         if self.tasks:
             return f"Work through the tasks in {self.tasks}."
         return f"Work until this promise is true: {self.goal}" if self.goal else ""
@@ -907,13 +922,19 @@ class Iteration(Saved):
     actions: int = 0
     acted_at: float | None = None  # when the latest action ended
     edited: list[str]
+    strayed: bool = False  # It edited a file in another worktree.
     worked: bool = False  # It changed a file or made an MCP call, or Ralph cannot tell.
     task: str | None = None  # that it was given
-    ticked: int = 0  # tasks
+    outcome: str | None = None  # "set aside" or "postponed", if that became of the task
+    audit: bool = False  # It was given as one.
+    ticks: list[str]  # the tasks that it ticked
+    added: int = 0  # tasks
     commits: int = 0
     tokens: Tokens
     questions: int = 0
     check: str | None = None  # PASSED or the reason why not; None if the check was not run
+    check_exited_0: bool = False  # when it was last run, whether or not that counted
+    warned_of_miss: bool = False  # The agent has been told of a run of it that did not count.
     check_ended_at: float | None = None  # if it passed
     check_listing: str | None = None  # the id of the listing of the files that it passed on
     foreign: bool = False  # The turn under way was begun for another loop.
@@ -926,6 +947,11 @@ class Iteration(Saved):
         super().__init__()
         self.started_at = started_at
         self.tokens = Tokens()
+
+    @property
+    def advanced_plan(self) -> bool:
+        """Whether it ticked a task, or as an audit added one."""
+        return bool(self.ticks or (self.audit and self.added))
 
 
 class Totals(Saved):
@@ -941,13 +967,20 @@ class Totals(Saved):
     reflog_marks: list[str]  # see `read_reflog`
     tokens: Tokens
     tokens_known: bool = False
-    check_failure: str | None = None  # how the check failed, if it did when it was last run
+    check: str | None = None  # its result in the last iteration that ran it
+    checked_in: int = 0  # that iteration
+    failures: int = 0  # how many of those in a row it has failed in
     files: list[str]  # edited
     history: list[str]  # a line for each recent iteration
 
     def __init__(self) -> None:
         super().__init__()
         self.tokens = Tokens()
+
+    def count_check(self, result: str | None, iteration: int) -> None:
+        """Note how the check stood at the end of an iteration."""
+        self.check, self.checked_in = result, iteration
+        self.failures = self.failures + 1 if is_failure(result) else 0
 
 
 # ===== Events and replies =========================================================================
@@ -1223,8 +1256,10 @@ def on_first_event(store: Store, loop: Loop, event: Event, now: float) -> Reply:
     if limit and not loop.settings.fresh and (isinstance(event, Prompt) or loop.current.foreign):
         loop.session.tie = "released"  # It has waited past its time, so its agent never begins.
         return finish(loop, limit, now)
-    if isinstance(event, Prompt):  # A run's prompt is its briefing already.
-        return Reply() if loop.settings.fresh else announce(loop, news, fresh=loop.iteration > 1)
+    if isinstance(event, Prompt) and loop.settings.fresh:
+        return brief_run(loop, store.host, event)
+    if isinstance(event, Prompt):
+        return announce(loop, news, fresh=loop.iteration > 1)
     reply = while_live(store, loop, event, now)
     reply.notice = join_lines(printable(news), reply.notice)
     return reply
@@ -1237,6 +1272,7 @@ def claim(store: Store, loop: Loop, event: Event) -> str:
     loop.session.bookmarks = last.bookmarks
     if isinstance(event, (Message, TurnEnd)) and not last.host:
         loop.current.foreign = is_earlier_loops_turn(store)
+        loop.current.audit = False  # Its agent was given no briefing.
     if loop.settings.fresh:
         join_run(loop, last)
         return ""
@@ -1613,9 +1649,12 @@ class Files(Saved):
     findings: list[str]  # the lines of the review that follow from them
     output: list[str]  # where the user's script sends its own output, and other bookkeeping
     protected: str | None = None  # the digest of the record of the protected files
+    spec: str | None = None  # the version that the spec must have
     tampering: str | None = None  # what is wrong with those files
     guarding: bool = False  # The check has failed, so a test that changes from now on is guarded.
     test_changes: str | None = None  # what is wrong with the guarded tests
+    untracked: list[str]  # a few of the user's files that are in no commit, and must stay out
+    strays: list[str]  # files in other worktrees that an edit tool has changed
     copied: int = 0  # how many bytes of the user's files Ralph has kept a copy of
 
 
@@ -1651,13 +1690,22 @@ def without_bookkeeping(loop: Loop, names: list[str]) -> list[str]:
     return [n for n in names if not (n in known or n.endswith(old_files) or is_notes(n))]
 
 
-def note_work(loop: Loop, action: Action, folder: Path) -> None:
+def note_work(store: Store, loop: Loop, action: Action, folder: Path) -> None:
     """Note what an action tells of the work, before any look: its edits, or that it is unseen."""
+    top, current = project_top(loop), loop.current
     paths = [] if action.failure else [resolve(folder, name) for name in action.edited]
-    names = [relative_name(path, project_top(loop)) for path in paths]
-    note_edits(loop, loop.current, names)
+    # A subagent may have a worktree of its own.
+    others = set(store.worktrees) - {
+        top,
+        worktree_of(store.caller.cwd) if store.caller.subagent else top,
+    }
+    strays = [str(path) for path in paths if worktree_of(path.parent) in others]
+    names = [relative_name(path, top) for path in paths if str(path) not in strays]
+    note_edits(loop, current, names)
+    current.strayed |= bool(strays)
+    loop.files.strays = list(dict.fromkeys(loop.files.strays + strays))[:KEPT_FILES]
     if action.is_mcp_call or without_bookkeeping(loop, names):
-        loop.current.worked = True
+        current.worked = True
 
 
 def note_edits(loop: Loop, iteration: Iteration, names: list[str]) -> None:
@@ -1808,7 +1856,10 @@ def take_stock(store: Store, loop: Loop, iteration: Iteration | None) -> Look | 
         files.counts = {kind: len(names) for kind, names in changes.items()}
         files.findings = find_for_review(loop, seen, changes)
         files.test_changes = find_test_changes(store, loop, seen, changes)
-    if seen and not iteration:
+        files.untracked = without_bookkeeping(loop, seen.untracked_of_user()[:100])[:3]
+    if iteration:
+        review_ticks(loop, iteration)
+    elif seen:
         copy_tests(store, loop, seen)
     return seen
 
@@ -1852,7 +1903,7 @@ def needs_progress(loop: Loop) -> bool:
 def is_idle(loop: Loop, event: TurnEnd) -> bool:
     """Tell whether the iteration that is ending counts towards a stall."""
     current = loop.current
-    if current.commits or current.ticked:
+    if current.commits or current.advanced_plan:
         return False
     if not current.actions:
         return True
@@ -1871,12 +1922,10 @@ def stall_warning(loop: Loop) -> str | None:
     """Tell an agent that has been getting nowhere what else it can do."""
     if loop.session.idle < 2 or not loop.session.watched or not needs_progress(loop):
         return None
-    with_task = "If the task is done, tick it; if you cannot do it, set it aside."
-    return join_lines(
-        f"The last {loop.session.idle} iterations made no progress: they changed nothing. Try "
-        "another way, or end with <blocked>. If the work lies outside the files, end with "
-        "<waiting>what for</waiting> on its own line.",
-        with_task if loop.plan.next else None,
+    way_out = "set it aside" if loop.plan.next else "end with <blocked>"
+    return (
+        f"The last {loop.session.idle} iterations made no progress. Try another way, or {way_out}. "
+        "If the work lies outside the files, end with <waiting>what for</waiting> on its own line."
     )
 
 
@@ -2049,11 +2098,17 @@ def protect(store: Store, loop: Loop, found: Protected, *, adding: bool) -> None
         record.update({name: found.versions[name] for name in names})
     if adding:
         record.update(read_record(store, loop) or {})
-    keep_copies(store, loop, {name: found.versions[name] for name in found.uncommitted})
+    keep_copies(store, loop, {found.top / name: found.versions[name] for name in found.uncommitted})
     loop.settings.protect = list(dict.fromkeys([*loop.settings.protect * adding, *found.names]))
     loop.unattached["protected"] = json.dumps(record).encode()
     loop.files.protected = digest_bytes(loop.unattached["protected"])
     loop.files.tampering = None
+
+
+def protect_spec(store: Store, loop: Loop, path: Path) -> None:
+    """Take the spec as it now is."""
+    loop.files.spec, loop.files.tampering = text_version(str(path)), None
+    keep_copies(store, loop, {path: loop.files.spec})
 
 
 def read_record(store: Store, loop: Loop) -> dict[str, Version] | None:
@@ -2078,6 +2133,9 @@ def find_tampering(store: Store, loop: Loop) -> str | None:
         loop.unattached["reread"] = json.dumps(reread).encode()
     names = [name for name in reread if content_in(reread[name]) != content_in(record[name])]
     wanted = {name: record[name] for name in without_bookkeeping(loop, sorted(names))}
+    spec, original = loop.settings.completion_spec, loop.files.spec or ""
+    if spec and content_in(text_version(str(loop_file(loop, spec)))) != content_in(original):
+        wanted[spec] = original
     return ask_back(store, loop, "protected files", wanted)
 
 
@@ -2109,22 +2167,20 @@ def fingerprint_text(path: str) -> str:
 
 def protection(loop: Loop) -> str | None:
     """Tell the agent which files it must leave as they are."""
-    if not loop.settings.protect:
-        return None
-    return (
-        f"Do not change or delete the files in {format_list(loop.settings.protect, 10)}; you may "
-        "add new ones. If a test there looks wrong, say so with <blocked>."
-    )
+    settings = loop.settings
+    names = format_list([*filter(None, [settings.completion_spec]), *settings.protect], 10)
+    tests = " Put new tests in new files." if settings.protect else ""
+    return f"Leave these existing files unchanged: {names}.{tests}" if names else None
 
 
 # ----- Copies
 # Asked to put a file back, an agent uses git, which would lose what the user had not committed.
 
 
-def keep_copies(store: Store, loop: Loop, versions: dict[str, Version]) -> None:
+def keep_copies(store: Store, loop: Loop, versions: dict[Path, Version]) -> None:
     """Keep a copy of each of these files that there is room for, named after its content."""
-    for name, version in versions.items():
-        path, kind = project_top(loop) / name, f"copy-{content_in(version)}"
+    for path, version in versions.items():
+        kind = f"copy-{content_in(version)}"
         if not content_in(version) or store.find_attachment(loop, kind) or path.is_symlink():
             continue
         data = read_if_possible(path, tail=MAX_COPIED_BYTES + 1)
@@ -2137,7 +2193,9 @@ def copy_tests(store: Store, loop: Loop, seen: Look) -> None:
     """Keep a copy of the guarded tests that hold changes of the user's."""
     files, changed = seen.listing.files, seen.listing.originals
     tests = guarded_among(loop, list(files.keys() - changed.keys())) if guards_tests(loop) else []
-    keep_copies(store, loop, {name: files[name] for name in seen.newest_uncommitted(tests)})
+    keep_copies(
+        store, loop, {seen.top / name: files[name] for name in seen.newest_uncommitted(tests)}
+    )
 
 
 def copy_task_list(store: Store, loop: Loop) -> None:
@@ -2171,11 +2229,38 @@ def review(loop: Loop) -> list[str]:
     lines = [files.tampering] if files.tampering else []
     if plan.deleted:
         lines.append(f"open tasks were lost: {format_list(plan.deleted, 5)}")
-    saw_all = files.top and not files.problem and not files.partial
-    ticked = plan.ticked - loop.current.ticked  # The work for those has not been looked at yet.
-    if ticked > 0 and saw_all and not any(files.counts.values()):
-        lines.append(f"{plural(ticked, 'task')} ticked, but no other file changed")
+    doubts = {"no other file changed": plan.unearned, "the check has not passed": plan.unchecked}
+    for doubt, titles in doubts.items():
+        if ticked := list(filter(plan.tasks.get, titles)):
+            names = format_list(ticked, 2, width=20)
+            lines.append(f"{plural(len(ticked), 'task')} ticked, but {doubt}: {names}")
+    if files.strays:
+        lines.append(f"edited in another worktree: {format_list(files.strays, 3)}")
+    on_check = loop.status == "completed" and loop.settings.completion_check
+    is_unchanged = files.counts and not any(files.counts.values()) and saw_everything(loop)
+    if on_check and is_unchanged and not (plan.unearned or loop.settings.completion_spec):
+        lines.append("the check passed, but no file was changed")
     return lines + files.findings
+
+
+def saw_everything(loop: Loop) -> bool:
+    """Tell whether the looks have covered all of a loop's work."""
+    return not loop.files.problem and not loop.files.partial
+
+
+def review_ticks(loop: Loop, iteration: Iteration) -> None:
+    """After a look, note which of an iteration's ticks have no work or no check behind them."""
+    plan = loop.plan
+    if without_bookkeeping(loop, iteration.edited) or not saw_everything(loop):
+        given = plan.given if iteration is loop.current else iteration.task
+        plan.worked_on = [title for title in plan.open if title == given or title in plan.worked_on]
+    else:
+        unearned = [title for title in iteration.ticks if title not in plan.worked_on]
+        plan.unearned = list(dict.fromkeys(plan.unearned + unearned))
+    if (iteration.check or "").startswith(PASSED):
+        plan.unchecked = []
+    elif loop.settings.completion_check:
+        plan.unchecked = list(dict.fromkeys(plan.unchecked + iteration.ticks))
 
 
 def changes_json(loop: Loop) -> dict[str, list[str]] | None:
@@ -2190,6 +2275,7 @@ def find_for_review(loop: Loop, seen: Look, changes: dict[str, list[str]]) -> li
         "deleted": changes["deleted"],
         "existing tests changed": matching(TEST_FILE, changed),
         "files that define the check changed": files_of_check(loop, changed),
+        "files that say how tests run were added": matching(RUNNER_FILE, added),
         "not committed": sorted(filter(seen.is_uncommitted, added + changed)),
     }
     return [f"{label}: {format_list(names, 5)}" for label, names in found.items() if names]
@@ -2467,6 +2553,11 @@ class Look:
         is_untracked = self.tracked and name not in self.tracked
         return changed_at > self.committed_at[repository] or bool(is_stale or is_untracked)
 
+    def untracked_of_user(self) -> list[str]:
+        """Return the untracked files that the loop has not changed, unless git tracks none yet."""
+        names = self.listing.files if self.tracked else {}
+        return sorted(n for n in names if n not in self.tracked and n not in self.listing.originals)
+
     def newest_uncommitted(self, names: list[str]) -> list[str]:
         """Return the newest of these files that git could not put back as they are."""
         files = self.listing.files
@@ -2587,12 +2678,20 @@ class Plan(Saved):
     problem: str | None = None  # why the file could not be read the last time
     copy: Path | None = None  # of the file, which Ralph keeps
     deleted: list[str]  # tasks that were open when they left the list
-    ticked: int = 0  # how many tasks the loop has ticked
     aside: dict[str, str]  # why each task was set aside, by its title
-    next: str | None = None  # the first open task that is not set aside, nor part of one that is
+    postponed: dict[str, int]  # the attempts at each such task, in the order in which they return
+    next: str | None = None  # the task at the head of the queue
     heading: str | None = None  # that it is under
+    has_siblings: bool = False  # Other open tasks are under that heading.
+    has_other: bool = False  # If it were postponed, another task could be given.
     given: str | None = None  # the task in the latest briefing
-    attempts: int = 0  # how many iterations have ended since that was first given
+    attempts: int = 0  # how many have been made at that task
+    failures: int = 0  # how many of them in a row have failed
+    audits: list[int]  # how many tasks each has added
+    rechecks: int = 0  # how many of them were of a ticked list, and ran to their end
+    worked_on: list[str]  # open tasks during whose attempts a file has changed
+    unearned: list[str]  # tasks that were ticked although none had
+    unchecked: list[str]  # tasks that have been ticked since the check last passed
 
     @property
     def open(self) -> list[str]:
@@ -2615,31 +2714,40 @@ def refresh_plan(loop: Loop, *, by_agent: bool = True) -> list[str]:
     if not name:
         return []
     try:
-        found = TaskList(loop_file(loop, name))
+        may_be_empty = bool(loop.settings.completion_spec) and not (by_agent and plan.open)
+        found = TaskList(loop_file(loop, name), may_be_empty=may_be_empty)
     except (RalphError, OSError) as error:
         plan.problem = one_line(error)
         return []
     tasks = {task.title: task.done for task in found.tasks}
     old = [*plan.tasks.items(), *((title, False) for title in plan.deleted)]
-    pairs = match_titles(old, tasks, list(plan.aside), plan.given)
-    lost = [title for (title, done), new in zip(old, pairs) if not done and not new]
+    titles = match_titles(old, tasks, list(plan.aside), plan.given)
+    lost = [title for (title, done), new in zip(old, titles) if not done and not new]
     if not plan.marker:  # Release 1.5 read lists differently, so go by the file's text.
         text = title_key(f"untitled {found.text}", length=None)
         lost = [
             title for title in lost if title_key(title.rpartition(": ")[2], length=40) not in text
         ]
     elif by_agent:
-        was_done = {new for (_, done), new in zip(old, pairs) if done}
-        ticked = sum(done and title not in was_done for title, done in tasks.items())
-        plan.ticked += ticked
-        loop.current.ticked += ticked
-    known = set(lost if by_agent else plan.deleted)
-    plan.deleted = [title for title in lost if title in known]
-    follow_titles(plan, tasks, dict(zip(plan.tasks, pairs)))
+        was_done = {new for (_, done), new in zip(old, titles) if done}
+        loop.current.ticks += [title for title in tasks if tasks[title] and title not in was_done]
+        loop.current.added += len(tasks.keys() - titles)
+    by_user = set() if by_agent else set(lost) - set(plan.deleted)
+    plan.deleted = [title for title in lost if title not in by_user]
+    follow_titles(plan, tasks, dict(zip(plan.tasks, titles)))
     plan.skipped, plan.marker, plan.problem = found.skipped, found.marker, None
-    task = found.first_open(plan.aside)
+    choose_next(plan, found)
+    return sorted(by_user)
+
+
+def choose_next(plan: Plan, found: TaskList) -> None:
+    """Note which task is at the head of the queue, and what the agent should know about it."""
+    task = found.first_open(plan.aside, list(plan.postponed))
     plan.next, plan.heading = (task.title, task.heading) if task else (None, None)
-    return [title for title in lost if title not in known]
+    if task:
+        others = (other for other in found.tasks if not other.done and other is not task)
+        plan.has_siblings = any(other.heading == task.heading for other in others)
+        plan.has_other = found.first_open(plan.aside, [*plan.postponed, task.title]) is not task
 
 
 def follow_moved_list(loop: Loop, seen: Look) -> None:
@@ -2658,9 +2766,13 @@ def follow_moved_list(loop: Loop, seen: Look) -> None:
 
 
 def follow_titles(plan: Plan, tasks: dict[str, bool], new_title: dict[str, str]) -> None:
-    """Take a list's new tasks, and keep what is known of the old ones under their new titles."""
-    aside = {new_title.get(title, title): reason for title, reason in plan.aside.items()}
-    plan.aside = {title: aside[title] for title in aside if tasks.get(title) is False}
+    """Take a list's new tasks, and keep what is known of the open ones under their new titles."""
+    now_open = {old: new for old, new in new_title.items() if tasks.get(new) is False}
+    if any(tasks.get(new_title.get(title, "")) for title in plan.postponed):
+        plan.aside = {}  # Those may have relied on the postponed task that is now done.
+    plan.aside = {now_open[old]: why for old, why in plan.aside.items() if old in now_open}
+    plan.postponed = {now_open[old]: n for old, n in plan.postponed.items() if old in now_open}
+    plan.worked_on = [new_title.get(title) or title for title in plan.worked_on]
     plan.given = new_title.get(plan.given or "") or plan.given
     plan.tasks = tasks
 
@@ -2720,23 +2832,50 @@ def reconsider_plan(loop: Loop, *, has_text: bool) -> str | None:
 
 
 def give_task(loop: Loop) -> None:
-    """Note that the agent is being given the next task."""
+    """Note that the agent is being given the next task, or an audit if a spec leaves none open."""
     plan = loop.plan
     if plan.given != plan.next:
-        plan.given, plan.attempts = plan.next, 0
+        plan.given, plan.failures = plan.next, 0
+        plan.attempts = plan.postponed.get(plan.next or "", 0)
     loop.current.task = plan.next
+    is_ticked = not (plan.open or plan.problem or plan.deleted)
+    loop.current.audit = bool(loop.settings.completion_spec) and is_ticked
 
 
-def end_attempt(loop: Loop) -> None:
-    """At a turn's end, count the attempt, and set the task aside if the agent says so."""
-    plan = loop.plan
-    plan.attempts += 1
-    reasons = claims(loop.current.message, "set-aside")
+def set_aside(loop: Loop) -> None:
+    """At a turn's end, set the task aside if the agent says so."""
+    plan, reasons = loop.plan, claims(loop.current.message, "set-aside")
     if reasons and plan.given and plan.tasks.get(plan.given) is False:
-        plan.aside[plan.given] = shorten(reasons[-1], 500)
-        plan.given = None
-        loop.session.idle = 0
+        plan.aside[plan.given] = shorten(reasons[-1], KEPT_MESSAGE_LENGTH)
+        plan.postponed.pop(plan.given, None)
+        plan.given, loop.current.outcome, loop.session.idle = None, "set aside", 0
         refresh_plan(loop)
+
+
+def end_attempt(loop: Loop, *, goes_on: bool) -> None:
+    """Count an attempt or an audit. If too many have failed, let the other tasks go first."""
+    plan, current = loop.plan, loop.current
+    if current.audit and len(plan.tasks) > current.added:
+        plan.rechecks += 1
+    if not plan.given or claims(current.message, "waiting"):
+        return
+    is_last = is_last_attempt(loop)
+    got_on = current.check_exited_0 if loop.settings.completion_check else current.commits
+    plan.attempts += 1
+    plan.failures = 0 if got_on or current.ticks else plan.failures + 1
+    if plan.given in plan.postponed:
+        plan.postponed[plan.given] = plan.attempts
+    if goes_on and is_last and plan.failures:
+        plan.postponed.pop(plan.given, None)  # It goes behind any others that were postponed.
+        plan.postponed[plan.given], current.outcome = plan.attempts, "postponed"
+        refresh_plan(loop)
+
+
+def is_last_attempt(loop: Loop) -> bool:
+    """Tell whether the task that was given will be postponed if this attempt fails."""
+    plan = loop.plan
+    may_wait = plan.has_other and plan.given == plan.next
+    return may_wait and 0 < loop.settings.stall_limit <= plan.failures + 1
 
 
 def only_set_aside(plan: Plan) -> Verdict | None:
@@ -2756,41 +2895,68 @@ def plan_news(loop: Loop) -> str:
     copy = f"Ralph's last good copy of {name} is {one_line(plan.copy)}" if plan.copy else None
     if plan.problem:
         return join_lines(f"{plan.problem} Restore it first.", copy)
-    lines = [copy if plan.deleted else None]
-    if plan.aside:
-        titles = format_list(list(plan.aside), 10)
-        lines.append(f"Set aside so far: {titles}. Set aside any task that relies on those.")
-    if plan.tasks:
-        task = f" Do only the next one: {plan.next}" if plan.next else ""
-        lines.append(f"{tasks_done(plan)} in {name} are done.{task}")
-    if plan.heading:
-        lines.append(f'It is under "{plan.heading}".')
-        lines.append("If the boxes there are steps of one job, you may do them all.")
-    return join_lines(*lines)
+    postponed = [title for title in plan.postponed if title != plan.next]
+    left = {"Set aside so far": list(plan.aside), "Postponed": postponed}
+    names = [f"{label}: {format_list(titles, 10)}." for label, titles in left.items() if titles]
+    has_choice = plan.heading and plan.has_siblings
+    task = f" Do {'' if has_choice else 'only '}the next one: {plan.next}" if plan.next else ""
+    others = " Do other boxes there too only if they are the same job." if has_choice else ""
+    return join_lines(
+        copy if plan.deleted else None,
+        " ".join([*names, "Set aside any task that relies on those."]) if names else None,
+        f"{name} has {tasks_done(plan)} done.{task}" if plan.tasks else None,
+        f'It is under "{plan.heading}".{others}' if plan.heading else None,
+    )
 
 
 def task_steps(loop: Loop) -> str:
     """Tell the agent how to go about its task, in the order of the work."""
     plan, settings = loop.plan, loop.settings
-    mark = f"mark it {plan.marker} in {one_line(settings.tasks)}"
-    if not settings.task and likely_host(loop).can_commit and common_git_folder(loop.worktree):
-        mark += ", and commit"
-    steps = ["Do the task, unless it is done already." if plan.attempts else "Do the task."]
+    retry = f" (attempt {plan.attempts + 1}), unless it is done already" if plan.attempts else ""
+    steps = [f"Do the task{retry}."]
+    mark = (
+        f"mark it {plan.marker} in {one_line(settings.tasks)}. Keep titles; add notes after them."
+    )
     if settings.completion_check:
         steps.append(f"Run {how_to_check(loop)}.")
-        steps.append(f"If it passes, or only a later task can make it pass, {mark}.")
+        steps.append(f"If it passes, or only another task can fix it, {mark}")
     else:
-        steps.append(f"Test your work, then {mark}.")
-    again = "run the check again and " if settings.completion_check and loop.files.problem else ""
-    steps.append(f"End your turn. If no task is left, {again}{how_to_promise(settings)}")
+        steps.append(f"Test your work, then {mark}")
+    if can_commit(loop):
+        steps.append(commit_step(loop))
     missed = "</set-aside>" in loop.previous.message and plan.attempts
     return join_lines(
-        f"This is attempt {plan.attempts + 1}.",
-        *(f"{number}. {step}" for number, step in enumerate(steps, 1)),
-        "If you cannot do it, end with <set-aside>what it needs</set-aside> on its own line, and "
-        "the loop goes on with the next.",
+        numbered([*steps, last_step(loop)]),
+        "If you cannot finish, leave the project working, and discard no other work.",
+        "If this attempt fails too, the other tasks go first." if is_last_attempt(loop) else None,
+        "If you lack something, end with <set-aside>what it needs</set-aside> on its own line, "
+        "and the loop goes on.",
         "Your last such tag did not count, since it was part of a sentence." if missed else None,
     )
+
+
+def last_step(loop: Loop) -> str:
+    """Tell the agent how to end its turn, which after the last task is with the promise."""
+    settings = loop.settings
+    if settings.completion_spec or len(loop.plan.open) > 1:
+        return "End your turn."
+    cause = ", as a commit hook may cause" if can_commit(loop) else ""
+    changed = "" if loop.files.problem else f" if anything has changed since{cause}"
+    again = f"Run the check again{changed}. " if settings.completion_check else ""
+    return f"{again}If no task is open, {how_to_promise(settings)}"
+
+
+def can_commit(loop: Loop) -> bool:
+    """Tell whether a loop's agent can make commits."""
+    return likely_host(loop).can_commit and bool(common_git_folder(loop.worktree))
+
+
+def commit_step(loop: Loop) -> str:
+    """Tell the agent to commit its own work, and none of the user's."""
+    settings = loop.settings
+    unless = ", unless told not to" if settings.task or settings.instructions else ""
+    theirs = ", ".join(map(shorten, loop.files.untracked))
+    return f"Commit only the files you changed{f' (not {theirs})' if theirs else ''}{unless}."
 
 
 def tasks_done(plan: Plan) -> str:
@@ -2800,9 +2966,10 @@ def tasks_done(plan: Plan) -> str:
 
 def tasks_line(plan: Plan, width: int) -> str:
     """Say how far the task list has got, and what is next."""
-    aside = f", {len(plan.aside)} set aside" if plan.aside else ""
+    counts = {"set aside": len(plan.aside), "postponed": len(plan.postponed)}
+    others = "".join(f", {count} {label}" for label, count in counts.items() if count)
     task = f"; next: {shorten(plan.next, width)}" if plan.next else ""
-    return plan.problem or f"{tasks_done(plan)}{aside}{task}"
+    return plan.problem or f"{tasks_done(plan)}{others}{task}"
 
 
 def describe_skipped(skipped: dict[str, int]) -> str:
@@ -2821,6 +2988,54 @@ def aside_beyond_reason(loop: Loop) -> list[str]:
     return [line for line in describe_aside(loop.plan) if line not in (loop.reason or "")]
 
 
+# ----- Specs and audits
+# With a spec, the task list is only a means. Whenever it has no open task, an audit renews it. A
+# good model always finds one more fault, so the wording is what brings the audits to an end.
+
+MAX_SPEC_BYTES = 1_000_000
+STRICT_AUDITS = 2  # of a ticked list, after which only a plain failure is a gap
+
+
+def check_spec(path: Path) -> None:
+    """Refuse a spec that an agent could not work from."""
+    if not path.is_file():
+        raise RalphError(f"The spec {path} is missing, or is not a file.")
+    if path.stat().st_size > MAX_SPEC_BYTES:
+        raise RalphError(f"The spec {path} is over 1 MB. Split it.")
+    if not read_text(path).strip():
+        raise RalphError(f"The spec {path} is empty. Write in it what the project must do.")
+
+
+def audit_steps(loop: Loop) -> str:
+    """Tell the agent how to audit the project against its spec."""
+    plan, settings = loop.plan, loop.settings
+    spec, name = one_line(settings.completion_spec), one_line(settings.tasks)
+    form = "JSON like the others" if plan.tasks else '[{"title": "...", "passes": false}]'
+    form = "`- [ ] ...`" if plan.marker == "[x]" else form
+    gaps = "Unusual inputs, rare combinations and improvements are no gaps."
+    if plan.rechecks >= STRICT_AUDITS:
+        gaps += " A gap is now only a thing that is absent, or fails in its plainest use."
+    last = how_to_promise(settings)
+    if settings.completion_check:
+        last = f"run {how_to_check(loop)}. If it fails, add a task for that. If it passes, {last}"
+    added = ", and what the user has added" if settings.instructions else ""
+    ticks = " Do not trust the ticks." if plan.tasks else ""
+    steps = [
+        f"Try each thing that {spec} states{added}, as a user ordinarily would.{ticks}",
+        f"For each one that is missing or fails, add a task to {name}, as {form}, that quotes the "
+        f"spec and fits one iteration. {gaps} Put lesser faults in your last message.",
+        f"If you have added a task, end your turn. If not, {last}",
+    ]
+    return join_lines("This iteration is an audit. Build nothing in it.", numbered(steps))
+
+
+def describe_audits(plan: Plan) -> str:
+    """Return "3 audits, which added 2, 1 and 0 tasks"."""
+    *earlier, last = plan.audits
+    counts = f"{', '.join(map(str, earlier))} and {last} tasks" if earlier else plural(last, "task")
+    return f"{plural(len(plan.audits), 'audit')}, which added {counts}"
+
+
 # ----- Reading the file
 
 MAX_LIST_BYTES = 10_000_000
@@ -2828,6 +3043,7 @@ MAX_LIST_BYTES = 10_000_000
 DONE_KEYS = ("passes", "completed", "complete", "done", "status")
 DONE_WORDS = ("done", "completed", "complete", "passed", "passing")
 SKIPPED_WORDS = ("cancelled", "canceled", "deferred", "skipped")
+DEPENDENCY_KEYS = ("dependsOn", "dependencies")
 TITLE_KEYS = ("title", "name", "description", "task", "story", "feature", "summary", "text")
 
 BULLET = r"(?: (?: \\? [-*+\u2022] | \d+ \\? [.)] ) [^\S\n]+ )"  # "- ", "3. " or an editor's "\- "
@@ -2865,16 +3081,18 @@ class Task:
         self.done = done
         self.heading = heading
         self.depth = depth  # The tasks that follow it and are deeper are its sub-items.
+        self.id: str | None = None
+        self.needs: list[str] = []  # the ids of the tasks that should come before it
 
 
 class TaskList:
     """The tasks in a Markdown checklist or a JSON file."""
 
-    def __init__(self, path: Path) -> None:
-        """Read a file. Refuse one that has no task that counts."""
-        if not path.is_file():
+    def __init__(self, path: Path, *, may_be_empty: bool = False) -> None:
+        """Read a file. Refuse one that is missing or has no task that counts, unless it may."""
+        if not path.is_file() and (path.exists() or not may_be_empty):
             raise RalphError(f"The task list {path} is missing.")
-        if path.stat().st_size > MAX_LIST_BYTES:
+        if path.is_file() and path.stat().st_size > MAX_LIST_BYTES:
             raise RalphError(f"The task list {path} is over 10 MB. Split it.")
         self.path = path
         self.text = read_text(path)
@@ -2885,14 +3103,12 @@ class TaskList:
             self.read_json()
         else:
             self.read_checklist()
-        if not self.tasks and self.skipped:
+        if not self.tasks and not may_be_empty:
+            skipped = f" that count, with {describe_skipped(self.skipped)}" if self.skipped else ""
             raise RalphError(
-                f"{path} has no tasks that count, with {describe_skipped(self.skipped)}."
-            )
-        if not self.tasks:
-            raise RalphError(
-                f"{path} has no tasks. Ralph reads lines such as `- [ ] Port the parser`, and JSON "
-                f"with a list of objects that have one of the keys {', '.join(DONE_KEYS)}."
+                f"{path} has no tasks{skipped}. Ralph reads lines such as `- [ ] Port the parser`, "
+                f"and JSON lists of objects that have one of the keys {', '.join(DONE_KEYS)}. For "
+                "a spec, use --completion-spec."
             )
         repeats: dict[str, int] = {}
         for task in self.tasks:
@@ -2903,16 +3119,22 @@ class TaskList:
         """Count an open task that need not be done."""
         self.skipped[reason] = self.skipped.get(reason, 0) + 1
 
-    def first_open(self, aside: dict[str, str]) -> Task | None:
-        """Return the first open task that is not set aside, nor a sub-item of one that is."""
-        parent = None
+    def first_open(self, aside: dict[str, str], postponed: list[str]) -> Task | None:
+        """Return the head of the queue. A sub-item is set aside or postponed with its parent.
+
+        Postponed tasks come after the others, and those that wait for an open task come last.
+        """
+        places = {title: place for place, title in enumerate(postponed, 1)}
+        open_ids = {task.id for task in self.tasks if not task.done}
+        ranks: dict[Task, tuple[bool, int]] = {}
+        family: list[Task] = []  # a task, and those that it is a sub-item of
         for task in self.tasks:
-            if parent and task.depth > parent.depth and task.heading == parent.heading:
-                continue
-            parent = task if task.title in aside else None
-            if not task.done and not parent:
-                return task
-        return None
+            family = [t for t in family if t.depth < task.depth and t.heading == task.heading]
+            family.append(task)
+            if not task.done and not any(member.title in aside for member in family):
+                place = max(places.get(member.title, 0) for member in family)
+                ranks[task] = (not open_ids.isdisjoint(task.needs), place)
+        return min(ranks, key=ranks.__getitem__, default=None)
 
     def read_checklist(self) -> None:
         """Take each box as a task."""
@@ -2948,7 +3170,7 @@ class TaskList:
     def read_json(self) -> None:
         """Take each item of the file's one list as a task."""
         try:
-            document = json.loads(self.text)
+            document = json.loads(self.text if self.text.strip() else "[]")
         except (ValueError, RecursionError) as error:
             raise RalphError(f"The task list {self.path} is not valid JSON ({error}).") from None
         items, usual_key = self.find_items(document)
@@ -2961,10 +3183,13 @@ class TaskList:
             done_value = value_at(item, key) if done else done_value
             name = next(filter(None, (text_at(item, key) for key in TITLE_KEYS)), text_at(item))
             title = ": ".join(filter(None, [str(value_at(item, "id") or ""), name]))
+            task = Task(title, done=done)
+            task.id = str(value_at(item, "id"))
+            task.needs = [str(id) for key in DEPENDENCY_KEYS for id in list_at(item, key)]
             if word in SKIPPED_WORDS:
                 self.skip(word)
             else:
-                self.tasks.append(Task(title, done=done))
+                self.tasks.append(task)
         self.marker = f'"{key}": {json.dumps(done_value)}'
 
     def find_items(self, document: object) -> tuple[list[object], str]:
@@ -3211,6 +3436,7 @@ COMMAND_LINE_ROOM = 20_000  # the longest prompt that `next` prints; Windows all
 CRASH_WAITS = (10, 60, 600)  # the seconds before each repeat of a crashed run; the last one stays
 RETRY_SECONDS = 600  # how long `next` waits after a usage limit or a server error
 GIVE_UP_SECONDS = 6 * 3600  # and how long it goes on doing so
+BRIEFING_FOLLOWS = "Follow the briefing that Ralph's hook adds to this prompt."
 RUN_NEVER_ENDED = "its last run never reached the end of its turn"
 
 # The head of a briefing from `next`: "[Ralph loop iteration 3 of 50, loop 1a2b3c4d]".
@@ -3232,6 +3458,7 @@ class Run(Saved):
     """
 
     stage: str | None = None
+    host: str | None = None  # that `script` was last asked for
     ended_turn: bool = False  # It has, even if its agent was then sent back to work.
     failure: str | None = None  # why the last run was cut off, if it was
     waits: int = 0  # after failed runs, since one that counted as an iteration
@@ -3272,19 +3499,18 @@ class Run(Saved):
         self.waits, self.repeats, self.just_resumed = 0, 0, resumed
 
 
-def run_next(store: Store) -> int:
+def run_next(store: Store, id: str | None) -> int:
     """Print the next run's briefing. Once the loop has ended, print nothing and return 1."""
+    id = store.fresh_loop(id).id  # If there is none, nothing is locked or written.
     ending = None
     try:
-        give_up_run(store)
-        wait_to_retry(store)
-        look_and_save(
-            store, store.fresh_loop()
-        )  # which also finds where this process's output goes
+        give_up_run(store, id)
+        wait_to_retry(store, id)
+        look_and_save(store, store.fresh_loop(id))  # which also finds where our output goes
     except KeyboardInterrupt:
         ending = ("interrupted", "the user stopped the wait after an error")
     with store.lock():
-        loop = store.fresh_loop()
+        loop = store.fresh_loop(id)
         if loop.live:
             catch_up(loop)
             apply_prompt_options(store, loop)
@@ -3298,14 +3524,12 @@ def run_next(store: Store) -> int:
     if not loop.live:
         say(summary(look_and_save(store, loop)), error=True)
         return 1
-    say(notice, error=True)
+    say(f"{time.strftime('%H:%M:%S')} {notice}", error=True)
     prompt = prompt_text(loop, COMMAND_LINE_ROOM)
     text = briefing(loop, prompt, hints=advice(loop, None), fresh=True)
-    try:
-        sys.stdout.buffer.write(f"{text}\n".encode("utf-8", "replace"))  # in any console's encoding
-        sys.stdout.flush()
-    except BrokenPipeError:
-        drop_output(sys.stdout.fileno())
+    if likely_host(loop).rewrites_at_signs and "@" in text:
+        text = f"{briefing_head(loop)}\n\n{BRIEFING_FOLLOWS}"
+    print_exactly(f"{text}\n".encode("utf-8", "replace"))
     return 0
 
 
@@ -3315,15 +3539,13 @@ def decide_next(loop: Loop) -> Verdict | None:
     if not loop.root.is_dir():
         return "error", "its worktree has been moved or removed"
     if run.stage == "sent":
-        return "error", (
-            "no hook saw its last run. Check that the agent is given the prompt, and that Ralph's "
-            "hooks are installed and trusted"
-        )
+        host = likely_host(loop)
+        return "error", f"no hook saw its last run: it needs `install {host.name}`, {host.approval}"
     if run.stage == "joined":
         return "interrupted", RUN_NEVER_ENDED
     if counts_as_iteration(loop):
         return limit_reached(loop)
-    if run.stage == "crashed" and run.repeats >= loop.settings.run_retries:
+    if run.stage == "crashed" and run.repeats >= (loop.settings.run_retries or 0):
         return "error", f"after {plural(run.repeats, 'repeat')}, {run.failure}"
     if run.stage == "failed" and run.waits * RETRY_SECONDS >= GIVE_UP_SECONDS:
         hours = format_duration(GIVE_UP_SECONDS)
@@ -3333,7 +3555,7 @@ def decide_next(loop: Loop) -> Verdict | None:
 
 def counts_as_iteration(loop: Loop) -> bool:
     """Tell whether the last run uses up its iteration. One that failed does if it got anywhere."""
-    got_anywhere = loop.run.ended_turn or loop.current.ticked > 0
+    got_anywhere = loop.run.ended_turn or loop.current.advanced_plan
     return loop.run.was_judged or (loop.run.has_failed and got_anywhere)
 
 
@@ -3367,6 +3589,13 @@ def find_run(store: Store, event: Event) -> Loop | None:
     return None
 
 
+def brief_run(loop: Loop, host: Host, event: Prompt) -> Reply:
+    """Answer a run's prompt, which is its briefing, unless the host could have rewritten that."""
+    if BRIEFING_FOLLOWS not in event.text and not (host.rewrites_at_signs and "@" in event.text):
+        return Reply()
+    return Reply(context=briefing(loop, prompt_beside(loop), hints=advice(loop, None), fresh=True))
+
+
 def join_run(loop: Loop, last: Session) -> None:
     """Note that a conversation has received the run. It inherits what outlasts a run."""
     loop.run.move_to("joined")
@@ -3397,12 +3626,6 @@ def between_runs(store: Store, loop: Loop, event: Event, now: float) -> Reply:
         loop.run.move_to("joined")
     count_action(store, loop, event, now)
     return enforce_limits(loop, store.caller, event, now)
-
-
-def shell_loop(host: Host) -> str:
-    """Return the shell loop that runs a loop with --fresh."""
-    command = host.headless or DEFAULT_HOST.headless
-    return f"while prompt=$({terminal_command('next')}); do {command}; done"
 
 
 def fresh_loop_to_go_on(store: Store, loop: Loop, request: Request) -> Loop | None:
@@ -3449,7 +3672,7 @@ def must_repeat(loop: Loop, event: Event) -> bool:
         return True
     by_signal = isinstance(event, Interrupt) and event.may_be_signal
     has_crashed = bool(event.error) or by_signal or isinstance(event, ConversationEnd)
-    return has_crashed and loop.settings.run_retries > 0
+    return has_crashed and bool(loop.settings.run_retries)
 
 
 def fail_run(loop: Loop, error: HostError | None) -> Reply:
@@ -3463,14 +3686,14 @@ def fail_run(loop: Loop, error: HostError | None) -> Reply:
     return waiting_notice(loop)
 
 
-def wait_to_retry(store: Store) -> None:
+def wait_to_retry(store: Store, id: str) -> None:
     """Wait after a run that failed or crashed, unless the loop ends meanwhile."""
-    loop = store.fresh_loop()
+    loop = store.fresh_loop(id)
     crash_wait = CRASH_WAITS[min(loop.run.repeats, len(CRASH_WAITS) - 1)]
     seconds = RETRY_SECONDS if loop.run.stage == "failed" else crash_wait
     pause = 2
     for number in range(seconds // pause):
-        loop = store.fresh_loop()
+        loop = store.fresh_loop(id)
         loop.touch(time.time())  # only to see whether a time limit has passed; it is not saved
         if not loop.live or not loop.run.has_failed or decide_next(loop):
             return
@@ -3481,11 +3704,10 @@ def wait_to_retry(store: Store) -> None:
         time.sleep(pause)
 
 
-def give_up_run(store: Store) -> None:
+def give_up_run(store: Store, id: str) -> None:
     """As `next` begins, give up a run whose end no hook has reported. Its agent may be alive."""
-    store.fresh_loop()  # If there is none, nothing is locked or written.
     with store.lock():
-        loop = store.fresh_loop()
+        loop = store.fresh_loop(id)
         session = loop.session
         if not loop.live:
             return
@@ -3510,6 +3732,83 @@ def stop_given_up_run(store: Store, event: Event) -> Reply | None:
         return None
     reason = "Ralph has given this run up, because `next` was called before it ended."
     return stop_agent(event, reason) if isinstance(event, (ActionStart, Action)) else Reply()
+
+
+# ----- The script that starts the runs
+
+WINDOWS = os.name == "nt"
+SCRIPT_RETRIES = (
+    3  # The script traps Ctrl-C itself, so it can take any other early end for a crash.
+)
+
+SH_SCRIPT = """\
+# Gives each iteration of Ralph loop {id} a new conversation. Ctrl-C cancels that loop.
+# The commands run in the background, since a shell takes a signal at once only in `wait`.
+cd {folder} && briefing=$(mktemp) || exit 1
+stop() {{
+  {ralph} cancel {id} || true
+  kill $! 2> /dev/null || true
+  exit 130
+}}
+trap stop INT TERM
+trap 'rm -f "$briefing"' EXIT
+while {ralph} next {id} > "$briefing" & wait $!; do
+  {host} "$(cat "$briefing")" < /dev/null & wait $! || true
+done
+{ralph} status {id} --exit-code > /dev/null
+exit $?
+"""
+
+POWERSHELL_SCRIPT = """\
+# Gives each iteration of Ralph loop {id} a new conversation. Ctrl-C cancels that loop.
+$OutputEncoding = [Console]::OutputEncoding = [Text.UTF8Encoding]::new($false)
+$ended = $false
+try {{
+  Set-Location -LiteralPath {folder} -ErrorAction Stop
+  while ($briefing = & {ralph} next {id}) {{ $briefing | & {host} }}
+  $ended = $true
+  & {ralph} status {id} --exit-code | Out-Null
+  exit $LASTEXITCODE
+}} finally {{
+  if (-not $ended) {{ & {ralph} cancel {id} | Out-Host; exit 130 }}
+}}
+
+"""
+
+
+def run_script(store: Store, host: Host, args: list[str]) -> None:
+    """Print the shell loop that runs this worktree's loop with --fresh on a host."""
+    command = host.headless(args, piped=WINDOWS)
+    id = store.fresh_loop().id
+    with store.lock():
+        loop = store.fresh_loop(id)
+        if not loop.live:
+            again = resume_command(loop, None)
+            raise RalphError(f"{headline(loop)}\nTo go on with it, first use: {again}")
+        loop.run.host = host.name
+        if loop.settings.run_retries is None:
+            loop.settings.run_retries = SCRIPT_RETRIES
+        store.publish(loop)
+    template, quote = (POWERSHELL_SCRIPT, powershell_word) if WINDOWS else (SH_SCRIPT, shell_word)
+    ralph, folder = f"{quote(sys.executable)} {quote(str(SCRIPT))}", quote(str(store.caller.cwd))
+    text = template.format(id=id, ralph=ralph, folder=folder, host=" ".join(map(quote, command)))
+    print_exactly(os.fsencode(text))
+
+
+def powershell_word(text: str) -> str:
+    """Return the text as a string for PowerShell, in ASCII, which no pipe or editor can spoil."""
+    data = text.encode("utf-16-be", "surrogatepass")
+    codes = [int.from_bytes(data[start : start + 2], "big") for start in range(0, len(data), 2)]
+    escaped = (
+        re.sub('([`"$])', r"`\1", chr(n)) if 32 <= n < 127 else f"$([char]{n})" for n in codes
+    )
+    return f'"{"".join(escaped)}"'
+
+
+def script_command(host: Host) -> str:
+    """Return what a user types to run a loop with --fresh."""
+    name = host.name if host.approval else DEFAULT_HOST.name
+    return terminal_command(f"script {name} | {'powershell -Command -' if WINDOWS else 'sh'}")
 
 
 # ===== Git and commits ============================================================================
@@ -3741,10 +4040,11 @@ def diff_command(totals: Totals) -> str | None:
 BRIEFING_MARK = "[Ralph loop iteration"  # starts every briefing
 
 NOBODY_IS_WATCHING = (
-    "Nobody is watching, so ask no questions. If all work must wait for the user, end the loop "
-    "with <blocked>what you need</blocked> on its own line."
+    "Nobody is watching, so ask no questions. If all work needs the user, end the loop with "
+    "<blocked>what you need</blocked> on its own line."
 )
-STOP_YOUR_JOBS = "Stop your background jobs before you end your turn."
+STOP_YOUR_JOBS = "Stop your background jobs at the end."
+MORE_TIME = "Allow the command more time."
 TIME_IS_UP = (
     "The Ralph loop has reached its time limit. Start nothing new. Commit the work that you have, "
     "say what is left, and end your turn. You will be stopped in ten minutes."
@@ -3761,10 +4061,10 @@ NOTHING_TO_WAIT_FOR = (
 
 def briefing(loop: Loop, prompt: str, *, hints: str = "", fresh: bool = False) -> str:
     """Return all that the agent needs for an iteration."""
-    name = f", loop {loop.id}" if loop.settings.fresh else ""  # by which a run is recognised
     has_task = loop.plan.next and not loop.plan.problem
+    steps = audit_steps if loop.current.audit else task_steps if has_task else rules
     parts = [
-        f"[Ralph loop {format_position(loop)}{name}]",
+        briefing_head(loop),
         prompt,
         recap(loop) if fresh else check_news(loop),
         join_lines(
@@ -3772,30 +4072,42 @@ def briefing(loop: Loop, prompt: str, *, hints: str = "", fresh: bool = False) -
             hold_news(loop),
             protection(loop),
             plan_news(loop),
-            task_steps(loop) if has_task else rules(loop),
-            STOP_YOUR_JOBS
-            if loop.settings.fresh
-            else None,  # A host waits for them before it exits.
+            steps(loop),
+            STOP_YOUR_JOBS if loop.settings.fresh else None,  # A host waits for them to exit.
             NOBODY_IS_WATCHING,
         ),
     ]
     return "\n\n".join(part for part in parts if part)
 
 
+def briefing_head(loop: Loop) -> str:
+    """Return a briefing's first line. A run's conversation is recognised by the id in it."""
+    name = f", loop {loop.id}" if loop.settings.fresh else ""
+    return f"[Ralph loop {format_position(loop)}{name}]"
+
+
+def numbered(steps: list[str]) -> str:
+    """Return some steps as a numbered list."""
+    return join_lines(*(f"{number}. {step}" for number, step in enumerate(steps, 1)))
+
+
 def brief_again(loop: Loop) -> Reply:
     """Repeat the briefing, which the host has dropped from the conversation's history."""
-    give_task(loop)
+    if not loop.current.audit:  # which stays one, whatever it has added so far
+        give_task(loop)
     return Reply(context=briefing(loop, prompt_beside(loop)))
 
 
 def recap(loop: Loop) -> str:
     """Tell an agent that has no history where the last iteration left off."""
-    message = printable(loop.previous.message)
+    message, notes = printable(loop.previous.message), find_notes(loop)
+    log = " and the git log" if can_commit(loop) else ""
     return join_lines(
-        f"Your context is fresh. Read {find_notes(loop) or 'the files'} and the git log to see how "
-        "far the work has got.",
+        f"Your context is fresh. Read {notes or 'the files'}{log}. Leave what later ones must "
+        f"know in {notes or 'progress.md'}.",
+        "The last run was cut off, so its work may be half done." if loop.run.failure else None,
         check_news(loop),
-        "The last iteration ended with:" if message else None,
+        "The last message was:" if message else None,
         *(f"> {line}" for line in message.splitlines()),
     )
 
@@ -3808,24 +4120,36 @@ def find_notes(loop: Loop) -> str | None:
 
 
 def check_news(loop: Loop) -> str | None:
-    """Tell the agent if the check is failing, or if its last run did not count."""
-    previous = loop.previous
-    if loop.totals.check_failure:
-        unless = ", unless a later task is meant to" if loop.plan.next else ""
-        return f"The last check {loop.totals.check_failure}. Fix that first{unless}."
-    if previous.check not in (None, PASSED) and not previous.refusal:
-        return f"In the last iteration, the check {previous.check}."
-    return None
+    """Tell the agent if the check is failing, or needs more time."""
+    totals = loop.totals
+    if "timed out" in (loop.previous.check or ""):
+        return f"The last check timed out. {MORE_TIME}"
+    if not totals.failures:
+        return None
+    count = f", as it has in {totals.failures} iterations in a row" if totals.failures >= 3 else ""
+    unless = ", unless another task is meant to" if loop.plan.next else ""
+    order = "" if loop.current.audit else f" Fix that first{unless}."
+    return f"The last check {totals.check}{count}.{order}"
+
+
+def warn_of_miss(loop: Loop, caller: Caller, event: Event) -> str:
+    """Tell the agent at once, and once in an iteration, that its run of the check did not count."""
+    current = loop.current
+    is_run = isinstance(event, Action) and not caller.subagent and find_check(loop, event)
+    if not is_run or current.warned_of_miss or current.check == PASSED or is_failure(current.check):
+        return ""
+    current.warned_of_miss = True
+    more = f" {MORE_TIME}" if "timed out" in (current.check or "") else ""
+    return f"That does not count: the check {current.check}. Run {how_to_check(loop)}.{more}"
 
 
 def hold_news(loop: Loop) -> str:
     """Tell the agent what it must put back, unless the refusal of its promise has said so."""
-    lines = [f"Before anything else, {thing}." for thing in held_things(loop)]
     if loop.held and loop.previous.refusal:
         return (
             "If you promise again with none of that put back, the loop ends for the user to decide."
         )
-    return join_lines(*lines)
+    return join_lines(*(f"Note that {thing}." for thing in held_things(loop)))
 
 
 def advice(loop: Loop, event: Event | None) -> str:
@@ -3838,10 +4162,12 @@ def advice(loop: Loop, event: Event | None) -> str:
         lines.append(f"Edited in the last iteration: {format_list(previous.edited, 5)}")
     if previous.refusal:
         lines.append(f"Your promise was not accepted: {previous.refusal}.")
-    if previous.refusal and loop.settings.completion_check and not loop.plan.next:
-        lines.append("Run the check again as your last action.")  # A pass lasts for one iteration.
     if previous.refusal and "changed" in (previous.check or ""):
         lines.append("If a job keeps writing a file, stop the job, or have git ignore the file.")
+    if previous.strayed:
+        lines.append(
+            f"You edited files in another worktree. Only {one_line(loop.worktree)} counts."
+        )
     if isinstance(event, TurnEnd) and (event.background_work or event.scheduled):
         lines.append(WAITING_HINT)
     elif isinstance(event, TurnEnd) and claims(previous.message, "waiting"):
@@ -3854,30 +4180,33 @@ def rules(loop: Loop) -> str:
     settings = loop.settings
     if not settings.goal:
         return "This loop has no promise: it goes on until a limit or the user ends it."
+    if settings.completion_spec:  # The list needs mending before there can be an audit.
+        return "Then end your turn."
     work = "every task" if settings.tasks else "the task"
+    promise = f"{how_to_promise(settings)} Never say it falsely."
     if not settings.completion_check:
-        return f"When {work} is completely done, {how_to_promise(settings)}"
+        return f"When {work} is completely done, {promise}"
     is_first = guards_tests(loop) and not settings.tasks and not loop.totals.turns
     return join_lines(
-        "Run the check once before you change anything, to see what fails." if is_first else None,
+        "Run the check below before you change anything, to see what fails." if is_first else None,
         f"When {work} is completely done, run {how_to_check(loop)}, as your last action.",
-        f"If it passes, {how_to_promise(settings)}",
+        f"If it passes, {promise}",
     )
 
 
 def how_to_check(loop: Loop) -> str:
     """Say how to run the check so that it counts, in words that can follow "run"."""
     command = host_named(loop.session.host).check_command(loop.settings.completion_check or "")
-    in_place = loop.session.cwd == loop.work_folder and loop.folder == "."
-    folder = "the project's folder" if in_place else one_line(loop.work_folder)
     if loop.shell_has_moved:
         command = f"cd {shell_word(str(loop.work_folder))} && {command}"
-    return f"exactly `{command}` in {folder}, by itself and in the foreground"
+    in_place = loop.session.cwd == loop.work_folder and loop.folder == "."
+    folder = "" if in_place else f" in {one_line(loop.work_folder)}"
+    return f"exactly `{command}`{folder} by itself, in the foreground"
 
 
 def how_to_promise(settings: Settings) -> str:
     """Say how to give the promise, in words that can follow a condition."""
-    return f"end with {promise_tags(settings)} on its own line. Never say it falsely."
+    return f"end with {promise_tags(settings)} on its own line."
 
 
 def promise_tags(settings: Settings) -> str:
@@ -3984,7 +4313,9 @@ def is_stricter(loop: Loop, name: str, value: object) -> bool:
         return False
     if name.startswith(("max_", "stall_")) and isinstance(value, int):
         return value > 0 and (not old or value < old)
-    return name == "protect" or (name in ("completion_check", "tasks") and not old)
+    return name == "protect" or (
+        name in ("completion_check", "completion_spec", "tasks") and not old
+    )
 
 
 # ===== Starting, resuming and steering ============================================================
@@ -4042,6 +4373,8 @@ def new_loop(store: Store, request: Request, *, id: str, now: float, iteration: 
     configure(store, loop, request)
     loop.settings.implied_promise = imply_promise(loop.settings, request)
     refresh_plan(loop, by_agent=False)
+    if loop.plan.problem and "tasks" not in request.options:  # It is the list beside the spec.
+        raise RalphError(loop.plan.problem)
     if "max_iterations" not in request.terms:
         loop.settings.max_iterations = default_cap(loop, store.host)
     return loop
@@ -4071,10 +4404,17 @@ def configure(store: Store, loop: Loop, request: Request, *, adding: bool = Fals
     if request.file:
         settings.task = request.file.text or settings.task
         loop.prompt_options = as_texts(request.file.options)
+    if settings.completion_spec and not settings.tasks:
+        settings.tasks = Path(settings.completion_spec).with_suffix(".tasks.md").as_posix()
+    if settings.tasks and settings.tasks == settings.completion_spec:
+        raise RalphError(f"{settings.tasks} cannot be both the spec and the task list.")
     if settings.tasks != before["tasks"]:
         loop.plan = Plan()
     if settings.completion_check != before["completion_check"]:
-        loop.current.check = loop.totals.check_failure = None
+        loop.current.check = None
+        loop.totals.count_check(None, 0)
+    if request.spec:
+        protect_spec(store, loop, request.spec)
     if settings.allow_test_changes:
         loop.files.test_changes = None
     if request.protected:
@@ -4246,7 +4586,7 @@ def steer_loop(store: Store, loop: Loop, request: Request) -> Started:
     catch_up(loop)
     configure(store, loop, request)
     check_budget(loop, session.host)
-    session.steered = session.steered or bool(request.text) or loop.settings.task != task
+    session.steered |= bool(request.text or request.spec) or loop.settings.task != task
     session.told_to_finish = session.told_to_finish if loop.out_of_time else {}
     news = reconsider_plan(loop, has_text=bool(request.text))
     store.publish(loop)
@@ -4306,9 +4646,13 @@ def cancel_loops(store: Store, target: str, *, after_turn: bool) -> str:
 
 def loops_to_cancel(store: Store, loops: list[Loop], target: str) -> list[Loop]:
     """Return the loops that a caller means, of those that are live or that "continue" revives."""
+    if target not in ("", "--all"):  # At Ctrl-C, a host may report an interruption first.
+        return [
+            loop
+            for loop in loops
+            if loop.id == target and loop.status in (*LIVE, "interrupted", "error")
+        ]
     loops = [loop for loop in loops if loop.live or loop.continuable]
-    if target not in ("", "--all"):
-        return [loop for loop in loops if loop.id == target]
     here = [loop for loop in loops if store.is_here(loop)]
     if target == "--all":
         return here
@@ -4380,6 +4724,9 @@ def terms(loop: Loop, width: int) -> str:
         limits.append(f"{settings.stall_limit} idle in a row")
     return join_lines(
         f"Prompt:  {shorten(settings.prompt, width)}",
+        one_line(f"Spec:    {settings.completion_spec}, with its tasks in {settings.tasks}")
+        if settings.completion_spec
+        else None,
         f"Tasks:   {tasks_line(loop.plan, width)}" if settings.tasks else None,
         f"         {describe_skipped(loop.plan.skipped)}" if loop.plan.skipped else None,
         f"Done:    {', '.join(done)}",
@@ -4412,8 +4759,14 @@ def iteration_notice(loop: Loop, problem: str | None) -> str:
         line += f", {tokens_spent(loop)}"
     if loop.settings.tasks:
         line += f", {tasks_line(loop.plan, 50)}"
+    if loop.current.audit:
+        line += "; next: an audit"
+    if loop.previous.audit:
+        line += f"; the audit added {plural(loop.previous.added, 'task')}"
     if loop.previous.refusal:
         line += f"; promise refused: {loop.previous.refusal}"
+    elif loop.totals.check:
+        line += f"; the last check {loop.totals.check}"
     return "; ".join(filter(None, [line, problem, loop.files.problem]))
 
 
@@ -4426,6 +4779,7 @@ def summary(loop: Loop) -> str:
     """Say why a loop ended, how far it got, and how to go on."""
     tasks = f", {tasks_done(loop.plan)}" if loop.settings.tasks else ""
     lines = [headline(loop), f"Ended at {progress(loop)}{tasks}."]
+    lines += [f"After {describe_audits(loop.plan)}."] if loop.plan.audits else []
     lines += [f"Set aside: {line}" for line in aside_beyond_reason(loop)]
     lines += [f"Review: {line}" for line in review(loop)]
     if loop.status != "completed":
@@ -4481,11 +4835,12 @@ def next_steps(loop: Loop, host: str | None, *, by_id: bool) -> list[str]:
         return []
     if not loop.live:
         resume = resume_command(loop, host, by_id=by_id)
-        return [resume, "and then start your shell loop again"] if loop.settings.fresh else [resume]
+        script = script_command(likely_host(loop))
+        return [resume, f"and then: {script}"] if loop.settings.fresh else [resume]
     if session.dialog:
         first = "answer the dialog in its chat, unless you have already"
     elif loop.settings.fresh:
-        first = f"if its shell loop is not running: {shell_loop(likely_host(loop))}"
+        first = f"if its script is not running: {script_command(likely_host(loop))}"
     elif not session.conversation:
         first = "send your agent any message in this project"
         if loop.settings.max_tokens:
@@ -4523,8 +4878,11 @@ def resume_command(loop: Loop, host: str | None, *, by_id: bool = False) -> str:
 
 def options_to_accept(loop: Loop) -> str:
     """Return the options with which --resume accepts the files that a promise is held for."""
-    protect = format_options(loop, ["protect"]) if loop.files.tampering else ""
-    return f"{protect} {'--allow-test-changes' if loop.files.test_changes else ''}".strip()
+    names = [name for name in ("protect", "completion_spec") if getattr(loop.settings, name)]
+    names = names if loop.files.tampering else []
+    return format_options(
+        loop, [*names, "allow_test_changes"] if loop.files.test_changes else names
+    )
 
 
 def format_options(loop: Loop, names: list[str]) -> str:
@@ -4656,6 +5014,7 @@ def overview(loop: Loop) -> list[str]:
         lines += labelled("Commits", format_list(totals.recent_commits[::-1][:3], 3))
     if totals.files:
         lines += labelled("Edited", format_list(totals.files, 5, total=count_edited(loop)))
+    lines += labelled("Audits", describe_audits(loop.plan)) if loop.plan.audits else []
     lines += labelled("Aside", *aside_beyond_reason(loop))
     lines += [f"Review:  {line}" for line in review(loop)]
     if loop.later_refusal:
@@ -4711,6 +5070,9 @@ def status_json(loop: Loop) -> Json:
         "tokens": tokens_json(loop),
         "tasks": tasks if settings.tasks else None,
         "set_aside": [{"task": task, "reason": why} for task, why in loop.plan.aside.items()],
+        "postponed": [{"task": task, "attempts": n} for task, n in loop.plan.postponed.items()],
+        "spec": settings.completion_spec,
+        "audits": loop.plan.audits,
         "fresh": settings.fresh,
         "commits": loop.totals.commits,
         "recent_commits": loop.totals.recent_commits,
@@ -4788,6 +5150,8 @@ def record_iteration(loop: Loop, *, again: bool = False) -> None:
     }
     if closed.task:
         record["task"] = closed.task
+    if closed.audit:
+        record["audit"] = {"added": closed.added}
     loop.unjournaled.append(record | {"again": True} if again else record)
 
 
@@ -4824,6 +5188,9 @@ def describe_iteration(record: Json) -> str:
     lines = [f"Iteration {record.get('iteration')}, {record.get('started_at')}: {', '.join(parts)}"]
     details = {
         "Task": text_at(record, "task"),
+        "Audit": f"added {plural(count_at(record, 'audit', 'added'), 'task')}"
+        if "audit" in record
+        else "",
         "Edited": ", ".join(map(str, list_at(record, "files"))),
         "Check": text_at(record, "check"),
         "Promise refused": text_at(record, "refusal"),
@@ -5030,10 +5397,17 @@ def migrate_format_2(old: Json) -> Json:
     return old | {"run": old | {"stage": old.get("run"), "waits": waits, "failure": failure}}
 
 
-def migrate_release_1_6(loop: Loop) -> None:
+def migrate_release_1_6(loop: Loop, saved: object) -> None:
     """Fill in what a loop that was saved by release 1.6 or earlier held in another form."""
     loop.settings.allow_test_changes = True  # It keeps the terms that it has.
+    loop.settings.run_retries = loop.settings.run_retries or None
     loop.previous.insisted = (loop.reason or "").startswith("open tasks were deleted, which")
+    check = loop.previous.check or text_at(saved, "totals", "check_failure") or None
+    loop.totals.count_check(check, loop.previous.number if loop.previous.check else 0)
+    done = list(filter(loop.plan.tasks.get, loop.plan.tasks))[::-1]  # It only counted the ticks.
+    loop.current.ticks = done[: count_at(saved, "current", "ticked")]
+    if loop.files.counts and not any(loop.files.counts.values()) and saw_everything(loop):
+        loop.plan.unearned = done[len(loop.current.ticks) : count_at(saved, "plan", "ticked")]
 
 
 def migrate_release_1_5(loop: Loop, saved: object) -> None:
@@ -5254,14 +5628,14 @@ class Store:
         loops, _ = self.read_all(self.files_of([id]))
         return loops[0] if loops else None
 
-    def fresh_loop(self) -> Loop:
-        """Return this worktree's latest loop with --fresh. Refuse if there is none to read."""
-        ids = self.read_note(self.worktree_note("fresh", self.root))
-        loops, faults = self.read_all(self.files_of(ids))
+    def fresh_loop(self, id: str | None = None) -> Loop:
+        """Return a loop with --fresh, by default this worktree's latest. Refuse if there's none."""
+        ids = [id] if id else self.read_note(self.worktree_note("fresh", self.root))
+        loops, faults = self.read_all(self.files_of(list(filter(str.isalnum, ids))))
         for loop in loops:
             if loop.settings.fresh:
                 return loop
-        missing = "There is no loop with --fresh here. Start one with `setup --fresh`."
+        missing = "There is no such loop with --fresh here. Start one with `setup --fresh`."
         raise RalphError(faults[0] if faults else missing)
 
     def all_loops(self) -> tuple[list[Loop], list[str]]:
@@ -5395,7 +5769,7 @@ def read_loop(path: Path, base: Path) -> Loop | None:
     if version <= 2 and not value_at(saved, "release"):
         migrate_release_1_5(loop, saved)
     if version <= 2:
-        migrate_release_1_6(loop)
+        migrate_release_1_6(loop, saved)
     loop.expire(time.time())
     return loop
 
@@ -5519,11 +5893,12 @@ class Host:
     hides_folder = False  # Its shell keeps its folder, but a call reports one only if it names it.
     escapes_refeed = False  # The agent reads a re-feed's < as &lt;.
     escapes_context = False  # The same, for a briefing that goes beside a prompt.
+    rewrites_at_signs = False  # In the prompt on its command line, "@word" may become a path.
     can_commit = True  # in the sandbox that the agent usually has
     has_background = False  # It can move a running turn to a new conversation.
     halts_at_turn_end = False  # A hook can then overrule what would send the agent on, like /goal.
     answer_ends_turn = False  # Answering a command that is typed in mid-turn stops the agent.
-    headless: str | None = None  # the command in the shell loop of --fresh
+    approval = ""  # what its hooks need before they run with no terminal; empty if it never can
     old_state_file: str | None = None  # of the older tool that Ralph replaces on this host
     shell_variable: str | None = None  # is set in the agent's shell
     conversation_variable: str | None = None  # names the conversation there
@@ -5661,6 +6036,13 @@ class Host:
 
     # ----- Wiring
 
+    def headless(self, args: list[str], *, piped: bool) -> list[str]:
+        """Return the command for one run, up to its prompt unless that is piped to it."""
+        raise RalphError(
+            f"Ralph has no script for {self.name}, because it has never been seen to fire hooks "
+            "without its window. Run the loop in a chat, without --fresh."
+        )
+
     def install_warnings(self) -> list[str]:
         """Return what the user must know after `install`."""
         return []
@@ -5700,7 +6082,7 @@ class Claude(Host):
     """Claude Code."""
 
     name = "claude"
-    headless = 'claude -p "$prompt" --allowedTools Edit,Write,Bash'
+    approval = "and neither --bare nor a managed setting that turns hooks off"
     counts_tokens = True
     has_background = True
     halts_at_turn_end = True
@@ -5948,6 +6330,9 @@ class Claude(Host):
             files[f".claude/commands/{name.replace(':', '/')}.md"] = text
         return files
 
+    def headless(self, args: list[str], *, piped: bool) -> list[str]:
+        return ["claude", "--allowedTools", "Edit,Write,Bash,PowerShell", *args, "-p"]
+
     def older_plugins(self) -> Json:
         """Return whether each older Ralph plugin that the settings name is enabled."""
         home = os.environ.get("CLAUDE_CONFIG_DIR") or os.path.expanduser("~/.claude")
@@ -6012,7 +6397,11 @@ class Gemini(Host):
     counts_tokens = True
     clears_context = True
     escapes_context = True
-    headless = 'gemini -p "$prompt" --yolo < /dev/null'  # Or it keeps Ctrl-C from the shell.
+    rewrites_at_signs = True
+    approval = (
+        "and you must start `gemini` here once and trust the folder. A CI job can set "
+        "GEMINI_CLI_TRUST_WORKSPACE=true, which runs all of the project's hooks"
+    )
     default_cap = 5  # as in the extensions that Ralph replaces
     old_state_file = ".gemini/ralph/state.json"
     shell_variable = "GEMINI_CLI"
@@ -6141,6 +6530,10 @@ class Gemini(Host):
             context = {"hookEventName": name, "additionalContext": reply.context}
             output["hookSpecificOutput"] = context
         return output
+
+    def headless(self, args: list[str], *, piped: bool) -> list[str]:
+        mode = [] if matching("^(--approval-mode|--yolo|-y$)", args) else ["--approval-mode=yolo"]
+        return ["gemini", *mode, *args, *([] if piped else ["-p"])]
 
     def hooks(self, script: str, python: str | None = None) -> dict[str, Json]:
         # PowerShell takes a command that opens with a quote for text, but not /my" tools/python".
@@ -6332,7 +6725,10 @@ class Codex(Host):
     escapes_refeed = True
     can_commit = False
     answer_ends_turn = True
-    headless = 'codex exec --sandbox workspace-write "$prompt"'
+    approval = (
+        "and you must start `codex` here once and approve the hooks. A CI job can add `-- "
+        "--dangerously-bypass-hook-trust` to `script`, which runs all of the project's hooks"
+    )
     shell_variable = conversation_variable = "CODEX_SESSION_ID"
     shell_tools = ("Bash",)
     edit_tools = ("apply_patch",)
@@ -6457,6 +6853,13 @@ class Codex(Host):
             output["hookSpecificOutput"] = {"hookEventName": name} | specific
         return output
 
+    def headless(self, args: list[str], *, piped: bool) -> list[str]:
+        has_sandbox = matching("^(-s|--sandbox|--full-auto|--yolo|--dangerously-bypass-appr)", args)
+        sandbox = [] if has_sandbox else ["--sandbox", "workspace-write"]
+        needs_skip = not common_git_folder(resolve(Path())) and "--skip-git-repo-check" not in args
+        skip = ["--skip-git-repo-check"] if needs_skip else []
+        return ["codex", "exec", *sandbox, *skip, *args, "-" if piped else "--"]
+
     def install_warnings(self) -> list[str]:
         return [
             "Codex skips hooks that you have not approved. Start `codex` here and approve them "
@@ -6511,11 +6914,12 @@ def host_named(name: str | None) -> Host:
 
 def likely_host(loop: Loop) -> Host:
     """Return a loop's host. Until it has one, return the first that its project is wired to."""
-    if loop.session.host:
-        return host_named(loop.session.host)
+    name = (loop.settings.fresh and loop.run.host) or loop.session.host
+    if name:
+        return host_named(name)
     for host in HOSTS.values():
         settings = decode(read_bytes(loop.root / host.settings_file))
-        if host.headless and f"hook --host {host.name}" in settings:
+        if host.approval and f"hook --host {host.name}" in settings:
             return host
     return DEFAULT_HOST
 
@@ -6566,6 +6970,7 @@ class Option:
 
 OPTIONS = [
     Option("--completion-check CMD", "Done only if CMD passes on the final files", anywhere=True),
+    Option("--completion-spec FILE", "Done only when an audit finds nothing in FILE missing"),
     Option("--tasks FILE", "Work through a Markdown checklist or a prd.json, one task a turn"),
     Option("--protect PATH", "Done only if these files are unchanged; repeat it or use commas"),
     Option("--allow-test-changes", "With a check: accept tests that were changed or deleted"),
@@ -6718,6 +7123,7 @@ class Request:
         self.options = options or {}
         self.file: Request | None = None  # what its --prompt-file holds, once that has been read
         self.protected: Protected | None = None  # likewise, the files of its --protect
+        self.spec: Path | None = None  # and its --completion-spec
 
     @property
     def terms(self) -> Json:
@@ -6988,7 +7394,7 @@ class TextParser:
         return unquote(quoted[0]), quoted.end()
 
 
-def parse_text(text: str) -> Request:
+def parse_text(text: str, host: Host = DEFAULT_HOST) -> Request:
     """Return the prompt and the options in text that was typed in a chat or saved in a file."""
     room_for_options = 5 * MAX_VALUE_LENGTH
     size = len(text.encode("utf-8", "replace"))
@@ -6996,8 +7402,8 @@ def parse_text(text: str) -> Request:
     request = TextParser(text).parse()
     if request.options.keys() & {"fresh", "run_retries"}:
         raise RalphError(
-            "--fresh and --run-retries count only on a terminal's command line, where your shell "
-            f"starts each conversation. {IF_PROSE}"
+            "--fresh and --run-retries need a terminal, where a shell starts each conversation:\n"
+            f"{terminal_command('setup --fresh PROMPT')} && {script_command(host)}\n{IF_PROSE}"
         )
     return request
 
@@ -7272,8 +7678,13 @@ def read_named_files(store: Store, request: Request, folder: Path) -> Request:
     options = request.options
     if "tasks" in options:
         path = resolve(folder, str(options["tasks"]))
-        TaskList(path)  # A bad list is refused now, while the user is still there.
+        # A bad list is refused now, while the user is still there.
+        TaskList(path, may_be_empty="completion_spec" in options)
         options["tasks"] = relative_name(path, store.top_of(folder))
+    if "completion_spec" in options:
+        request.spec = resolve(folder, str(options["completion_spec"]))
+        check_spec(request.spec)
+        options["completion_spec"] = relative_name(request.spec, store.top_of(folder))
     if "protect" in options:
         request.protected = Protected(store, folder, list(map(str, list_at(options, "protect"))))
         options["protect"] = list(request.protected.names)
@@ -7355,7 +7766,7 @@ def run_loop_command(store: Store, command: Command) -> Reply:
     try:
         if command.refusal:
             raise RalphError(command.refusal)
-        request = interpret(store, parse_text(command.text))
+        request = interpret(store, parse_text(command.text, store.host))
         if isinstance(request, Command):
             return run_command(store, request)
         started = start_loop(store, request)
@@ -7389,18 +7800,22 @@ def main(args: list[str] | None = None) -> int:
     if args[:1] in (["hook"], ["stop-hook"]):
         return run_hook(args[1:])
     try:
-        return run_mode(args)
+        code = run_mode(args)
     except (RalphError, OSError) as error:
         say(f"ralph: {error}", error=True)
-        return 1
+        code = 1
+    if code and args[:1] == ["script"]:
+        say("exit 1")  # Given nothing, the shell that reads this would report success.
+    return code
 
 
 def run_mode(args: list[str]) -> int:
     """Run one of the modes that a person or an agent types, and return the exit code."""
     if args[:1] == ["setup"]:
         return run_setup(shell_store(), args[1:])
+    end = args.index("--") if args[:1] == ["script"] and "--" in args else len(args)
     try:
-        parsed = make_parser().parse_args(args or ["--help"])
+        parsed = make_parser().parse_args(args[:end] or ["--help"])
     except SystemExit as stop:
         return 1 if stop.code else 0  # A host would take argparse's 2 to mean "keep going".
     if parsed.mode == "status":
@@ -7408,8 +7823,10 @@ def run_mode(args: list[str]) -> int:
             shell_store(), parsed.id, as_json=parsed.as_json, exit_code=parsed.exit_code
         )
     if parsed.mode == "next":
-        return run_next(shell_store())
-    if parsed.mode == "cancel":
+        return run_next(shell_store(), parsed.id)
+    if parsed.mode == "script":
+        run_script(shell_store(), HOSTS[parsed.host], args[end + 1 :])
+    elif parsed.mode == "cancel":
         target = parsed.id or ("--all" if parsed.all else "")
         say(cancel_loops(shell_store(), target, after_turn=parsed.after_turn))
     elif parsed.mode == "help":
@@ -7437,7 +7854,10 @@ def make_parser() -> argparse.ArgumentParser:
     wiring.add_argument("--remove", action="store_true", help="undo it")
 
     modes.add_parser("setup", help="start, resume or steer a loop")
-    modes.add_parser("next", help="print the next prompt of a loop with --fresh, or exit 1")
+    script = modes.add_parser("script", help="print the shell loop that runs a loop with --fresh")
+    script.add_argument("host", choices=HOSTS, help="any arguments for it follow --")
+    following = modes.add_parser("next", help="print the next prompt of such a loop, or exit 1")
+    following.add_argument("id", nargs="?", help="the loop, by default this worktree's latest")
     modes.add_parser("help", help="show the options of a loop")
 
     status = modes.add_parser("status", help="show the live loops, and how the latest one ended")
@@ -7489,7 +7909,8 @@ def run_setup(store: Store, words: list[str]) -> int:
         say(join_lines(started.notice, terms(started.loop, 70)))
     elif started and started.loop.settings.fresh:
         say(start_notice(started.loop, started.notice, 70))
-        say(f"Run it with a shell loop such as: {shell_loop(likely_host(started.loop))}")
+        if not started.loop.files.output:  # Otherwise this goes to a script's log.
+            say(f"Run:     {script_command(likely_host(started.loop))}")
     elif started:
         loop = started.loop
         say(start_notice(loop, started.notice, 70))
@@ -7540,16 +7961,18 @@ def one_line(text: object) -> str:
 def say(text: str, *, error: bool = False) -> None:
     """Print the text safely, in whatever encoding the console has."""
     stream = sys.stderr if error else sys.stdout
-    data = printable(text).encode(stream.encoding, "backslashreplace")
+    lines = printable(f"{text}\n").replace("\n", os.linesep)
+    print_exactly(lines.encode(stream.encoding, "backslashreplace"), error=error)
+
+
+def print_exactly(data: bytes, *, error: bool = False) -> None:
+    """Print some bytes. If the reader has gone, as `head -1` does, discard all further output."""
+    stream = sys.stderr if error else sys.stdout
     try:
-        print(data.decode(stream.encoding), file=stream, flush=True)
+        stream.buffer.write(data)
+        stream.flush()
     except BrokenPipeError:
-        drop_output(stream.fileno())
-
-
-def drop_output(descriptor: int) -> None:
-    """Discard the rest of an output whose reader has gone, as `head -1` does."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def squeeze(text: str) -> str:

@@ -52,6 +52,25 @@ class Runs(ProjectTest):
             self.assert_accepted(chat)
 
     @on_each_host
+    def test_the_agent_hears_at_once_and_once_in_an_iteration_that_a_run_did_not_count(self, chat):
+        chat.start(START)
+        for _ in range(2):
+            self.assertEqual([chat.shell("ls"), chat.check("make test", code=2)], [{}, {}])
+            self.assertRegex(chat.check("make test | tail").context, "pipe.*Run exactly `make test")
+            self.assertEqual(chat.check("make test | tail"), {})
+            chat.stop()
+
+    def test_after_a_time_out_the_agent_is_told_to_allow_more_time(self):
+        chat = self.chat(Claude)
+        chat.start(START)
+        tool = {"command": "make test"}
+        for text in (
+            chat.send("PostToolUse.timed-out", tool_input=tool).context,
+            chat.stop().refeed,
+        ):
+            self.assertRegex(text, "timed out.*more time")
+
+    @on_each_host
     def test_a_command_that_only_mentions_the_check_is_no_run_of_it(self, chat):
         for command, is_run in (
             ("git commit -m 'Make pytest pass'", False),

@@ -117,7 +117,7 @@ class Runs(FreshTest):
             self.new_project()
             self.ralph("install", "cursor", host)
             for text in (self.ralph("setup", "--fresh", "Task").out, self.ralph("status").out):
-                self.assertIn(f"; do {host} ", text)
+                self.assertIn(f"script {host} | ", text)
 
     def test_the_shell_loop_cannot_spin(self):
         for run, status, words in (
@@ -158,7 +158,7 @@ class Runs(FreshTest):
 
     @on_each_cli
     def test_in_a_chat_fresh_is_refused_with_the_shell_lines(self, chat):
-        self.assertRegex(chat.start("--fresh Task").refusal, "terminal")
+        self.assertRegex(chat.start("--fresh Task").refusal, f"setup --fresh.*script {chat.name}")
         self.assertEqual(self.loops(), [])
 
 
@@ -200,3 +200,30 @@ class Briefings(FreshTest):
         self.ralph("setup", prompt, "--fresh")
         out = self.spawn("next", PYTHONIOENCODING="ascii").communicate()[0]
         self.assertIn(f"\n\n{prompt}\n\n".encode(), out)
+
+    def test_on_gemini_a_briefing_with_an_at_sign_goes_through_the_hook(self):
+        for hosts in (["gemini"], ["claude", "gemini"]):
+            self.new_project()
+            self.ralph("install", *hosts)
+            self.setup("--completion-check", "test --grep @smoke")
+            prompt = self.ralph("next").out
+            self.assertEqual("@" in prompt, "claude" in hosts)
+            context = self.chat(Gemini).say(prompt.replace("@smoke", "@tests/smoke.ts")).context
+            self.assertRegex(context, "(?s)The task.*`test --grep @smoke`")
+
+    def test_the_run_after_one_that_was_cut_off_is_told_so_and_the_next_is_not(self):
+        self.fake_sleep()
+        self.setup("--run-retries", "1")
+        self.run_next()
+        for was_cut_off in (True, False):
+            self.run_to_end()
+            self.assertEqual("half done" in self.briefing, was_cut_off)
+
+    def test_each_iterations_line_has_the_time_and_the_last_checks_result(self):
+        self.setup("--completion-check", "test")
+        chat = self.run_next()
+        chat.check("test", code=2)
+        chat.stop()
+        self.assertRegex(
+            self.ralph("next").err, r"^\d\d:\d\d:\d\d Ralph: iteration 2.*check failed"
+        )

@@ -53,9 +53,7 @@ class AfterOtherActions(ProjectTest):
             chat.check("make test")
             change()
             chat.shell("./do-something")
-            self.assertRegex(
-                chat.stop(DONE).refeed, f"(?s)changed .{named}.*again as your last action"
-            )
+            self.assertRegex(chat.stop(DONE).refeed, f"(?s)changed .{named}.*as your last action")
 
     def test_a_monitor_can_change_a_file(self):
         chat = self.chat(Claude)

@@ -21,7 +21,7 @@ class Protect(ProjectTest):
     @on_each_host
     def test_the_promise_is_refused_until_the_files_are_back(self, chat):
         started = chat.start("Task --promise DONE --protect tests,Makefile")
-        self.assertRegex(started.context, "files in tests, Makefile.*<blocked>")
+        self.assertRegex(started.context, "unchanged: tests, Makefile. Put new tests in new files")
         (self.root / "tests/deep/test_b.py").unlink()
         self.assertIn("put back: tests/deep/test_b.py", chat.stop("Tidied.").refeed)
         self.write("Makefile", "test: || true")

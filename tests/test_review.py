@@ -174,7 +174,7 @@ class Review(ProjectTest):
     def test_ticks_with_no_other_change_are_named_once_the_turn_has_been_looked_at(self):
         self.write("plan.md", "- [x] One\n- [ ] Two")
         self.assert_loop(review=[])
-        self.assert_review("2 tasks ticked, but no other file changed")
+        self.assert_review("2 tasks ticked, but no other file changed: One, Two")
 
     def test_outside_git_nothing_can_be_committed(self):
         self.leave_git()

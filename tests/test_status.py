@@ -54,7 +54,7 @@ class Status(ProjectTest):
     def test_status_says_what_a_loop_that_has_not_begun_is_waiting_for(self):
         for options, shell, words in (
             ([], {}, "send your agent any message"),
-            (["--fresh"], {}, "while prompt="),
+            (["--fresh"], {}, "script claude | "),
             ([], {"CLAUDE_CODE_SESSION_ID": "chat"}, "hooks are loaded"),
         ):
             self.new_project()
@@ -85,6 +85,7 @@ class Status(ProjectTest):
             "promise_case_insensitive": False, "commits": 0, "recent_commits": [], "files": [],
             "max_tokens": 0, "tokens": None, "tasks": None, "fresh": False, "protect": [],
             "changes": {"added": [], "changed": [], "deleted": []}, "review": [], "set_aside": [],
+            "postponed": [], "spec": None, "audits": [],
         })  # fmt: skip
 
     def test_the_exit_code_is_zero_only_if_the_latest_loop_completed(self):

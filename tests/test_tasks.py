@@ -74,6 +74,19 @@ class Working(ProjectTest):
             self.assert_loop(changes=NO_CHANGES) if followed else self.ralph("cancel")
 
     @needs_git
+    def test_edits_in_another_worktree_are_no_progress_and_both_are_told(self):
+        self.init_git()
+        self.git("worktree", "add", "../other")
+        chat = self.chat(Claude)
+        chat.cwd = self.root.with_name("other")
+        chat.start("Task --completion-check test --stall-limit 2")
+        for number in range(2):
+            chat.edit(self.write("a.py", str(number)))
+            answer = chat.stop()
+            self.assertIn("in another worktree", answer.refeed or answer.notice)
+        self.assertRegex(answer.notice, "(?s)stalled.*Review: edited in another worktree")
+
+    @needs_git
     def test_the_list_is_read_in_the_worktree_where_the_agent_works(self):
         chat = self.chat(Claude)
         self.init_git()
@@ -94,22 +107,30 @@ class Briefings(ProjectTest):
     def start(self, chat=None, text=""):
         return (chat or self.claude).start(f"{text} --tasks plan.md --completion-check 'make test'")
 
-    def test_the_steps_come_in_the_order_of_the_work(self):
-        steps = ["Parse dates", '"Dates"', "attempt 1", "Do the task", "`make test`", r"\[x\]"]
-        steps += [
-            "commit",
-            "End your turn",
-            DONE,
-            "<set-aside>.*goes on",
-            "end the loop.*<blocked>",
-        ]
-        self.assertRegex(self.start().context, "(?s)" + ".*".join(steps))
+    def test_the_steps_come_in_the_order_of_the_work_and_the_last_task_ends_in_the_promise(self):
+        steps = ["Do the task", "`make test`", r"\[x\]", "Keep titles", "Commit"]
+        tags = ["project working", "<set-aside>.*goes on", "end the loop.*<blocked>"]
+        first = self.start().context
+        self.assertRegex(first, "(?s)" + ".*".join(['"Dates"', *steps, "End your turn", *tags]))
+        self.assertNotRegex(first, "promise|other boxes")
+        self.write("plan.md", "- [x] Parse dates\n- [ ] Import billing")
+        last = self.claude.stop().refeed
+        self.assertRegex(last, "(?s)" + ".*".join([*steps, "again.*commit hook", DONE, *tags]))
 
-    def test_only_the_made_up_prompt_asks_for_commits_and_only_where_they_can_be_made(self):
-        self.assertNotIn("commit", self.start(text="Do it my way").context)
-        self.assertNotIn("commit", self.start(self.chat(Codex)).context)
+    def test_the_other_boxes_under_a_heading_are_offered_without_a_contradiction(self):
+        self.write("plan.md", "## Dates\n- [ ] Parse\n- [ ] Test")
+        self.assertRegex(self.start().context, "Do the next one: Parse\n.*other boxes")
+
+    def test_commits_are_asked_for_where_they_can_be_made_and_leave_the_users_files_out(self):
+        self.track("a.py")
+        self.write("salaries.csv", "")
+        context = self.start(text="Implement SPEC.md").context
+        self.assertIn("you changed (not salaries.csv), unless told not to", context)
+        self.assertNotRegex(self.start(self.chat(Codex)).context, "(?i)commit")
         self.leave_git()
-        self.assertNotIn("commit", self.start().context)
+        self.assertNotRegex(self.start().context, "(?i)commit")
+        self.ralph("setup", "--fresh", "--tasks", "plan.md")
+        self.assertNotIn("git log", self.ralph("next").out)
 
     def test_attempts_are_counted_for_each_task_and_the_journal_has_the_task(self):
         self.start()
@@ -117,7 +138,7 @@ class Briefings(ProjectTest):
         self.write("plan.md", "- [ ] Parse dates (begun)\n- [ ] Import billing")
         self.assertIn("attempt 3", self.claude.stop().refeed)
         self.write("plan.md", "- [x] Parse dates (begun)\n- [ ] Import billing")
-        self.assertIn("attempt 1", self.claude.stop().refeed)
+        self.assertNotIn("attempt", self.claude.stop().refeed)
         self.claude.stop()
         tasks = re.findall("  Task: (.*)", self.ralph("status", self.loops()[0]["id"]).out)
         self.assertEqual(tasks, ["Parse dates"] * 2 + ["Parse dates (begun)", "Import billing"])
@@ -129,8 +150,11 @@ class Briefings(ProjectTest):
         self.write("plan.md", "- [x] Parse dates\n- [ ] Import billing")
         chat.check("make test", code=2)
         for _ in range(2):
-            text = "(?s)check failed.*Fix that first, unless a later task.*next one: Import billing"
+            text = "(?s)check failed.*Fix that first, unless another task.*next one: Import billing"
             self.assertRegex(chat.stop().refeed, text)
+        for count in (2, 3):
+            chat.check("make test", code=2)
+            self.assertEqual(f"in {count} iterations" in chat.stop().refeed, count == 3)
         chat.check("make test")
         self.assertNotIn("failed", chat.stop().refeed)
 
@@ -138,7 +162,8 @@ class Briefings(ProjectTest):
         for name, words in (("notes.md", "the files"), ("Claude-Progress.txt",) * 2):
             self.write(name, "")
             self.ralph("setup", "--fresh", "--tasks", "plan.md")
-            self.assertIn(f"Read {words} and", self.ralph("next").out)
+            notes = "progress.md" if words == "the files" else name
+            self.assertRegex(self.ralph("next").out, f"Read {words} and.*must know in {notes}")
             self.ralph("cancel")
 
 
