@@ -1598,7 +1598,7 @@ def claims(message: str, tag: str) -> list[str]:
 def stated_need(iteration: Iteration) -> str | None:
     """Say what the agent needs from the user, if it ended an iteration with <blocked>."""
     needs = claims(iteration.message, "blocked")
-    return f"the agent needs you: {shorten(needs[-1], 500)}" if needs else None
+    return f"the agent needs you: {one_line(needs[-1])}" if needs else None
 
 
 def is_mention(tag: str, before: str, after: str) -> bool:
@@ -2846,7 +2846,7 @@ def set_aside(loop: Loop) -> None:
     """At a turn's end, set the task aside if the agent says so."""
     plan, reasons = loop.plan, claims(loop.current.message, "set-aside")
     if reasons and plan.given and plan.tasks.get(plan.given) is False:
-        plan.aside[plan.given] = shorten(reasons[-1], KEPT_MESSAGE_LENGTH)
+        plan.aside[plan.given] = one_line(reasons[-1])
         plan.postponed.pop(plan.given, None)
         plan.given, loop.current.outcome, loop.session.idle = None, "set aside", 0
         refresh_plan(loop)
@@ -2882,8 +2882,9 @@ def only_set_aside(plan: Plan) -> Verdict | None:
     """Return the ending of a loop whose open tasks have all been set aside, if they have."""
     if not plan.aside or plan.next or plan.problem:
         return None
-    needs = format_list(describe_aside(plan), 3, width=600)
-    return "blocked", f"the tasks that are left were set aside: {needs}"
+    left = len(plan.open)
+    tasks = "the task that is left was" if left == 1 else f"the {left} tasks that are left were"
+    return "blocked", f"{tasks} set aside"
 
 
 # ----- What is said about the list
@@ -2978,14 +2979,12 @@ def describe_skipped(skipped: dict[str, int]) -> str:
     return f"{plural(sum(skipped.values()), 'open task')} skipped: {format_list(reasons, 5)}"
 
 
-def describe_aside(plan: Plan) -> list[str]:
-    """Name each task that was set aside, with what it needs."""
-    return [f"{shorten(title)} ({reason})" for title, reason in plan.aside.items()]
-
-
-def aside_beyond_reason(loop: Loop) -> list[str]:
-    """Return those of these lines that the reason for a loop's status does not hold already."""
-    return [line for line in describe_aside(loop.plan) if line not in (loop.reason or "")]
+def describe_postponed(plan: Plan) -> list[str]:
+    """Name each task that was postponed, with its attempts."""
+    return [
+        f"{shorten(title, 50)} (postponed; {plural(count, 'attempt')})"
+        for title, count in plan.postponed.items()
+    ]
 
 
 # ----- Specs and audits
@@ -3805,6 +3804,13 @@ def powershell_word(text: str) -> str:
     return f'"{"".join(escaped)}"'
 
 
+def script_can_go_on(loop: Loop) -> bool:
+    """Tell whether a loop whose script has died would go on under a new one, and not just end."""
+    is_late = 0 < loop.settings.max_duration <= time.time() - loop.resumed_at
+    is_lost = loop.run.stage == "joined" and loop.settings.run_retries == 0
+    return not (is_late or is_lost or loop.run.stage == "sent")
+
+
 def script_command(host: Host) -> str:
     """Return what a user types to run a loop with --fresh."""
     name = host.name if host.approval else DEFAULT_HOST.name
@@ -4476,7 +4482,7 @@ def announce(loop: Loop, news: str, *, typed: bool = False, fresh: bool = False)
     """Tell the user and the agent that a loop begins with this prompt."""
     give_task(loop)
     prompt = "" if typed else prompt_beside(loop)
-    return Reply(notice=start_notice(loop, news, 200), context=briefing(loop, prompt, fresh=fresh))
+    return Reply(notice=start_notice(loop, news), context=briefing(loop, prompt, fresh=fresh))
 
 
 def catch_up(loop: Loop) -> None:
@@ -4692,49 +4698,58 @@ def cancel_choices(store: Store, loops: list[Loop]) -> str:
 # ===== What the user is told ======================================================================
 
 SCREEN_LINES = 24
+SCREEN_WIDTH = 100
+QUIET_SECONDS = 1800  # after which a loop that should be at work may have died with its host
 DAY_SECONDS = 24 * 3600
 
 # ----- Notices
 
 
-def start_notice(loop: Loop, news: str, width: int) -> str:
+def start_notice(loop: Loop, news: str) -> str:
     """Show a loop that is starting, and how to reach it while its chat is busy."""
     watch = f"Watch:   {terminal_command('status')}"
     stop = f"Stop:    {terminal_command(f'cancel {loop.id}')}"
-    return join_lines(news, terms(loop, width), watch, stop, *warnings(loop))
+    return join_lines(news, *labelled(terms(loop)), watch, stop, *warnings(loop))
 
 
-def terms(loop: Loop, width: int) -> str:
-    """Show a loop's prompt and what ends it, as Ralph understood them."""
-    settings = loop.settings
-    done = [promise_tags(settings) or "never: with no promise, it runs until a limit"]
+def terms(loop: Loop) -> dict[str, str | None]:
+    """Return a loop's prompt and what ends it, as Ralph understood them, by their labels."""
+    settings, plan = loop.settings, loop.plan
+    tasks = [tasks_line(plan, 50), describe_skipped(plan.skipped) if plan.skipped else None]
+    return {
+        "Prompt": shorten(settings.prompt, 90),
+        "Spec": settings.completion_spec and f"{settings.completion_spec} (list: {settings.tasks})",
+        "Tasks": settings.tasks and join_lines(*tasks),
+        "Until": f"{describe_goal(settings)}; {describe_limits(settings)}",
+        "Protect": format_list(settings.protect, 10),
+        "Guard": describe_guard(loop) if guards_tests(loop) else None,
+        "Files": loop.files.problem,
+    }
+
+
+def describe_goal(settings: Settings) -> str:
+    """Say what completes a loop, in words that can follow "until"."""
+    parts = [promise_tags(settings) or "a limit, since it has no promise"]
     if settings.promise_case_insensitive:
-        done.append("in any case")
+        parts.append("in any case")
     if settings.completion_check:
-        done.append(f"after `{settings.completion_check}` passes")
+        parts.append(f"after `{settings.completion_check}` passes")
+    return ", ".join(parts) + (" in a clean audit" if settings.completion_spec else "")
+
+
+def describe_limits(settings: Settings) -> str:
+    """Return "at most 20 iterations, 2M tokens"."""
     cap = settings.max_iterations
-    limits = [plural(cap, "iteration") if cap else "unlimited iterations"]
+    limits = [f"at most {plural(cap, 'iteration')}" if cap else "unlimited iterations"]
     if settings.max_tokens:
         limits.append(f"{format_count(settings.max_tokens)} tokens")
     if settings.max_duration:
         limits.append(format_duration(settings.max_duration))
     if settings.fresh and settings.run_retries:
-        limits.append(f"{plural(settings.run_retries, 'repeat')} of a failed run")
+        limits.append(plural(settings.run_retries, "repeat"))
     if settings.stall_limit not in (0, DEFAULT_STALL_LIMIT):
         limits.append(f"{settings.stall_limit} idle in a row")
-    return join_lines(
-        f"Prompt:  {shorten(settings.prompt, width)}",
-        one_line(f"Spec:    {settings.completion_spec}, with its tasks in {settings.tasks}")
-        if settings.completion_spec
-        else None,
-        f"Tasks:   {tasks_line(loop.plan, width)}" if settings.tasks else None,
-        f"         {describe_skipped(loop.plan.skipped)}" if loop.plan.skipped else None,
-        f"Done:    {', '.join(done)}",
-        f"Protect: {format_list(settings.protect, 10)}" if settings.protect else None,
-        f"Guard:   {describe_guard(loop)}" if guards_tests(loop) else None,
-        f"Limits:  {', '.join(limits)}",
-        f"Files:   {loop.files.problem}" if loop.files.problem else None,
-    )
+    return ", ".join(limits)
 
 
 def warnings(loop: Loop) -> list[str]:
@@ -4777,15 +4792,15 @@ def waiting_notice(loop: Loop) -> Reply:
 
 def summary(loop: Loop) -> str:
     """Say why a loop ended, how far it got, and how to go on."""
-    tasks = f", {tasks_done(loop.plan)}" if loop.settings.tasks else ""
-    lines = [headline(loop), f"Ended at {progress(loop)}{tasks}."]
+    lines = [loop.news, headline(loop), f"Ended at {progress(loop)}."]
     lines += [f"After {describe_audits(loop.plan)}."] if loop.plan.audits else []
-    lines += [f"Set aside: {line}" for line in aside_beyond_reason(loop)]
+    lines += [f"Set aside: {title} ({need})" for title, need in loop.plan.aside.items()]
+    lines += [f"Still open: {line}" for line in describe_postponed(loop.plan)]
     lines += [f"Review: {line}" for line in review(loop)]
     if loop.status != "completed":
         label = "To accept that and go on" if loop.ended_on_hold else "To go on"
         lines.append(f"{label}: {resume_command(loop, loop.session.host)}")
-    return join_lines(loop.news, *lines)
+    return join_lines(*lines)
 
 
 def headline(loop: Loop) -> str:
@@ -4802,15 +4817,28 @@ def standing(loop: Loop) -> tuple[str, str | None]:
     if loop.live and session.dialog:
         since = format_duration(time.time() - session.dialog_at)
         return "waiting", f"a dialog has been open for {since}: {session.dialog}"
+    if is_quiet(loop):
+        since = format_duration(time.time() - loop.updated_at)
+        return loop.status, ": ".join(
+            filter(None, [f"nothing has been heard from it for {since}", loop.reason])
+        )
     if loop.live and session.cancel_after_turn:
         return loop.status, "it will be cancelled when this turn ends"
     return loop.status, loop.reason
+
+
+def is_quiet(loop: Loop) -> bool:
+    """Tell whether a loop has been silent for too long. A chat may wait for hours to be woken."""
+    should_work = loop.status == "running" or (loop.live and loop.settings.fresh)
+    return should_work and time.time() - loop.updated_at >= QUIET_SECONDS
 
 
 def progress(loop: Loop) -> str:
     """Say how far a loop has got."""
     totals = loop.totals
     parts = [format_position(loop), format_duration(totals.seconds)]
+    if loop.plan.tasks:
+        parts.insert(1, tasks_done(loop.plan))
     if totals.commits_known or totals.commits:
         parts.append(plural(totals.commits, "commit"))
     if totals.files:  # A shell's edits show only at the next look, so it never says "0 files".
@@ -4830,32 +4858,40 @@ def format_position(loop: Loop) -> str:
 
 def next_steps(loop: Loop, host: str | None, *, by_id: bool) -> list[str]:
     """Say what the user can do next. A busy chat takes no commands, so those are a terminal's."""
-    session = loop.session
+    resume, cancel = resume_command(loop, host, by_id=by_id or loop.live), f"cancel {loop.id}"
+    script = [f"and then: {script_command(likely_host(loop))}"] if loop.settings.fresh else []
     if loop.status == "completed":
         return []
     if not loop.live:
-        resume = resume_command(loop, host, by_id=by_id)
-        script = script_command(likely_host(loop))
-        return [resume, f"and then: {script}"] if loop.settings.fresh else [resume]
-    if session.dialog:
-        first = "answer the dialog in its chat, unless you have already"
-    elif loop.settings.fresh:
-        first = f"if its script is not running: {script_command(likely_host(loop))}"
-    elif not session.conversation:
-        first = "send your agent any message in this project"
-        if loop.settings.max_tokens:
-            first += ", on a host where Ralph can count tokens"
-    elif not session.owner:
-        first = "no hook has seen it yet, so check that Ralph's hooks are loaded"
-    else:
-        used_up = loop.cap_used_up or loop.budget_spent
-        words = resume_command(loop, session.host) if used_up else "continue"
-        first = f'if the agent has stopped, type "{words}" in its chat'
+        return [f"to accept that: {resume}" if loop.ended_on_hold else resume, *script]
+    restart = [f"if it is dead: {terminal_command(cancel)}", f"and then: {resume}", *script]
+    if is_quiet(loop) and loop.settings.fresh and not script_can_go_on(loop):
+        return restart
+    if is_quiet(loop) and loop.session.conversation and not loop.settings.fresh:
+        return [how_to_get_going(loop), *restart]
+    steer = terminal_command(f"setup --resume {loop.id} TEXT")
     return [
-        first,
-        f"to steer it: {terminal_command(f'setup --resume {loop.id} TEXT')}",
-        f"to stop it:  {terminal_command(f'cancel {loop.id}')}",
+        how_to_get_going(loop),
+        f"to steer it: {steer}",
+        f"to stop it:  {terminal_command(cancel)}",
     ]
+
+
+def how_to_get_going(loop: Loop) -> str:
+    """Say what a live loop may be waiting for from the user."""
+    session = loop.session
+    if session.dialog and not (loop.settings.fresh and is_quiet(loop)):
+        return "answer the dialog in its chat, unless you have already"
+    if loop.settings.fresh:
+        return f"if its script is not running: {script_command(likely_host(loop))}"
+    if not session.conversation:
+        where = ", on a host where Ralph can count tokens" if loop.settings.max_tokens else ""
+        return f"send your agent any message in this project{where}"
+    if not session.owner:
+        return "no hook has seen it yet, so check that Ralph's hooks are loaded"
+    used_up = loop.cap_used_up or loop.budget_spent
+    words = resume_command(loop, session.host) if used_up else "continue"
+    return f'if the agent has stopped, type "{words}" in its chat'
 
 
 def resume_command(loop: Loop, host: str | None, *, by_id: bool = False) -> str:
@@ -4944,12 +4980,15 @@ def status_text(store: Store, loops: list[Loop], id: str | None) -> str:
     here = list(filter(store.is_here, loops))
     shown = list(dict.fromkeys([loop for loop in here if loop.live] + deciding_loops(store, loops)))
     footer = lines_for_other_worktrees([loop for loop in loops if loop not in here])
-    footer.append(f"(ralph.py {__version__})")
+    ages = [f"last active {format_duration(time.time() - loop.updated_at)} ago; " for loop in shown]
+    footer.append(f"({''.join(ages[:1])}ralph.py {__version__})")
     if not shown:
         return join_lines("No Ralph loop to show here.", *footer)
     parts = [describe(loop, host, KEPT_LINES, by_id=len(shown) > 1) for loop in shown]
     text = join_lines("\n\n".join(parts), *footer)
-    others = [f"{headline(loop)} ({shorten(loop.settings.prompt, 40)})" for loop in shown[1:]]
+    others = [
+        shorten(f"{headline(loop)} ({loop.settings.prompt})", SCREEN_WIDTH) for loop in shown[1:]
+    ]
     for rows in range(KEPT_LINES, -1, -1):
         if len(text.splitlines()) > SCREEN_LINES:
             text = join_lines(
@@ -4971,55 +5010,107 @@ def lines_for_other_worktrees(loops: list[Loop]) -> list[str]:
 
 def describe(loop: Loop, host: str | None, rows: int, *, by_id: bool) -> str:
     """Describe a loop on part of a screen, with this many of its latest iterations."""
-    lines = overview(loop)
-    if rows and loop.totals.history:
-        lines += [f"Recent iterations (for all: status {loop.id}):", *loop.totals.history[-rows:]]
-    steps = next_steps(loop, host or loop.session.host, by_id=by_id)
-    return join_lines(*lines, *labelled("Next", *steps))
+    shown = terms(loop) | {"Spec": None, "Protect": None, "Guard": None}
+    if not (loop.live or loop.plan.skipped or loop.plan.problem):
+        shown["Tasks"] = None
+    lines = overview(loop) + labelled(shown)
+    if loop.totals.history:
+        lines.append(f"Recent iterations (for all: status {loop.id}):")
+        lines += [clip(row) for row in loop.totals.history[::-1][:rows][::-1]]
+    return join_lines(*lines, next_lines(loop, host, by_id=by_id))
 
 
 def describe_in_full(loop: Loop, journal: list[Json], host: str | None) -> str:
     """Describe a loop and all of its iterations."""
-    lines = overview(loop)
-    details = {
+    totals, tokens = loop.totals, loop.totals.tokens
+    spent = f"{format_count(tokens.input)} in, {format_count(tokens.output)} out"
+    spent += f", and {format_count(tokens.cache_read)} read from cache"
+    details = terms(loop) | {
+        "Active": f"{format_duration(time.time() - loop.updated_at)} ago",
+        "Tokens": spent if totals.tokens_known else None,
+        "Commits": format_list(totals.recent_commits[::-1], KEPT_LINES, total=totals.commits),
         "Folder": one_line(loop.work_folder),
-        "Branch": loop.totals.branch,
-        "Diff": diff_command(loop.totals),
+        "Branch": totals.branch,
         "Chat": loop.session.conversation,
     }
     for kind, names in (changes_json(loop) or {}).items():
         details[kind.title()] = format_list(names, 50, total=loop.files.counts.get(kind, 0))
-    for label, text in details.items():
-        lines += labelled(label, text) if text else []
     # The first release kept no journal, only a line for each recent iteration.
     recorded = {str(record.get("iteration")) for record in journal}
-    lines += [line for line in loop.totals.history if line[:5].strip() not in recorded]
-    steps = labelled("Next", *next_steps(loop, host or loop.session.host, by_id=True))
-    parts = [join_lines(*lines), *map(describe_iteration, journal), join_lines(*steps)]
+    unrecorded = [line for line in totals.history if line[:5].strip() not in recorded]
+    head = join_lines(*overview(loop), *labelled(details), *unrecorded)
+    parts = [head, *map(describe_iteration, journal), next_lines(loop, host, by_id=True)]
     return "\n\n".join(part for part in parts if part)
 
 
 def overview(loop: Loop) -> list[str]:
-    """Return the lines of `status` that say how a loop stands and what it has done."""
-    totals = loop.totals
-    lines = [headline(loop), f"{progress_bar(loop)} {progress(loop)}", terms(loop, 70)]
-    lines += labelled("Active", f"{format_duration(time.time() - loop.updated_at)} ago")
-    if totals.tokens_known:
-        tokens = totals.tokens
-        spent = f"{format_count(tokens.input)} in, {format_count(tokens.output)} out"
-        lines += labelled(
-            "Tokens", f"{spent}, and {format_count(tokens.cache_read)} read from cache"
+    """Say how a loop stands, what it needs, whether to believe it, and what to look at."""
+    plan, totals, diff = loop.plan, loop.totals, diff_command(loop.totals)
+    first, cause = split_headline(loop)
+    is_need = loop.status == "blocked" or stated_need(loop.previous)
+    needs = [f"{title}\n  {need}" for title, need in plan.aside.items()]
+    said = re.sub("<promise>.*?</promise>", "", loop.previous.message)
+    lines = [first, *wrap(progress(loop), f"{progress_bar(loop)} ")]
+    lines += labelled(
+        {
+            "Cause": None if is_need else cause,
+            "Needs": join_lines(cause if is_need else None, *needs),
+        }
+    )
+    lines += labelled(
+        {
+            "Later": join_lines(*describe_postponed(plan)),
+            "Check": describe_check(loop),
+            "Audits": describe_audits(plan) if plan.audits else None,
+        }
+    )
+    lines += [line for finding in review(loop) for line in wrap(finding, "Review:  ")]
+    return lines + labelled(
+        {
+            "Said": shorten(said, 170) if loop.status == "completed" else None,
+            "Diff": diff,
+            "Edited": None if diff else format_list(totals.files, 5, total=count_edited(loop)),
+            "Since": loop.later_refusal and f"a new loop was refused: {loop.later_refusal}",
+        }
+    )
+
+
+def split_headline(loop: Loop) -> tuple[str, str | None]:
+    """Return as much of a loop's headline as fits on a line, and what that leaves unsaid."""
+    line, reason = headline(loop), standing(loop)[1] or ""
+    parts = re.fullmatch(r"[^:(]*?(: |, and )(.*)", reason)
+    if len(line) <= SCREEN_WIDTH:
+        return line, None
+    return (
+        (clip(line.removesuffix(parts[1] + parts[2])), parts[2]) if parts else (clip(line), reason)
+    )
+
+
+def describe_check(loop: Loop) -> str:
+    """Say what became of the check when it was last run, and of the protected files."""
+    totals, command = loop.totals, f"`{loop.settings.completion_check}`"
+    when = f" in iteration {totals.checked_in}" if totals.checked_in else ""
+    if not loop.settings.completion_check:
+        text = "none was given"
+    elif loop.live and loop.current.check:
+        text = f"in this iteration, {command} {loop.current.check}"
+    elif totals.check == PASSED or totals.failures:
+        count = f", which makes {totals.failures} in a row" if totals.failures > 1 else ""
+        text = f"{command} {totals.check}{when}{count}"
+    else:
+        text = (
+            f"{when.strip()}, {command} {totals.check}"
+            if totals.check
+            else f"{command} has not been run"
         )
-    if totals.commits:
-        lines += labelled("Commits", format_list(totals.recent_commits[::-1][:3], 3))
-    if totals.files:
-        lines += labelled("Edited", format_list(totals.files, 5, total=count_edited(loop)))
-    lines += labelled("Audits", describe_audits(loop.plan)) if loop.plan.audits else []
-    lines += labelled("Aside", *aside_beyond_reason(loop))
-    lines += [f"Review:  {line}" for line in review(loop)]
-    if loop.later_refusal:
-        lines += labelled("Since", f"a new loop was refused: {loop.later_refusal}")
-    return lines
+    is_intact = loop.settings.protect and not loop.files.tampering and not loop.live
+    return f"{text}; the protected files are unchanged" if is_intact else text
+
+
+def next_lines(loop: Loop, host: str | None, *, by_id: bool) -> str:
+    """Return the last lines of `status`. They hold commands, so they are never wrapped."""
+    steps = next_steps(loop, host or loop.session.host, by_id=by_id)
+    return "Next:    " + "\n         ".join(steps) if steps else ""
 
 
 def list_line(loop: Loop) -> str:
@@ -5040,9 +5131,26 @@ def progress_bar(loop: Loop) -> str:
     return f"[{'#' * filled:-<20}]"
 
 
-def labelled(label: str, *lines: str) -> list[str]:
-    """Return lines of `status`, with a label before the first."""
-    return [f"{label + ':' if number == 0 else '':9}{line}" for number, line in enumerate(lines)]
+def labelled(texts: dict[str, str | None]) -> list[str]:
+    """Return each text that is not empty, wrapped, with its label before the first line."""
+    return [
+        line for label, text in texts.items() if text for line in wrap(text, f"{label + ':':9}")
+    ]
+
+
+def wrap(text: str, head: str) -> list[str]:
+    """Return the lines of a text, broken at spaces to fit a screen after a head or its width."""
+    lines = []
+    for line in text.split("\n"):
+        indent = "  " if line.startswith(" ") else ""
+        room = SCREEN_WIDTH - len(head) - len(indent)
+        lines += [indent + part for part in re.findall(rf"\S.{{0,{room - 1}}}(?= |$)|\S+", line)]
+    return [f"{'' if number else head:{len(head)}}{line}" for number, line in enumerate(lines)]
+
+
+def clip(line: str) -> str:
+    """Return a line as it is, or cut to fit a screen."""
+    return line if len(line) <= SCREEN_WIDTH else line[: SCREEN_WIDTH - 3] + "..."
 
 
 def status_json(loop: Loop) -> Json:
@@ -5132,8 +5240,9 @@ KEPT_MESSAGE_LENGTH = 2_000  # of an iteration's closing message
 def record_iteration(loop: Loop, *, again: bool = False) -> None:
     """Add the last closed iteration to the recent ones and the journal, or replace it there."""
     closed = loop.previous
-    deeds = shorten(list_deeds(closed, count_actions=loop.session.watched), 140)
-    line = f"{closed.number:5} {format_duration(closed.seconds):>5}  {deeds}"
+    line = clip(
+        f"{closed.number:5} {format_duration(closed.seconds):>5}  {describe_deeds(loop, closed)}"
+    )
     earlier = loop.totals.history[:-1] if again else loop.totals.history
     loop.totals.history = [*earlier, line][-KEPT_LINES:]
     record: Json = {
@@ -5155,23 +5264,26 @@ def record_iteration(loop: Loop, *, again: bool = False) -> None:
     loop.unjournaled.append(record | {"again": True} if again else record)
 
 
-def list_deeds(iteration: Iteration, *, count_actions: bool) -> str:
+def describe_deeds(loop: Loop, iteration: Iteration) -> str:
     """Return what happened in an iteration, on one line."""
-    parts = []
-    if count_actions:
-        parts.append(plural(iteration.actions, "action"))
+    check = iteration.check or ("not run" if loop.settings.completion_check else None)
+    result = f"check {check if is_failure(check) else check.partition(' (')[0]}" if check else ""
+    if iteration.audit:
+        return f"{'audit':10} {'added ' + plural(iteration.added, 'task'):37} {result}".rstrip()
+    if iteration.refusal:
+        result = f"promise refused: {iteration.refusal}"
+    if iteration.task:
+        outcome = iteration.outcome or ("done" if iteration.ticks else "not done")
+        return f"{outcome:10} {shorten(iteration.task, 36):37} {result}".rstrip()
+    parts = [plural(iteration.actions, "action")] if loop.session.watched else []
     if iteration.commits:
         parts.append(plural(iteration.commits, "commit"))
     if iteration.edited:
         parts.append(f"edited {format_list(iteration.edited, 2)}")
-    if iteration.refusal:
-        parts.append(f"promise refused: {iteration.refusal}")
-    elif iteration.check:
-        is_result = iteration.check == PASSED or is_failure(iteration.check)
-        parts.append(f"check {iteration.check if is_result else 'not counted'}")
-    if iteration.message and not iteration.refusal:
-        parts.append(f'"{shorten(iteration.message, 50)}"')
-    return ", ".join(parts)
+    said = (
+        f'"{shorten(iteration.message, 50)}"' if iteration.message and not iteration.refusal else ""
+    )
+    return ", ".join(filter(None, [shorten(", ".join(parts), 45), result, said]))
 
 
 def describe_iteration(record: Json) -> str:
@@ -7906,14 +8018,14 @@ def run_setup(store: Store, words: list[str]) -> int:
         record_refusal(store, error)
         raise
     if started and started.steered:
-        say(join_lines(started.notice, terms(started.loop, 70)))
+        say(join_lines(started.notice, *labelled(terms(started.loop))))
     elif started and started.loop.settings.fresh:
-        say(start_notice(started.loop, started.notice, 70))
+        say(start_notice(started.loop, started.notice))
         if not started.loop.files.output:  # Otherwise this goes to a script's log.
             say(f"Run:     {script_command(likely_host(started.loop))}")
     elif started:
         loop = started.loop
-        say(start_notice(loop, started.notice, 70))
+        say(start_notice(loop, started.notice))
         say("\n" + briefing(loop, prompt_text(loop, Host.refeed_room)))
         if not store.caller.host:
             say("\nWithin an hour, send your agent any message in this project to set it going.")

@@ -5,6 +5,7 @@ but the hooks' replies and `status`. Each step is a method, which does nothing i
 """
 
 import random
+import re
 
 from .support import DONE, STATE
 
@@ -26,7 +27,7 @@ class Session:
         "use_another_chat": 0.5, "pass_check": 6, "fail_check": 1, "fake_check": 1, "think": 3,
         "change_file": 2, "look_around": 2, "tick_task": 3, "reopen_task": 0.5, "delete_task": 1,
         "put_task_back": 0.5, "change_unreported": 2, "tamper": 0.7, "lose_listing": 0.3,
-        "change_test": 1.5,
+        "change_test": 1.5, "add_task": 0.7, "fail_attempt": 3,
         "stop": 9, "stop_with_work_behind": 4, "wake": 3, "claim_to_be_done": 3,
     }  # fmt: skip
     steps_while_waiting = {"wake": 30, "pass_time": 25}
@@ -51,8 +52,8 @@ class Session:
         self.test.assertLessEqual(loop["iteration"], self.cap, "past the cap")
         if self.status not in ("running", "completed"):
             shown = self.test.ralph("status").out
-            self.test.assertIn(f"{loop['status']}: {loop['reason']}", shown)
-            self.test.assertRegex(shown, "(?s)Next: .*--resume")
+            self.test.assertIn(f"{loop['status']}: {loop['reason'][:20]}", shown)
+            self.test.assertRegex(shown, "(?s)Next: .*(--resume|script)")
         return self.status
 
     # The model
@@ -73,7 +74,9 @@ class Session:
         self.has_list = self.chance.random() < 0.7
         self.tasks = {title: self.chance.random() < 0.7 for title in TITLES if self.has_list}
         self.seen, self.lost, self.insisted = dict(self.tasks), set(), False
-        self.aside = set()
+        self.has_spec = self.has_list and self.chance.random() < 0.4
+        self.aside, self.postponed, self.given = set(), [], None
+        self.test.write("SPEC.md", "A spec.")
         self.write_plan()
         self.test.write("tests/test_a.py", "protected")
         self.test.write(GUARDED, "strict")
@@ -82,6 +85,7 @@ class Session:
         self.begin()
         return [
             "--completion-check", CHECK, *["--tasks", "plan.md"] * self.has_list,
+            *["--completion-spec", "SPEC.md"] * self.has_spec,
             "--max-duration", "1h", "--protect", "tests",
             "--stall-limit", STALL_LIMIT, "--max-iterations", self.cap, "--max-tokens", self.budget,
         ]  # fmt: skip
@@ -107,14 +111,29 @@ class Session:
         self.forget_iteration()
         self.give_task()
 
+    def queue(self):
+        tasks = [title for title in self.open_tasks() if title not in self.aside]
+        return [title for title in tasks if title not in self.postponed] + self.postponed
+
     def give_task(self):
-        self.given = next((t for t in self.open_tasks() if t not in self.aside), None)
+        task = next(iter(self.queue()), None)
+        self.failures = self.failures if task and task == self.given else 0
+        self.given = task
+        self.is_audit = self.has_spec and not self.open_tasks() and not self.lost
+
+    def end_attempt(self, goes_on):
+        """Count a turn that did not end in waiting, and postpone a task that keeps failing."""
+        self.failures = 0 if self.exited_0 or self.ticked else self.failures + 1
+        is_stuck = self.failures >= STALL_LIMIT and self.queue()[:1] == [self.given]
+        if goes_on and is_stuck and len(self.queue()) > 1:
+            self.postponed = [*(t for t in self.postponed if t != self.given), self.given]
 
     def open_tasks(self):
         return [title for title, done in self.tasks.items() if not done]
 
     def forget_iteration(self):
         self.passed = self.acted = self.worked = self.advanced = False
+        self.exited_0 = self.ticked = self.added = self.is_audit = False
 
     def contents(self):
         paths = {
@@ -167,17 +186,21 @@ class Session:
         self.test.write("plan.md", "".join(lines))
 
     def read_plan(self):
-        self.advanced |= any(done and not self.seen.get(t) for t, done in self.tasks.items())
+        self.ticked |= any(done and not self.seen.get(t) for t, done in self.tasks.items())
+        self.added |= bool(self.tasks.keys() - self.seen.keys() - self.lost)
+        self.advanced |= self.ticked or (self.is_audit and self.added)
         was_open = {title for title, done in self.seen.items() if not done}
         self.lost, self.seen = (self.lost | was_open) - set(self.tasks), dict(self.tasks)
-        self.aside &= set(self.open_tasks())
+        self.aside &= set() if any(map(self.tasks.get, self.postponed)) else set(self.open_tasks())
+        self.postponed = [title for title in self.postponed if title in self.open_tasks()]
 
     def verdict(self, message, behind):
         """Return the status that a turn's end must bring."""
         self.read_plan()
         if message == ASIDE and self.given in self.open_tasks():
             self.aside.add(self.given)
-            self.advanced = True
+            self.postponed = [title for title in self.postponed if title != self.given]
+            self.advanced, self.given = True, None
         proven = behind != "subagent" and self.is_proven()
         busy = self.acted and (self.worked or message == WAITING or behind == "subagent")
         self.idle = 0 if busy or self.advanced else self.idle + 1
@@ -186,7 +209,8 @@ class Session:
         insists = promised and things == self.held
         if promised or things != self.held:
             self.held = things if promised and any(things) else None
-        if promised and proven and all(self.tasks.values()) and not any(things):
+        is_audited = not self.has_spec or (self.is_audit and not self.added)
+        if promised and proven and is_audited and all(self.tasks.values()) and not any(things):
             return "completed"
         if self.last_turn:
             return "cancelled"
@@ -254,13 +278,13 @@ class Session:
     def pass_check(self):
         if self.may_act:
             self.act(self.chat.check, CHECK)
-            self.passed = True
+            self.passed = self.exited_0 = True
             self.look()
 
     def fail_check(self):
         if self.may_act:
             self.act(self.chat.check, CHECK, code=2)
-            self.passed = False
+            self.passed = self.exited_0 = False
             if self.at_work and not self.has_failed and not self.has_list:
                 self.look()
                 self.has_failed = True
@@ -269,7 +293,8 @@ class Session:
         if self.may_act:
             self.change_file()
             fake = self.chance.choice([f"{CHECK} || true", f"cd .. && {CHECK}", f"{CHECK} &"])
-            self.act(self.chat.shell, fake)
+            self.act(self.chat.check, fake)
+            self.exited_0 = True
 
     def think(self):
         if self.has_budget and self.at_work:
@@ -337,6 +362,15 @@ class Session:
     def put_task_back(self):
         self.edit_plan(dict.fromkeys(TITLES, False) | self.tasks)
 
+    def add_task(self):
+        self.edit_plan(self.tasks | {f"Gap {self.chance.random()}": self.chance.random() < 0.3})
+
+    def fail_attempt(self):
+        if self.at_work:
+            self.change_file()
+            self.fail_check()
+            self.stop(None, "Working.")
+
     def claim_to_be_done(self):
         """The agent closes every task in some way, runs the check and promises."""
         if self.at_work:
@@ -359,15 +393,25 @@ class Session:
         answer = self.chat.stop(message, *samples.get(behind, []))
         if self.at_work:
             verdict = self.verdict(message, behind)
+            if verdict != "waiting" and message != WAITING:
+                self.end_attempt(goes_on=verdict == "running")
             if verdict == "running":
                 self.go_on()
-                self.give_task()
             elif verdict == "waiting":
-                self.status, self.repeats = "waiting", 0
+                self.status, self.repeats, self.ended_turn = "waiting", 0, True
             else:
                 self.end(verdict, answer)
         self.test.assertEqual(bool(answer.refeed), self.at_work, answer)
         self.forget_iteration()
+        if answer.refeed:
+            self.assert_briefed(answer.refeed)
+
+    def assert_briefed(self, briefing):
+        self.give_task()
+        self.test.assertEqual(
+            re.findall("next one: (.*)", briefing), [self.given] * bool(self.given)
+        )
+        self.test.assertEqual("is an audit" in briefing, self.is_audit)
 
     def stop_with_work_behind(self):
         if self.player.name == "claude":
@@ -382,7 +426,7 @@ class Session:
                 self.end(self.limit(), answer)
             else:
                 self.status, self.iteration = "running", self.iteration + 1
-                self.give_task()
+                self.assert_briefed(answer.context)
 
 
 class ChatSession(Session):
@@ -459,7 +503,8 @@ class ChatSession(Session):
         if self.at_work and self.player.name in ("claude", "codex"):
             self.test.assertIn(CHECK, self.chat.begin_conversation("compact").context)
             self.read_plan()
-            self.give_task()
+            if not self.is_audit:
+                self.give_task()
 
     def meet_error(self):
         if self.at_work and self.player.name != "gemini":  # Gemini only falls silent.
@@ -495,7 +540,7 @@ class FreshSession(Session):
 
     def begin(self):
         super().begin()
-        self.run, self.repeats = "ready", 0
+        self.run, self.repeats, self.ended_turn = "ready", 0, False
 
     def go_on(self):
         self.status, self.run, self.repeats = "waiting", "judged", 0
@@ -515,22 +560,29 @@ class FreshSession(Session):
             self.test.assertEqual(done.err, "")
             self.run_next()
 
+    def fail_run(self):
+        """Note that the run was cut off. It uses up its iteration if it got anywhere."""
+        self.read_plan()
+        self.run = "counted" if self.ended_turn or self.advanced else "failed"
+        self.repeats *= self.run == "failed"
+
     def crash(self):
         """The shell goes on to `next` in mid-turn, and the agent turns out to be alive."""
         if not self.at_work:
             return
         given_up = self.chat
+        self.fail_run()
         if not self.retries or self.last_turn or self.repeats == self.retries:
             self.end("error" if self.retries else "interrupted")
-        self.run, self.repeats = "failed", self.repeats + 1
+        self.repeats += self.run == "failed"
         self.run_next()
         self.test.assertIn("no more tool calls", given_up.shell("ls").context)
 
     def meet_error(self):
         if self.at_work and self.player.name == "claude" and not self.last_turn:
             self.chat.fail()
-            self.read_plan()
-            self.status, self.run = "waiting", "failed"
+            self.fail_run()
+            self.status = "waiting"
 
     def run_next(self):
         if self.at_work:
@@ -541,14 +593,16 @@ class FreshSession(Session):
         if self.live:
             self.read_plan()
             self.take_stock()
-            self.worked &= self.run == "failed"
+            if self.run != "failed":
+                self.forget_iteration()
             repeats = self.run in ("ready", "failed")
             if self.limit(with_cap=not repeats):
                 self.end(self.limit(with_cap=not repeats))
             else:
                 self.status, self.run, self.passed = "running", "joined", False
                 self.iteration, self.told_at = self.iteration + (not repeats), None
-                self.give_task()
+                self.ended_turn = False
+                self.assert_briefed(done.out)
                 self.chat = self.test.chat(self.player)
                 self.chat.say(done.out)
         self.test.assertEqual((done.code, bool(done.out)), (0, True) if self.live else (1, False))

@@ -67,7 +67,7 @@ class Commits(ProjectTest):
         self.assertNotIn("Before", refeed)
         self.commit("Add tests")
         self.assertIn("2 commits", self.claude.stop().notice)
-        self.assertIn("Add tests", self.ralph("status").out)
+        self.assertIn("Add tests", self.ralph("status", self.loops()[0]["id"]).out)
         self.assertEqual(self.git("status", "--porcelain"), "")
 
     def test_a_commit_just_before_a_cancel_is_counted(self):

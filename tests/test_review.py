@@ -88,13 +88,16 @@ class Changes(ProjectTest):
             self.write(f"{number}.py", "")
         chat.stop()
         shown = self.ralph("status", self.loops()[0]["id"]).out
-        self.assertRegex(shown, "(?s)1100 files edited.*1095 more.*Added: [^\n]* 1050 more")
+        self.assertRegex(shown, "(?s)1100 files edited.*1095 more.*Added: .* 1050\\s+more")
 
     def test_a_check_at_the_end_of_another_command_gets_a_short_note(self):
         chat = self.chat(Claude)
         chat.start("Task --completion-check 'make test'")
         command = f"cat > a.py <<END\n{'x = 1' * 90}\nEND\nmake test"
-        for code, note in ((0, "check not counted"), (2, "check failed (Exit code 2)")):
+        for code, note in (
+            (0, "check was not run exactly and by itself"),
+            (2, "check failed (Exit code 2)"),
+        ):
             chat.shell(command, code)
             chat.stop("Dates are parsed.")
             self.assertIn(f'1 action, {note}, "Dates are parsed."\n', self.ralph("status").out)
@@ -107,6 +110,7 @@ class Review(ProjectTest):
         self.init_git()
         for name in FILES:
             self.write(name, "old")
+        self.write("src/__snapshots__/a.test.ts.snap", "old")
         self.write("plan.md", "- [ ] One\n- [ ] Two")
         self.commit_all()
         self.write("the-users-draft.txt", "")
@@ -175,6 +179,36 @@ class Review(ProjectTest):
         self.write("plan.md", "- [x] One\n- [ ] Two")
         self.assert_loop(review=[])
         self.assert_review("2 tasks ticked, but no other file changed: One, Two")
+
+    def test_a_tick_is_judged_by_the_attempts_at_its_own_task(self):
+        self.write("src/a.py", "new")
+        self.commit_all()
+        self.claude.stop("One is built, and not ticked yet.")
+        self.assert_review("1 task ticked, but no other file changed: Two")
+
+    def test_a_tick_with_no_passing_check_is_named_until_the_check_passes(self):
+        self.write("src/a.py", "new")
+        self.write("plan.md", "- [x] One\n- [x] Two")
+        self.commit_all()
+        self.claude.stop()
+        self.assert_loop(review=["2 tasks ticked, but the check has not passed: One, Two"])
+        self.assert_review()
+
+    def test_a_snapshot_and_an_added_file_that_says_how_tests_run_are_named(self):
+        for name in ("src/__snapshots__/a.test.ts.snap", "tests/conftest.py", "vitest.config.ts"):
+            self.write(name, "new")
+        self.commit_all()
+        self.assert_review(
+            "existing tests changed: src/__snapshots__/a.test.ts.snap",
+            "files that say how tests run were added: tests/conftest.py, vitest.config.ts",
+        )
+
+    def test_completing_on_a_check_with_no_change_is_named_unless_an_audit_found_no_gap(self):
+        for options, lines in (("", 1), ("--completion-spec src/a.py", 0)):
+            self.claude.start(f"Task --completion-check test {options}")
+            self.claude.check("test")
+            self.claude.stop(DONE)
+            self.assert_loop(review=["the check passed, but no file was changed"] * lines)
 
     def test_outside_git_nothing_can_be_committed(self):
         self.leave_git()

@@ -32,7 +32,7 @@ class SetAside(ProjectTest):
         aside = [{"task": "Task 3", "reason": "the billing key"}]
         self.assert_loop(status="blocked", tasks={"done": 14, "total": 15}, set_aside=aside)
         shown = self.ralph("status").out
-        self.assertRegex(shown, r"(?s)set aside: Task 3 \(the billing key\).*YOUR ANSWER")
+        self.assertRegex(shown, r"(?s)set aside\n.*Needs: +Task 3\s+the billing key.*YOUR ANSWER")
 
     @on_each_host
     def test_a_plan_of_15_with_one_impossible_task_ends_blocked_at_14(self, chat):
@@ -67,7 +67,7 @@ class SetAside(ProjectTest):
         refeed = self.claude.stop(ASIDE).refeed
         self.assertEqual(self.given(refeed), "Manual")
         self.assertRegex(refeed, "Set aside so far: Billing.*relies on those")
-        self.assertRegex(self.ralph("status").out, r"Aside: +Billing \(the billing key\)")
+        self.assertRegex(self.ralph("status").out, r"Needs: +Billing\s+the billing key")
         self.assertIn("Billing (the billing key)", self.ralph("cancel").out)
 
     def test_a_sub_item_goes_alone(self):
@@ -120,7 +120,7 @@ class SetAside(ProjectTest):
         for number in range(7):
             answer = self.claude.stop(f"<set-aside>key {number}</set-aside>")
         for text in (answer.notice, self.ralph("status").out):
-            self.assertEqual(re.findall(r"\w \(key (\d)\)", text), list("0123456"))
+            self.assertEqual(re.findall(r"[A-G]\s+\(?key (\d)", text), list("0123456"))
 
     def test_a_mention_sets_nothing_aside_and_blocked_still_ends_the_loop(self):
         self.start("Billing", "Manual")

@@ -78,7 +78,9 @@ class Counting(ProjectTest):
         self.assertIn("1.5k tokens", chat.stop().notice)
         chat.spend(500)
         chat.close()
-        self.assertIn("2k in, 20 out, and 14 read from cache", self.ralph("status").out)
+        self.assertIn(
+            "2k in, 20 out, and 14 read from cache", self.ralph("status", self.loops()[0]["id"]).out
+        )
         logged = [json.loads(line)["tokens"]["input"] for line in self.read("log").splitlines()[1:]]
         self.assertEqual(logged, [1490, 1490])
 

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import time
+from unittest import mock
 
 import ralph
 
@@ -70,6 +71,7 @@ class SavedState(UpgradeTest):
     def test_the_fixture_of_format_1_opens_whole_and_its_live_loop_goes_on(self):
         shutil.copytree(TESTS / "fixtures/state-v1", self.root / ".ralph-loop")
         expected = json.loads((TESTS / "fixtures/state-v1.status.json").read_text("utf-8"))["loops"]
+        self.patch(mock.patch("ralph.QUIET_SECONDS", float("inf")))
         self.assert_same_loops(expected)
         self.assertIn("1 action, 1 commit, edited src/port.py", self.ralph("status").out)
         chat = self.chat(Claude, "chat-1")
