@@ -238,18 +238,24 @@ def on_turn_end(store: Store, loop: Loop, event: TurnEnd, now: float) -> Reply:
         loop.current = Iteration(started_at=now)  # The turn was another loop's, so begin again.
         session.idle = session.silent = 0
         return refeed(loop, event)
+    verdict = judge_message(store, loop, event)
+    if verdict[0] != "waiting" and not event.error:
+        end_attempt(loop, goes_on=verdict[0] == "running")
+    loop.close_iteration()
+    return carry_out(loop, verdict, event, now)
+
+
+def judge_message(store: Store, loop: Loop, event: TurnEnd) -> Verdict:
+    """Act on the tags in the agent's last message, and return the verdict on its turn."""
+    session = loop.session
     set_aside(loop)
     promised = gives_promise(loop.settings, loop.current.message)
     if promised and task_was_edited(loop):
         session.steered = True
     hold_promise(loop, promised and not event.agents_at_work and not session.steered)
-    verdict = decide_turn_end(loop, store.caller, event, promised)
     if loop.settings.goal and "</promise>" in loop.current.message:
         loop.current.refusal = "; ".join(unmet_conditions(loop, event, promised)) or None
-    if verdict[0] != "waiting" and not event.error:
-        end_attempt(loop, goes_on=verdict[0] == "running")
-    loop.close_iteration()
-    return carry_out(loop, verdict, event, now)
+    return decide_turn_end(loop, store.caller, event, promised)
 
 
 def carry_out(loop: Loop, verdict: Verdict, event: TurnEnd, now: float) -> Reply:
@@ -488,9 +494,7 @@ def judge_attempt(loop: Loop, action: Action, folder: Path | None) -> str | None
         return why_not_alone(loop, before, after)
     target, wanted = (cd[1] or "").strip("\"' ").replace("\\ ", " "), resolve(loop.work_folder)
     if not folder and not re.match(r"[/~]|[A-Za-z]:", target):
-        return one_line(
-            f"may have run in another folder (begin it with `cd {shell_word(str(wanted))} &&`)"
-        )
+        return "may have run in another folder (the shell has moved, so it needs a `cd` first)"
     folder = resolve(folder or wanted, target)
     if folder != wanted:
         return one_line(f"ran in another folder ({folder}, and it only counts in {wanted})")
@@ -1633,7 +1637,7 @@ def last_sentence(text: str) -> str:
 KEPT_FILES = 200  # names of edited files, for a whole loop and in a line of its journal
 KEPT_CHANGES = 1_000  # names in the other lists of files that the loop's own file holds
 
-NOTES_FILE = r"(?i)(?:.*[._-])?progress\.(?:txt|md)"  # "progress.txt" or "claude-progress.md"
+NOTES_FILE = r"(?i)(?:^|[/._-])progress\.(?:txt|md)$"  # "progress.txt" or "claude-progress.md"
 
 
 class Files(Saved):
@@ -1664,11 +1668,10 @@ def project_top(loop: Loop) -> Path:
 
 
 def notes_folders(loop: Loop) -> list[Path]:
-    """Return the folders in which a notes file is one: the loop's, its task list's and the top."""
-    list_folder = (
-        resolve(loop.worktree, loop.settings.tasks).parent if loop.settings.tasks else None
-    )
-    return [loop.work_folder, list_folder or loop.work_folder, project_top(loop)]
+    """Return the folders that may hold a notes file: the loop's, its task list's and the top."""
+    tasks = loop.settings.tasks
+    beside_list = [resolve(loop.worktree, tasks).parent] if tasks else []
+    return [loop.work_folder, *beside_list, project_top(loop)]
 
 
 def without_bookkeeping(loop: Loop, names: list[str]) -> list[str]:
@@ -1680,25 +1683,16 @@ def without_bookkeeping(loop: Loop, names: list[str]) -> list[str]:
     known = [relative_name(path, top) for path in paths if path] + loop.files.output
     old_files = tuple(host.old_state_file for host in HOSTS.values() if host.old_state_file)
     folders = notes_folders(loop)
-
-    def is_notes(name: str) -> bool:
-        return (
-            bool(re.fullmatch(NOTES_FILE, name.rpartition("/")[2]))
-            and (top / name).parent in folders
-        )
-
-    return [n for n in names if not (n in known or n.endswith(old_files) or is_notes(n))]
+    known += [name for name in matching(NOTES_FILE, names) if (top / name).parent in folders]
+    return [name for name in names if name not in known and not name.endswith(old_files)]
 
 
 def note_work(store: Store, loop: Loop, action: Action, folder: Path) -> None:
     """Note what an action tells of the work, before any look: its edits, or that it is unseen."""
     top, current = project_top(loop), loop.current
     paths = [] if action.failure else [resolve(folder, name) for name in action.edited]
-    # A subagent may have a worktree of its own.
-    others = set(store.worktrees) - {
-        top,
-        worktree_of(store.caller.cwd) if store.caller.subagent else top,
-    }
+    own = worktree_of(store.caller.cwd) if store.caller.subagent else top  # It may have its own.
+    others = set(store.worktrees) - {top, own}
     strays = [str(path) for path in paths if worktree_of(path.parent) in others]
     names = [relative_name(path, top) for path in paths if str(path) not in strays]
     note_edits(loop, current, names)
@@ -1849,9 +1843,8 @@ def take_stock(store: Store, loop: Loop, iteration: Iteration | None) -> Look | 
     seen = look(store, loop, iteration)
     copy_task_list(store, loop)
     if seen:
-        changes = {
-            kind: without_bookkeeping(loop, names) for kind, names in seen.net_changes().items()
-        }
+        changes = seen.net_changes()
+        changes = {kind: without_bookkeeping(loop, names) for kind, names in changes.items()}
         files.changes = {kind: names[:KEPT_CHANGES] for kind, names in changes.items()}
         files.counts = {kind: len(names) for kind, names in changes.items()}
         files.findings = find_for_review(loop, seen, changes)
@@ -1998,40 +1991,46 @@ def guarded_among(loop: Loop, names: list[str]) -> list[str]:
     return sorted(set(scripts).union(*kinds))
 
 
-def find_test_changes(
-    store: Store, loop: Loop, seen: Look, changes: dict[str, list[str]]
-) -> str | None:
+def find_test_changes(store: Store, loop: Loop, seen: Look, changes: Changes) -> str | None:
     """Say which guarded tests are not as they were, if any."""
     if not guards_tests(loop):
         return None
     listing = seen.listing
     late = set() if loop.settings.tasks else set(listing.guarded)
-    added = matching(TEST_FILE, changes["added"])
-    names = guarded_among(loop, [name for name in changes["changed"] if name in late])
+    moves = find_moved_tests(listing, changes)
+    wanted = {}
+    for name in guarded_among(loop, changes["changed"] + changes["deleted"]):
+        original, version = listing.originals[name], listing.files.get(moves.get(name, name))
+        is_deleted_test = not version and re.search(TEST_FILE, name)
+        if original and (is_deleted_test or (name in late and not is_same(original, version))):
+            wanted[name] = original
+    new = matching(RUNNER_FILE, sorted(late.intersection(changes["added"])))
+    # A project that had no tests has none that these could turn off.
+    if new and matching(TEST_FILE, list(listing.files.keys() - changes["added"])):
+        wanted |= {f"{name} (delete it)": "" for name in new}
+    text = ask_back(store, loop, "tests", wanted)
+    return text and f"{text}, unless the task needs the change"
+
+
+def find_moved_tests(listing: Listing, changes: Changes) -> dict[str, str]:
+    """Return the added test that each deleted one has become: of the same content, or name."""
+
+    def marks(name: str, version: Version | None) -> list[str]:
+        kind = f"{Path(name).suffix} {bool(re.search(TEST_NAME, name))}"  # by which runners find it
+        content = content_in(version or "")
+        return [f"{kind} {content}", Path(name).name] if content else [Path(name).name]
+
+    added: dict[str, list[str]] = {}
+    for name in matching(TEST_FILE, changes["added"]):
+        for mark in marks(name, listing.files[name]):
+            added.setdefault(mark, []).append(name)
+    old_names: dict[str, str] = {}
     for name in matching(TEST_FILE, changes["deleted"]):
-        moved = next((new for new in added if is_moved_test(listing, name, new)), None)
-        if not moved or (
-            name in late and not is_same(listing.originals[name], listing.files[moved])
-        ):
-            names.append(name)
-        added = [new for new in added if new != moved]
-    names += guarded_among(
-        loop, [n for n in changes["deleted"] if n in late and not re.search(TEST_FILE, n)]
-    )
-    new_files = matching(RUNNER_FILE, [name for name in changes["added"] if name in late])
-    if new_files and not matching(TEST_FILE, list(listing.files.keys() - set(changes["added"]))):
-        new_files = []  # There was no test that they could turn off.
-    wanted = {name: listing.originals[name] or "" for name in sorted(names)}
-    wanted.update({f"{name} (delete it)": "" for name in new_files})
-    return ask_back(store, loop, "unless the task needs the change, tests", wanted)
-
-
-def is_moved_test(listing: Listing, old: str, new: str) -> bool:
-    """Tell whether an added test may be a deleted one, which a runner would still find."""
-    old_path, new_path = Path(old), Path(new)
-    has_same_name = old_path.name == new_path.name
-    keeps_kind = old_path.suffix == new_path.suffix and len(matching(TEST_NAME, [old, new])) != 1
-    return has_same_name or (keeps_kind and is_same(listing.originals[old], listing.files[new]))
+        options = (
+            new for mark in marks(name, listing.originals[name]) for new in added.get(mark, [])
+        )
+        old_names[next((new for new in options if new not in old_names), "")] = name
+    return {old: new for new, old in old_names.items() if new}
 
 
 # ----- Protected files
@@ -2045,9 +2044,8 @@ class Protected:
         self.names: dict[str, list[str]] = {}  # by the path or the pattern, from the top
         texts = [part for text in typed for part in self.split(folder, text)]
         wanted = [self.translate(folder, text) for text in texts]
-        seen = Look(
-            self.top, Listing(), store.worktrees, only=tuple(start for _, start, _ in wanted)
-        )
+        starts = tuple(start for _, start, _ in wanted)
+        seen = Look(self.top, Listing(), store.worktrees, only=starts)
         seen.walk(folder)
         for path, _, regex in wanted:
             names = list(filter(re.compile(regex).fullmatch, seen.listing.files))
@@ -2086,8 +2084,9 @@ class Protected:
 def protect(store: Store, loop: Loop, found: Protected, *, adding: bool) -> None:
     """Take some files as they now are, beside or in place of those that were protected."""
     record: Json = {}
+    kept = loop.settings.protect if adding else []
     for path, names in found.names.items():
-        if adding and path in loop.settings.protect:
+        if path in kept:
             continue
         names = without_bookkeeping(loop, names)
         if not names:
@@ -2099,7 +2098,7 @@ def protect(store: Store, loop: Loop, found: Protected, *, adding: bool) -> None
     if adding:
         record.update(read_record(store, loop) or {})
     keep_copies(store, loop, {found.top / name: found.versions[name] for name in found.uncommitted})
-    loop.settings.protect = list(dict.fromkeys([*loop.settings.protect * adding, *found.names]))
+    loop.settings.protect = list(dict.fromkeys([*kept, *found.names]))
     loop.unattached["protected"] = json.dumps(record).encode()
     loop.files.protected = digest_bytes(loop.unattached["protected"])
     loop.files.tampering = None
@@ -2193,9 +2192,8 @@ def copy_tests(store: Store, loop: Loop, seen: Look) -> None:
     """Keep a copy of the guarded tests that hold changes of the user's."""
     files, changed = seen.listing.files, seen.listing.originals
     tests = guarded_among(loop, list(files.keys() - changed.keys())) if guards_tests(loop) else []
-    keep_copies(
-        store, loop, {seen.top / name: files[name] for name in seen.newest_uncommitted(tests)}
-    )
+    versions = {seen.top / name: files[name] for name in seen.newest_uncommitted(tests)}
+    keep_copies(store, loop, versions)
 
 
 def copy_task_list(store: Store, loop: Loop) -> None:
@@ -2213,10 +2211,8 @@ def ask_back(store: Store, loop: Loop, what: str, wanted: dict[str, Version]) ->
     """Name the files that must be put back, and Ralph's copy of each that git could not restore."""
     text = f"{what} must be put back: {format_list(list(wanted), 10)}"
     for name, version in list(wanted.items())[:10]:
-        copy = store.find_attachment(loop, f"copy-{content_in(version)}")
-        text += (
-            one_line(f" (restore {name} from Ralph's copy, {copy}, not with git)") if copy else ""
-        )
+        if copy := store.find_attachment(loop, f"copy-{content_in(version)}"):
+            text += one_line(f" (restore {name} from Ralph's copy, {copy}, not with git)")
     return text if wanted else None
 
 
@@ -2263,12 +2259,12 @@ def review_ticks(loop: Loop, iteration: Iteration) -> None:
         plan.unchecked = list(dict.fromkeys(plan.unchecked + iteration.ticks))
 
 
-def changes_json(loop: Loop) -> dict[str, list[str]] | None:
+def changes_json(loop: Loop) -> Changes | None:
     """Return the files that a loop has added, changed and deleted, or None if that is unknown."""
     return None if loop.files.problem else loop.files.changes or None
 
 
-def find_for_review(loop: Loop, seen: Look, changes: dict[str, list[str]]) -> list[str]:
+def find_for_review(loop: Loop, seen: Look, changes: Changes) -> list[str]:
     """Return the lines of the review that follow from what a loop has changed."""
     added, changed = changes["added"], changes["changed"]
     found = {
@@ -2308,6 +2304,7 @@ LOG_FILE = r"\.log$|(?:^|/)nohup\.out$"  # is listed, but while it is untracked 
 # Of a file: its stamp, which is its size, mtime and ctime, and then its fingerprint if it was read.
 # "5 1798221177174075100 1798221177174075100 00000000017820203d31"
 Version = str
+Changes = dict[str, list[str]]  # the files "added", "changed" and "deleted"
 
 
 def stamp_of(info: os.stat_result) -> str:
@@ -2530,9 +2527,9 @@ class Look:
         logs = {name for name in matching(LOG_FILE, changed) if name not in self.tracked}
         return sorted(set(changed) - logs)
 
-    def net_changes(self) -> dict[str, list[str]]:
+    def net_changes(self) -> Changes:
         """Return the files that the loop has added, changed and deleted, and not put back."""
-        changes: dict[str, list[str]] = {"added": [], "changed": [], "deleted": []}
+        changes: Changes = {"added": [], "changed": [], "deleted": []}
         for name, original in sorted(self.listing.originals.items()):
             version = self.listing.files.get(name)
             if version and not is_same(original, version):
@@ -2663,7 +2660,7 @@ def translate_glob_part(part: re.Match[str]) -> str:
 
 
 # ===== Task lists =================================================================================
-# The agent ticks the tasks off. Ralph only reads the file, and in doubt a task counts.
+# The agent ticks the tasks off. Ralph only reads the file, and knows a task by its title.
 
 MAX_TITLE_LENGTH = 200
 REPEAT_NUMBER = r" \(#\d+\)$"  # tells a title from an earlier one that is the same: " (#2)"
@@ -2725,9 +2722,7 @@ def refresh_plan(loop: Loop, *, by_agent: bool = True) -> list[str]:
     lost = [title for (title, done), new in zip(old, titles) if not done and not new]
     if not plan.marker:  # Release 1.5 read lists differently, so go by the file's text.
         text = title_key(f"untitled {found.text}", length=None)
-        lost = [
-            title for title in lost if title_key(title.rpartition(": ")[2], length=40) not in text
-        ]
+        lost = [old for old in lost if title_key(old.rpartition(": ")[2], length=40) not in text]
     elif by_agent:
         was_done = {new for (_, done), new in zip(old, titles) if done}
         loop.current.ticks += [title for title in tasks if tasks[title] and title not in was_done]
@@ -2756,9 +2751,8 @@ def follow_moved_list(loop: Loop, seen: Look) -> None:
     if not name or os.path.exists(loop_file(loop, name)) or not seen.earlier.id:
         return
     namesakes = matching(rf"(?:^|/){re.escape(Path(name).name)}$", list(seen.listing.files))
-    added = [
-        new for new in namesakes if not seen.earlier.originals.get(new, seen.earlier.files.get(new))
-    ]
+    at_start = seen.earlier.files | seen.earlier.originals
+    added = [new for new in namesakes if not at_start.get(new)]
     if len(added) == 1:
         loop.files.output.append(relative_name(loop.worktree / name, seen.top))
         loop.settings.tasks = relative_name(seen.top / added[0], loop.worktree)
@@ -2915,9 +2909,8 @@ def task_steps(loop: Loop) -> str:
     plan, settings = loop.plan, loop.settings
     retry = f" (attempt {plan.attempts + 1}), unless it is done already" if plan.attempts else ""
     steps = [f"Do the task{retry}."]
-    mark = (
-        f"mark it {plan.marker} in {one_line(settings.tasks)}. Keep titles; add notes after them."
-    )
+    name = one_line(settings.tasks)
+    mark = f"mark it {plan.marker} in {name}. Keep titles; add notes after them."
     if settings.completion_check:
         steps.append(f"Run {how_to_check(loop)}.")
         steps.append(f"If it passes, or only another task can fix it, {mark}")
@@ -2970,7 +2963,7 @@ def tasks_line(plan: Plan, width: int) -> str:
     counts = {"set aside": len(plan.aside), "postponed": len(plan.postponed)}
     others = "".join(f", {count} {label}" for label, count in counts.items() if count)
     task = f"; next: {shorten(plan.next, width)}" if plan.next else ""
-    return plan.problem or f"{tasks_done(plan)}{others}{task}"
+    return plan.problem or (f"{tasks_done(plan)}{others}{task}" if plan.tasks else "no task yet")
 
 
 def describe_skipped(skipped: dict[str, int]) -> str:
@@ -2987,55 +2980,8 @@ def describe_postponed(plan: Plan) -> list[str]:
     ]
 
 
-# ----- Specs and audits
-# With a spec, the task list is only a means. Whenever it has no open task, an audit renews it. A
-# good model always finds one more fault, so the wording is what brings the audits to an end.
-
-MAX_SPEC_BYTES = 1_000_000
-STRICT_AUDITS = 2  # of a ticked list, after which only a plain failure is a gap
-
-
-def check_spec(path: Path) -> None:
-    """Refuse a spec that an agent could not work from."""
-    if not path.is_file():
-        raise RalphError(f"The spec {path} is missing, or is not a file.")
-    if path.stat().st_size > MAX_SPEC_BYTES:
-        raise RalphError(f"The spec {path} is over 1 MB. Split it.")
-    if not read_text(path).strip():
-        raise RalphError(f"The spec {path} is empty. Write in it what the project must do.")
-
-
-def audit_steps(loop: Loop) -> str:
-    """Tell the agent how to audit the project against its spec."""
-    plan, settings = loop.plan, loop.settings
-    spec, name = one_line(settings.completion_spec), one_line(settings.tasks)
-    form = "JSON like the others" if plan.tasks else '[{"title": "...", "passes": false}]'
-    form = "`- [ ] ...`" if plan.marker == "[x]" else form
-    gaps = "Unusual inputs, rare combinations and improvements are no gaps."
-    if plan.rechecks >= STRICT_AUDITS:
-        gaps += " A gap is now only a thing that is absent, or fails in its plainest use."
-    last = how_to_promise(settings)
-    if settings.completion_check:
-        last = f"run {how_to_check(loop)}. If it fails, add a task for that. If it passes, {last}"
-    added = ", and what the user has added" if settings.instructions else ""
-    ticks = " Do not trust the ticks." if plan.tasks else ""
-    steps = [
-        f"Try each thing that {spec} states{added}, as a user ordinarily would.{ticks}",
-        f"For each one that is missing or fails, add a task to {name}, as {form}, that quotes the "
-        f"spec and fits one iteration. {gaps} Put lesser faults in your last message.",
-        f"If you have added a task, end your turn. If not, {last}",
-    ]
-    return join_lines("This iteration is an audit. Build nothing in it.", numbered(steps))
-
-
-def describe_audits(plan: Plan) -> str:
-    """Return "3 audits, which added 2, 1 and 0 tasks"."""
-    *earlier, last = plan.audits
-    counts = f"{', '.join(map(str, earlier))} and {last} tasks" if earlier else plural(last, "task")
-    return f"{plural(len(plan.audits), 'audit')}, which added {counts}"
-
-
-# ----- Reading the file
+# ===== Reading a task list ========================================================================
+# This needs no loop. In doubt, a task counts.
 
 MAX_LIST_BYTES = 10_000_000
 
@@ -3225,10 +3171,8 @@ def read_heading(line: str, below: str) -> tuple[int, str]:
 
 def is_optional(heading: str) -> bool:
     """Tell whether a heading says that the tasks under it need not be done."""
-    outside_brackets = re.sub(r"\([^()]*\)?|\[[^\[\]]*\]?", "()", heading)
-    return bool(
-        re.search(OPTIONAL_IN_BRACKETS, heading) or re.search(OPTIONAL_HEADING, outside_brackets)
-    )
+    outside = re.sub(r"\([^()]*\)?|\[[^\[\]]*\]?", "()", heading)  # with its brackets emptied
+    return bool(re.search(OPTIONAL_IN_BRACKETS, heading) or re.search(OPTIONAL_HEADING, outside))
 
 
 def visible_lines(text: str) -> list[str]:
@@ -3241,9 +3185,8 @@ def visible_lines(text: str) -> list[str]:
         end = end_of_block(lines, number, block) if block else number + 1
         if end is None:  # In doubt, a box counts.
             return visible + lines[number:]
-        visible.append(
-            block["lead"] + lines[end - 1].partition("-->")[2] if block else lines[number]
-        )
+        after_comment = lines[end - 1].partition("-->")[2]
+        visible.append(block["lead"] + after_comment if block else lines[number])
         number = end
     return visible
 
@@ -3293,6 +3236,54 @@ def story_priority(story: object) -> float:
     """Return a story's priority, which may be written as text. One with none goes last."""
     priority = str(value_at(story, "priority"))
     return float(priority) if re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", priority) else float("inf")
+
+
+# ===== Specs and audits ===========================================================================
+# With a spec, the task list is only a means. Whenever it has no open task, an audit renews it. A
+# good model always finds one more fault, so the wording is what brings the audits to an end.
+
+MAX_SPEC_BYTES = 1_000_000
+STRICT_AUDITS = 2  # of a ticked list, after which only a plain failure is a gap
+
+
+def check_spec(path: Path) -> None:
+    """Refuse a spec that an agent could not work from."""
+    if not path.is_file():
+        raise RalphError(f"The spec {path} is missing, or is not a file.")
+    if path.stat().st_size > MAX_SPEC_BYTES:
+        raise RalphError(f"The spec {path} is over 1 MB. Split it.")
+    if not read_text(path).strip():
+        raise RalphError(f"The spec {path} is empty. Write in it what the project must do.")
+
+
+def audit_steps(loop: Loop) -> str:
+    """Tell the agent how to audit the project against its spec."""
+    plan, settings = loop.plan, loop.settings
+    spec, name = one_line(settings.completion_spec), one_line(settings.tasks)
+    form = "JSON like the others" if plan.tasks else '[{"title": "...", "passes": false}]'
+    form = "`- [ ] ...`" if plan.marker == "[x]" else form
+    gaps = "Unusual inputs, rare combinations and improvements are no gaps."
+    if plan.rechecks >= STRICT_AUDITS:
+        gaps += " A gap is now only a thing that is absent, or fails in its plainest use."
+    last = how_to_promise(settings)
+    if settings.completion_check:
+        last = f"run {how_to_check(loop)}. If it fails, add a task for that. If it passes, {last}"
+    added = ", and what the user has added" if settings.instructions else ""
+    ticks = " Do not trust the ticks." if plan.tasks else ""
+    steps = [
+        f"Try each thing that {spec} states{added}, as a user ordinarily would.{ticks}",
+        f"For each one that is missing or fails, add a task to {name}, as {form}, that quotes the "
+        f"spec and fits one iteration. {gaps} Put lesser faults in your last message.",
+        f"If you have added a task, end your turn. If not, {last}",
+    ]
+    return join_lines("This iteration is an audit. Build nothing in it.", numbered(steps))
+
+
+def describe_audits(plan: Plan) -> str:
+    """Return "3 audits, which added 2, 1 and 0 tasks"."""
+    *earlier, last = plan.audits
+    counts = f"{', '.join(map(str, earlier))} and {last} tasks" if earlier else plural(last, "task")
+    return f"{plural(len(plan.audits), 'audit')}, which added {counts}"
 
 
 # ===== Tokens =====================================================================================
@@ -3733,7 +3724,8 @@ def stop_given_up_run(store: Store, event: Event) -> Reply | None:
     return stop_agent(event, reason) if isinstance(event, (ActionStart, Action)) else Reply()
 
 
-# ----- The script that starts the runs
+# ===== The script that starts the runs ============================================================
+# `script` prints it, and the user's shell runs it.
 
 WINDOWS = os.name == "nt"
 SCRIPT_RETRIES = (
@@ -3796,12 +3788,9 @@ def run_script(store: Store, host: Host, args: list[str]) -> None:
 
 def powershell_word(text: str) -> str:
     """Return the text as a string for PowerShell, in ASCII, which no pipe or editor can spoil."""
-    data = text.encode("utf-16-be", "surrogatepass")
-    codes = [int.from_bytes(data[start : start + 2], "big") for start in range(0, len(data), 2)]
-    escaped = (
-        re.sub('([`"$])', r"`\1", chr(n)) if 32 <= n < 127 else f"$([char]{n})" for n in codes
-    )
-    return f'"{"".join(escaped)}"'
+    data = re.sub('([`"$])', r"`\1", text).encode("utf-16", "surrogatepass")
+    codes = memoryview(data).cast("H")[1:]  # after the BOM
+    return '"' + "".join(chr(n) if 32 <= n < 127 else f"$([char]{n})" for n in codes) + '"'
 
 
 def script_can_go_on(loop: Loop) -> bool:
@@ -3863,9 +3852,8 @@ def read_core_settings(path: Path, *, depth: int = 3) -> dict[str, str]:
 
 def is_worktree(folder: Path) -> bool:
     """Tell whether a folder is the top of a worktree. A sandbox may leave an empty `.git`."""
-    return os.path.exists(folder / ".git/HEAD") or read_git_file(folder / ".git").startswith(
-        "gitdir"
-    )
+    git = folder / ".git"
+    return os.path.exists(git / "HEAD") or read_git_file(git).startswith("gitdir")
 
 
 def worktree_of(folder: Path) -> Path:
@@ -4121,7 +4109,7 @@ def recap(loop: Loop) -> str:
 def find_notes(loop: Loop) -> str | None:
     """Return the name of the notes file, if there is one."""
     paths = (path for folder in notes_folders(loop) for path in sorted(folder.glob("*.*")))
-    notes = next((path for path in paths if re.fullmatch(NOTES_FILE, path.name)), None)
+    notes = next((path for path in paths if re.search(NOTES_FILE, path.name)), None)
     return one_line(relative_name(notes, loop.work_folder)) if notes else None
 
 
@@ -4152,9 +4140,7 @@ def warn_of_miss(loop: Loop, caller: Caller, event: Event) -> str:
 def hold_news(loop: Loop) -> str:
     """Tell the agent what it must put back, unless the refusal of its promise has said so."""
     if loop.held and loop.previous.refusal:
-        return (
-            "If you promise again with none of that put back, the loop ends for the user to decide."
-        )
+        return "If you promise again with none of that put back, the loop ends as blocked."
     return join_lines(*(f"Note that {thing}." for thing in held_things(loop)))
 
 
@@ -4171,9 +4157,7 @@ def advice(loop: Loop, event: Event | None) -> str:
     if previous.refusal and "changed" in (previous.check or ""):
         lines.append("If a job keeps writing a file, stop the job, or have git ignore the file.")
     if previous.strayed:
-        lines.append(
-            f"You edited files in another worktree. Only {one_line(loop.worktree)} counts."
-        )
+        lines.append(f"You edited in another worktree. Only {one_line(loop.worktree)} counts.")
     if isinstance(event, TurnEnd) and (event.background_work or event.scheduled):
         lines.append(WAITING_HINT)
     elif isinstance(event, TurnEnd) and claims(previous.message, "waiting"):
@@ -4287,17 +4271,11 @@ def apply_prompt_options(store: Store, loop: Loop) -> None:
     request = reread_prompt_file(loop)[0]
     if not request:
         return
-    known, loop.prompt_options = loop.prompt_options, as_texts(request.options)
-    added = [
-        name
-        for name, text in loop.prompt_options.items()
-        if known is not None and known.get(name) != text
-    ]
-    stricter = {
-        name: request.options[name]
-        for name in added
-        if is_stricter(loop, name, request.options[name])
-    }
+    known, texts = loop.prompt_options, as_texts(request.options)
+    loop.prompt_options = texts
+    added = [] if known is None else [name for name in texts if texts[name] != known.get(name)]
+    options = request.options
+    stricter = {name: options[name] for name in added if is_stricter(loop, name, options[name])}
     others = [flag_of(name) for name in added if name not in stricter]
     news = [f"use --resume to change {', '.join(others)}"] if others else []
     try:
@@ -4319,14 +4297,14 @@ def is_stricter(loop: Loop, name: str, value: object) -> bool:
         return False
     if name.startswith(("max_", "stall_")) and isinstance(value, int):
         return value > 0 and (not old or value < old)
-    return name == "protect" or (
-        name in ("completion_check", "completion_spec", "tasks") and not old
-    )
+    is_condition = name in ("completion_check", "completion_spec", "tasks")
+    return name == "protect" or (is_condition and not old)
 
 
 # ===== Starting, resuming and steering ============================================================
 
 CAP_VARIABLE = "RALPH_DEFAULT_MAX_ITERATIONS"
+NOTHING_TO_RESUME = "There is no unfinished loop to resume here."
 TWIN_SECONDS = 30  # how far apart two copies of this script may answer one prompt
 LOOP_ID = r"[0-9a-f]{8}(?!\S)"  # "e7d01f12"
 
@@ -4351,7 +4329,7 @@ def start_loop(store: Store, request: Request) -> Started | None:
         loop = new_loop(store, request, id=os.urandom(4).hex(), now=time.time())
         check_budget(loop, caller.host)
     elif not store.exists():
-        raise RalphError("There is no unfinished loop to resume here.")
+        raise RalphError(NOTHING_TO_RESUME)
     with store.lock():
         earlier = store.own_loop() if caller.conversation else store.terminal_loop()
         if earlier and is_twin(earlier, caller) and has_other_owner(earlier):
@@ -4430,9 +4408,8 @@ def configure(store: Store, loop: Loop, request: Request, *, adding: bool = Fals
     elif request.text:
         settings.task = request.text
     if "resume" in request.options:
-        loop.run.replaced = (
-            as_texts({name: before.get(name) for name in request.terms}) | loop.run.replaced
-        )
+        for name in request.terms:
+            loop.run.replaced.setdefault(name, json.dumps(before.get(name)))
     if "run_retries" in request.options and not settings.fresh:
         raise RalphError(f"--run-retries is for a loop with --fresh. {IF_PROSE}")
     if not settings.prompt:
@@ -4529,9 +4506,7 @@ def loop_to_resume(store: Store, id: str | None, request: Request) -> Loop:
     if loop and not loop.live and (loop.status != "completed" or request.text):
         return loop
     unfinished = [other for other in here if other.status != "completed"]
-    lines = [
-        "Say which loop you mean." if unfinished else "There is no unfinished loop to resume here."
-    ]
+    lines = ["Say which loop you mean." if unfinished else NOTHING_TO_RESUME]
     for other in dict.fromkeys([loop, *unfinished[:5]] if loop else unfinished[:5]):
         command = resume_command(other, caller.host, by_id=True)
         if other.live:
@@ -4653,11 +4628,8 @@ def cancel_loops(store: Store, target: str, *, after_turn: bool) -> str:
 def loops_to_cancel(store: Store, loops: list[Loop], target: str) -> list[Loop]:
     """Return the loops that a caller means, of those that are live or that "continue" revives."""
     if target not in ("", "--all"):  # At Ctrl-C, a host may report an interruption first.
-        return [
-            loop
-            for loop in loops
-            if loop.id == target and loop.status in (*LIVE, "interrupted", "error")
-        ]
+        statuses = (*LIVE, "interrupted", "error")
+        return [loop for loop in loops if loop.id == target and loop.status in statuses]
     loops = [loop for loop in loops if loop.live or loop.continuable]
     here = [loop for loop in loops if store.is_here(loop)]
     if target == "--all":
@@ -4793,7 +4765,7 @@ def waiting_notice(loop: Loop) -> Reply:
 def summary(loop: Loop) -> str:
     """Say why a loop ended, how far it got, and how to go on."""
     lines = [loop.news, headline(loop), f"Ended at {progress(loop)}."]
-    lines += [f"After {describe_audits(loop.plan)}."] if loop.plan.audits else []
+    lines += [f"It made {describe_audits(loop.plan)}."] if loop.plan.audits else []
     lines += [f"Set aside: {title} ({need})" for title, need in loop.plan.aside.items()]
     lines += [f"Still open: {line}" for line in describe_postponed(loop.plan)]
     lines += [f"Review: {line}" for line in review(loop)]
@@ -4818,13 +4790,16 @@ def standing(loop: Loop) -> tuple[str, str | None]:
         since = format_duration(time.time() - session.dialog_at)
         return "waiting", f"a dialog has been open for {since}: {session.dialog}"
     if is_quiet(loop):
-        since = format_duration(time.time() - loop.updated_at)
-        return loop.status, ": ".join(
-            filter(None, [f"nothing has been heard from it for {since}", loop.reason])
-        )
+        quiet = f"nothing has been heard from it for {age(loop)}"
+        return loop.status, f"{quiet}: {loop.reason}" if loop.reason else quiet
     if loop.live and session.cancel_after_turn:
         return loop.status, "it will be cancelled when this turn ends"
     return loop.status, loop.reason
+
+
+def age(loop: Loop) -> str:
+    """Say how long ago a loop was last active."""
+    return format_duration(time.time() - loop.updated_at)
 
 
 def is_quiet(loop: Loop) -> bool:
@@ -4916,9 +4891,8 @@ def options_to_accept(loop: Loop) -> str:
     """Return the options with which --resume accepts the files that a promise is held for."""
     names = [name for name in ("protect", "completion_spec") if getattr(loop.settings, name)]
     names = names if loop.files.tampering else []
-    return format_options(
-        loop, [*names, "allow_test_changes"] if loop.files.test_changes else names
-    )
+    names += ["allow_test_changes"] if loop.files.test_changes else []
+    return format_options(loop, names)
 
 
 def format_options(loop: Loop, names: list[str]) -> str:
@@ -4955,7 +4929,9 @@ def shell_word(text: str) -> str:
     return text if re.fullmatch(r"[\w./,=:-]+", text) else f'"{text}"'
 
 
-# ----- Status
+# ===== Status =====================================================================================
+# It answers four questions, in this order: how did the loop end, what does it need from the user,
+# can they believe it, and what should they look at?
 
 
 def current_loops(store: Store) -> tuple[list[Loop], list[str]]:
@@ -4980,15 +4956,13 @@ def status_text(store: Store, loops: list[Loop], id: str | None) -> str:
     here = list(filter(store.is_here, loops))
     shown = list(dict.fromkeys([loop for loop in here if loop.live] + deciding_loops(store, loops)))
     footer = lines_for_other_worktrees([loop for loop in loops if loop not in here])
-    ages = [f"last active {format_duration(time.time() - loop.updated_at)} ago; " for loop in shown]
-    footer.append(f"({''.join(ages[:1])}ralph.py {__version__})")
+    active = f"last active {age(shown[0])} ago; " if shown else ""
+    footer.append(f"({active}ralph.py {__version__})")
     if not shown:
         return join_lines("No Ralph loop to show here.", *footer)
     parts = [describe(loop, host, KEPT_LINES, by_id=len(shown) > 1) for loop in shown]
     text = join_lines("\n\n".join(parts), *footer)
-    others = [
-        shorten(f"{headline(loop)} ({loop.settings.prompt})", SCREEN_WIDTH) for loop in shown[1:]
-    ]
+    others = [clip(f"{headline(loop)} ({shorten(loop.settings.prompt)})") for loop in shown[1:]]
     for rows in range(KEPT_LINES, -1, -1):
         if len(text.splitlines()) > SCREEN_LINES:
             text = join_lines(
@@ -5026,7 +5000,7 @@ def describe_in_full(loop: Loop, journal: list[Json], host: str | None) -> str:
     spent = f"{format_count(tokens.input)} in, {format_count(tokens.output)} out"
     spent += f", and {format_count(tokens.cache_read)} read from cache"
     details = terms(loop) | {
-        "Active": f"{format_duration(time.time() - loop.updated_at)} ago",
+        "Active": f"{age(loop)} ago",
         "Tokens": spent if totals.tokens_known else None,
         "Commits": format_list(totals.recent_commits[::-1], KEPT_LINES, total=totals.commits),
         "Folder": one_line(loop.work_folder),
@@ -5050,40 +5024,31 @@ def overview(loop: Loop) -> list[str]:
     is_need = loop.status == "blocked" or stated_need(loop.previous)
     needs = [f"{title}\n  {need}" for title, need in plan.aside.items()]
     said = re.sub("<promise>.*?</promise>", "", loop.previous.message)
-    lines = [first, *wrap(progress(loop), f"{progress_bar(loop)} ")]
-    lines += labelled(
-        {
-            "Cause": None if is_need else cause,
-            "Needs": join_lines(cause if is_need else None, *needs),
-        }
-    )
-    lines += labelled(
-        {
-            "Later": join_lines(*describe_postponed(plan)),
-            "Check": describe_check(loop),
-            "Audits": describe_audits(plan) if plan.audits else None,
-        }
-    )
-    lines += [line for finding in review(loop) for line in wrap(finding, "Review:  ")]
-    return lines + labelled(
-        {
-            "Said": shorten(said, 170) if loop.status == "completed" else None,
-            "Diff": diff,
-            "Edited": None if diff else format_list(totals.files, 5, total=count_edited(loop)),
-            "Since": loop.later_refusal and f"a new loop was refused: {loop.later_refusal}",
-        }
-    )
+    facts = {
+        "Cause": None if is_need else cause,
+        "Needs": join_lines(cause if is_need else None, *needs),
+        "Later": join_lines(*describe_postponed(plan)),
+        "Check": describe_check(loop),
+        "Audits": describe_audits(plan) if plan.audits else None,
+    }
+    work = {
+        "Said": shorten(said, 170) if loop.status == "completed" else None,
+        "Diff": diff,
+        "Edited": None if diff else format_list(totals.files, 5, total=count_edited(loop)),
+        "Since": loop.later_refusal and f"a new loop was refused: {loop.later_refusal}",
+    }
+    bar = wrap(progress(loop), f"{progress_bar(loop)} ")
+    doubts = [line for finding in review(loop) for line in wrap(finding, "Review:  ")]
+    return [first, *bar, *labelled(facts), *doubts, *labelled(work)]
 
 
 def split_headline(loop: Loop) -> tuple[str, str | None]:
     """Return as much of a loop's headline as fits on a line, and what that leaves unsaid."""
     line, reason = headline(loop), standing(loop)[1] or ""
-    parts = re.fullmatch(r"[^:(]*?(: |, and )(.*)", reason)
     if len(line) <= SCREEN_WIDTH:
         return line, None
-    return (
-        (clip(line.removesuffix(parts[1] + parts[2])), parts[2]) if parts else (clip(line), reason)
-    )
+    detail = re.fullmatch(r"[^:(]*?((?:: |, and )(.*))", reason)  # "it needs you: a key"
+    return (clip(line.removesuffix(detail[1])), detail[2]) if detail else (clip(line), reason)
 
 
 def describe_check(loop: Loop) -> str:
@@ -5097,12 +5062,10 @@ def describe_check(loop: Loop) -> str:
     elif totals.check == PASSED or totals.failures:
         count = f", which makes {totals.failures} in a row" if totals.failures > 1 else ""
         text = f"{command} {totals.check}{when}{count}"
+    elif totals.check:
+        text = f"{when.strip() or 'when last run'}, {command} {totals.check}"
     else:
-        text = (
-            f"{when.strip()}, {command} {totals.check}"
-            if totals.check
-            else f"{command} has not been run"
-        )
+        text = f"{command} has not been run"
     is_intact = loop.settings.protect and not loop.files.tampering and not loop.live
     return f"{text}; the protected files are unchanged" if is_intact else text
 
@@ -5133,9 +5096,7 @@ def progress_bar(loop: Loop) -> str:
 
 def labelled(texts: dict[str, str | None]) -> list[str]:
     """Return each text that is not empty, wrapped, with its label before the first line."""
-    return [
-        line for label, text in texts.items() if text for line in wrap(text, f"{label + ':':9}")
-    ]
+    return [line for label in texts for line in wrap(texts[label] or "", f"{label + ':':9}")]
 
 
 def wrap(text: str, head: str) -> list[str]:
@@ -5240,9 +5201,8 @@ KEPT_MESSAGE_LENGTH = 2_000  # of an iteration's closing message
 def record_iteration(loop: Loop, *, again: bool = False) -> None:
     """Add the last closed iteration to the recent ones and the journal, or replace it there."""
     closed = loop.previous
-    line = clip(
-        f"{closed.number:5} {format_duration(closed.seconds):>5}  {describe_deeds(loop, closed)}"
-    )
+    deeds = describe_deeds(loop, closed)
+    line = clip(f"{closed.number:5} {format_duration(closed.seconds):>5}  {deeds}")
     earlier = loop.totals.history[:-1] if again else loop.totals.history
     loop.totals.history = [*earlier, line][-KEPT_LINES:]
     record: Json = {
@@ -5280,10 +5240,10 @@ def describe_deeds(loop: Loop, iteration: Iteration) -> str:
         parts.append(plural(iteration.commits, "commit"))
     if iteration.edited:
         parts.append(f"edited {format_list(iteration.edited, 2)}")
-    said = (
-        f'"{shorten(iteration.message, 50)}"' if iteration.message and not iteration.refusal else ""
-    )
-    return ", ".join(filter(None, [shorten(", ".join(parts), 45), result, said]))
+    parts = [shorten(", ".join(parts), 45), result]  # which leaves room for the result
+    if iteration.message and not iteration.refusal:
+        parts.append(f'"{shorten(iteration.message, 50)}"')
+    return ", ".join(filter(None, parts))
 
 
 def describe_iteration(record: Json) -> str:
@@ -6778,9 +6738,8 @@ The task, in the user's own words.
             return f"failed (exit {value_at(result, 'exitCode')})"
         if not command.strip().endswith(self.PRINT_EXIT_CODE):
             return f"was run without `{self.PRINT_EXIT_CODE}` after it, so it has no exit code"
-        codes = re.findall(
-            self.PRINTED_EXIT_CODE, text_at(result, "output") or text_at(result, "stdout")
-        )
+        output = text_at(result, "output") or text_at(result, "stdout")
+        codes = re.findall(self.PRINTED_EXIT_CODE, output)
         if not codes:
             return "printed no exit code (it timed out, was denied or was sent to the background)"
         return next((f"failed (exit {code})" for code in codes if code not in ("0", "True")), None)
@@ -7780,9 +7739,7 @@ def interpret(store: Store, request: Request) -> Request | Command:
         request.text = word["rest"].strip()
         request.options["resume"] = True
         return request
-    return Command(
-        name=name if name in COMMAND_DESCRIPTIONS else "cancel", text=word["rest"].strip()
-    )
+    return Command(name=name if name in ("status", "help") else "cancel", text=word["rest"].strip())
 
 
 def read_named_files(store: Store, request: Request, folder: Path) -> Request:

@@ -16,7 +16,7 @@ import ralph
 
 from .inputs import HOSTILE, repeated
 from .players import Claude
-from .support import SCRIPT, ProjectTest
+from .support import SCRIPT, STATE, ProjectTest
 
 PAIRS = int(os.environ.get("PAIRS", "101"))
 MAX_MEGABYTES, MAX_MEGABYTES_TO_LOOK = 35, 150
@@ -101,7 +101,9 @@ class Cases(ProjectTest):
         self.write(".gitignore", IGNORED)
         for top, count in (("src", files), ("build", ignored)):
             for number in range(count):
-                self.write(f"{top}/{number // 1000}/{number // 20}/module_{number}.py", "x = 1\n")
+                self.write(
+                    f"{top}/{number // 20 % 16}/{number // 20}/module_{number}.py", "x = 1\n"
+                )
         self.git("add", ".")
         self.git("-c", "gc.auto=0", "commit", "-m", "Files")
         time.sleep(3)  # Neither git nor Ralph relies on the times of a file that is newer.
@@ -116,10 +118,29 @@ class Cases(ProjectTest):
             Case(["git", "-C", self.root, "status"], expect=b"clean"),
         )
 
+    def turn_end(self, options, message="Working."):
+        """The end of the first turn of another loop in the latest project."""
+        chat = self.chat(Claude)
+        assert not chat.start(f"Task --completion-check test {options}").refusal
+        state = self.root / STATE / f"{self.loops()[0]['id']}.json"
+        payload = chat.payload("Stop.first", last_assistant_message=message)
+        return Case(HOOK, payload, state, b'"Ralph: iteration 2 of 50"')
+
+    def large_protected_file(self):
+        self.new_project()
+        with self.write("data/large", "").open("wb") as file:
+            file.writelines(os.urandom(10**6) for _ in range(400))
+        time.sleep(3)
+        return self.turn_end("--protect data")
+
+    def large_message(self):
+        self.new_project()
+        return self.turn_end("", "<promise>" + "word " * 2_000_000)
+
 
 def report(name, figure, limit, unit, detail=""):
     verdict = "" if figure <= limit else "  MISSED"
-    print(f"{name:32} {figure:5.2f}{unit} (at most {limit}{unit})  {detail}{verdict}")
+    print(f"{name:36} {figure:5.2f}{unit} (at most {limit}{unit})  {detail}{verdict}")
     return figure <= limit
 
 
@@ -166,10 +187,12 @@ def looks(cases):
     _, tenth, _ = cases.project(10_000)
     _, with_ignored, _ = cases.project(10_000, ignored=300_000)
     call, look, git_status = cases.project(100_000)
+    protected = cases.turn_end(f"--protect {','.join(f'src/{n}' for n in range(16))}")
     return [
         compare("tool call, 100,000 files / 100", call, small_call, 1.15),
         compare("look at 100,000 / git status", look, git_status, 5, count=PAIRS // 5 + 1),
         compare("look at 100,000 / 10,000", look, tenth, 11, count=PAIRS // 5 + 1),
+        compare("all in 16 protected folders / none", protected, look, 1.5, count=PAIRS // 5 + 1),
         compare("300,000 ignored files / none", with_ignored, tenth, 1.15),
         report("peak memory at 100,000 files", look.megabytes(), MAX_MEGABYTES_TO_LOOK, " MB"),
     ]
@@ -192,6 +215,11 @@ def main():
         results = [*(compare(*row) for row in rows), parser_growth(), plan_growth(cases)]
         peak = max(case.megabytes() for _, case, _, _ in rows)
         results.append(report("peak memory", peak, MAX_MEGABYTES, " MB"))
+        for name, case, limit in (
+            ("peak memory, 400 MB protected", cases.large_protected_file(), 60),
+            ("peak memory, 10 MB message", cases.large_message(), 100),
+        ):
+            results.append(report(name, case.megabytes(), limit, " MB"))
         return int(not all([*results, *looks(cases)]))
     finally:
         cases.doCleanups()

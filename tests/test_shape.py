@@ -62,6 +62,13 @@ class Shape(unittest.TestCase):
         others = {name for name in found - set(generated) if "__pycache__" not in name}
         self.assertEqual(others, {"plugin/gemini/GEMINI.md"})
 
+    def test_each_link_in_the_docs_leads_to_a_file_and_a_heading(self):
+        for path in (REPO / "README.md", *REPO.glob("*/*.md")):
+            for name, anchor in re.findall(r"\]\(([\w./]*)#?([\w-]*)\)", path.read_text("utf-8")):
+                text = (path.parent / name if name else path).read_text("utf-8").lower()
+                headings = re.findall("(?m)^#+ (.*)", text.replace("'", ""))
+                self.assertIn(anchor, ["", *(heading.replace(" ", "-") for heading in headings)])
+
     def test_the_help_and_the_readme_name_every_option_and_status(self):
         readme = (REPO / "README.md").read_text("utf-8")
         for option in ralph.OPTION_NAMED:
