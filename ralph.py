@@ -2279,12 +2279,10 @@ def find_for_review(loop: Loop, seen: Look, changes: Changes) -> list[str]:
 
 def files_of_check(loop: Loop, names: list[str]) -> list[str]:
     """Return those of these files that may say what the check does."""
+    if not loop.settings.completion_check:
+        return []
     kinds = [matching(pattern, names) for pattern in (RUNNER_FILE, MAKEFILE, MANIFEST)]
-    return (
-        sorted(set(scripts_of_check(loop, names)).union(*kinds))
-        if loop.settings.completion_check
-        else []
-    )
+    return sorted(set(scripts_of_check(loop, names)).union(*kinds))
 
 
 # ===== Listing the project's files ================================================================
@@ -3728,9 +3726,7 @@ def stop_given_up_run(store: Store, event: Event) -> Reply | None:
 # `script` prints it, and the user's shell runs it.
 
 WINDOWS = os.name == "nt"
-SCRIPT_RETRIES = (
-    3  # The script traps Ctrl-C itself, so it can take any other early end for a crash.
-)
+SCRIPT_RETRIES = 3  # The script traps Ctrl-C, so any other early end of a run is a crash.
 
 SH_SCRIPT = """\
 # Gives each iteration of Ralph loop {id} a new conversation. Ctrl-C cancels that loop.
@@ -5258,11 +5254,10 @@ def describe_iteration(record: Json) -> str:
         spent = count_at(record, "tokens", "input") + count_at(record, "tokens", "output")
         parts.append(f"{format_count(spent)} tokens")
     lines = [f"Iteration {record.get('iteration')}, {record.get('started_at')}: {', '.join(parts)}"]
+    added = plural(count_at(record, "audit", "added"), "task")
     details = {
         "Task": text_at(record, "task"),
-        "Audit": f"added {plural(count_at(record, 'audit', 'added'), 'task')}"
-        if "audit" in record
-        else "",
+        "Audit": f"added {added}" if "audit" in record else "",
         "Edited": ", ".join(map(str, list_at(record, "files"))),
         "Check": text_at(record, "check"),
         "Promise refused": text_at(record, "refusal"),
@@ -7909,7 +7904,6 @@ def run_mode(args: list[str]) -> int:
 
 def make_parser() -> argparse.ArgumentParser:
     """Return the parser of the command line. `setup` and the hook read their own arguments."""
-
     parser = argparse.ArgumentParser(
         prog="ralph.py",
         description="Gives a coding agent the same prompt until it is done or a limit is reached.",

@@ -27,7 +27,7 @@ class Session:
         "use_another_chat": 0.5, "pass_check": 6, "fail_check": 1, "fake_check": 1, "think": 3,
         "change_file": 2, "look_around": 2, "tick_task": 3, "reopen_task": 0.5, "delete_task": 1,
         "put_task_back": 0.5, "change_unreported": 2, "tamper": 0.7, "lose_listing": 0.3,
-        "change_test": 1.5, "add_task": 0.7, "fail_attempt": 3,
+        "change_test": 1.5, "add_task": 0.7, "fail_attempt": 2, "get_stuck": 1.5,
         "stop": 9, "stop_with_work_behind": 4, "wake": 3, "claim_to_be_done": 3,
     }  # fmt: skip
     steps_while_waiting = {"wake": 30, "pass_time": 25}
@@ -370,6 +370,21 @@ class Session:
             self.change_file()
             self.fail_check()
             self.stop(None, "Working.")
+
+    def get_stuck(self):
+        """The agent fails at a task until that is postponed, ticks the others and promises."""
+        self.edit_plan(self.tasks | dict.fromkeys(TITLES[:2], False))
+        for _ in range(STALL_LIMIT + 1):
+            if self.has_list and self.at_work and not self.postponed:
+                self.fail_attempt()
+                self.run_next()
+        if self.at_work and self.postponed:
+            self.edit_plan({title: title not in self.postponed for title in self.tasks})
+            self.pass_check()
+            self.stop(None, DONE)
+
+    def run_next(self):
+        """Begin the next iteration. In a chat, the re-feed has done that."""
 
     def claim_to_be_done(self):
         """The agent closes every task in some way, runs the check and promises."""
