@@ -239,9 +239,10 @@ def on_turn_end(store: Store, loop: Loop, event: TurnEnd, now: float) -> Reply:
         session.idle = session.silent = 0
         return refeed(loop, event)
     verdict = judge_message(store, loop, event)
-    if verdict[0] != "waiting" and not event.error:
+    is_whole = verdict[0] != "waiting" and not event.error
+    if is_whole:
         end_attempt(loop, goes_on=verdict[0] == "running")
-    loop.close_iteration()
+    loop.close_iteration(is_whole=is_whole)
     return carry_out(loop, verdict, event, now)
 
 
@@ -764,7 +765,7 @@ class Loop(Saved):
         self.run.move_to("joined")
         log(self, "iteration_continue")
 
-    def close_iteration(self) -> None:
+    def close_iteration(self, *, is_whole: bool) -> None:
         """Record the current iteration, and wait for whatever comes next."""
         closed = self.previous = self.current
         closed.number = self.iteration
@@ -772,6 +773,7 @@ class Loop(Saved):
         closed.message = cut_middle(closed.message.strip(), KEPT_MESSAGE_LENGTH)
         if closed.check:
             self.totals.count_check(closed.check, closed.number)
+        closed.audit &= is_whole or closed.added > 0  # Otherwise it would pass for a clean one.
         if closed.audit:
             self.plan.audits.append(closed.added)
         self.current = Iteration(started_at=self.updated_at)
@@ -782,7 +784,7 @@ class Loop(Saved):
     def cut_short(self) -> None:
         """Close an iteration whose turn never reached its end."""
         if (self.status == "running" and self.run.stage != "ready") or self.run.has_failed:
-            self.close_iteration()
+            self.close_iteration(is_whole=False)
 
     def end(self, verdict: Verdict, now: float) -> None:
         """End the loop. One that has ended already only gets the new verdict."""
@@ -3528,7 +3530,8 @@ def decide_next(loop: Loop) -> Verdict | None:
         return "error", "its worktree has been moved or removed"
     if run.stage == "sent":
         host = likely_host(loop)
-        return "error", f"no hook saw its last run: it needs `install {host.name}`, {host.approval}"
+        remedy = f"if {host.name} did start, it needs `install {host.name}`, {host.approval}"
+        return "error", f"no hook saw its last run: {remedy}"
     if run.stage == "joined":
         return "interrupted", RUN_NEVER_ENDED
     if counts_as_iteration(loop):

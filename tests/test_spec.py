@@ -109,6 +109,13 @@ class Audits(FreshTest):
         self.run_next()
         self.assert_loop(iteration=2, audits=[1])
 
+    def test_an_audit_that_never_ends_does_not_pass_for_a_clean_one(self):
+        for cut_short in (self.claude.fail, self.claude.escape, lambda: self.ralph("cancel")):
+            self.claude.start(START)
+            cut_short()
+            self.assert_loop(audits=[])
+            self.assertNotIn("added 0", self.ralph("status").out)
+
     def test_a_spec_that_cannot_be_used_is_refused_with_the_cause(self):
         self.write("empty.md", " \n")
         self.write("large.md", "x" * 1_000_001)
