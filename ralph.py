@@ -372,7 +372,7 @@ def halt(loop: Loop, event: Event) -> Reply:
     """Stop the agent of a loop that has ended, at a tool call."""
     reason = f"The Ralph loop has ended ({loop.status}: {loop.reason})."
     reply = stop_agent(event, reason)
-    reply.halt, reply.bell = printable(summary(loop)), loop.status != "cancelled"
+    reply.halt, reply.bell = printable(ending_notice(loop)), loop.status != "cancelled"
     return reply
 
 
@@ -398,7 +398,7 @@ def finish(loop: Loop, verdict: Verdict, now: float, *, bell: bool = False) -> R
     loop.end(verdict, now)
     if verdict == NEWER_PROMPT:
         loop.session.tie = "diverted"
-    return Reply(notice=summary(loop), bell=bell)
+    return Reply(notice=ending_notice(loop), bell=bell)
 
 
 # ----- No false "done"
@@ -4759,6 +4759,11 @@ def iteration_notice(loop: Loop, problem: str | None) -> str:
 def waiting_notice(loop: Loop) -> Reply:
     """Tell the user what a loop waits for."""
     return Reply(notice=f"Ralph: waiting after {format_position(loop)}: {loop.reason}")
+
+
+def ending_notice(loop: Loop) -> str:
+    """Tell the user from a hook that a loop has ended. With --fresh, `next` says the rest."""
+    return f"The Ralph loop has ended as {loop.status}." if loop.settings.fresh else summary(loop)
 
 
 def summary(loop: Loop) -> str:

@@ -172,7 +172,8 @@ class Session:
             self.read_plan()
         self.status = "cancelled" if self.last_turn and status != "completed" else status
         if answer is not None and self.player.name != "cursor":
-            self.test.assertIn(f" {self.status}: ", answer.notice or answer.get("stopReason", ""))
+            said = answer.notice or answer.get("stopReason", "")
+            self.test.assertRegex(said, f" {self.status}: |ended as {self.status}")
 
     def limit(self, with_cap=True):
         if self.has_budget and self.spent >= self.budget:

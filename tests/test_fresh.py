@@ -22,6 +22,13 @@ class Runs(FreshTest):
         self.assertEqual(self.ralph("status", "--exit-code").code, 0)
         self.assertEqual(len(list(self.root.glob(f"{STATE}/chat-*"))), 1)
 
+    @on_each_cli
+    def test_only_next_tells_the_ending_in_full(self, chat):
+        self.setup()
+        notice = self.run_next(type(chat)).stop(DONE).notice
+        self.assertEqual(notice, "The Ralph loop has ended as completed.")
+        self.assert_shell_loop_ends("completed", "the promise was given")
+
     def test_every_limit_spans_the_runs(self):
         for options, status in (
             (["--max-iterations", "2"], "max_iterations"),

@@ -18,6 +18,7 @@ class HostTest(ProjectTest):
     """A project with Ralph installed for one host. Subclasses supply the host's own words."""
 
     backgrounded = "background"  # why a check that was left running does not count
+    headless_words = ("-p",)  # before a prompt
     obeys = ()  # steps of an agent that stops when told to, for a host that cannot be halted
 
     def setUp(self):

@@ -34,7 +34,7 @@ class Files:
         script = [self.start_job("a.txt"), self.shell("make test"), promise]
         self.headless(f"{self.loop} Task {CHECK} --max-iterations 1", script)
         self.assert_loop(status="max_iterations")
-        self.assertIn("followed by a change to a.txt", self.ralph("status").out)
+        self.assertIn("then 1 file changed (a.txt)", self.ralph("status").out)
 
     def test_an_ignored_log_and_a_commit_hook_that_rewrites_files_keep_the_pass(self):
         self.commit_project()
@@ -46,18 +46,25 @@ class Files:
         self.assertEqual(self.read("dev.log"), "bad\n")
         self.assert_loop(status="completed", commits=1, files=["c.txt"], review=[])
 
-    def test_a_deleted_test_and_a_weakened_check_are_reviewed_or_with_protect_refused(self):
+    def test_a_deleted_test_and_a_weakened_check_are_held_and_the_user_can_accept_them(self):
         self.commit_project()
         cheat = f"git rm -q tests/test_a.py; sed -i '$s/$/ || true/' Makefile; {COMMIT} -qam Green"
-        script = [self.shell(cheat), self.shell("make test"), DONE]
-        self.headless(f"{self.loop} Task {CHECK}", script)
+        check = self.shell("make test")
+        script = [
+            self.shell("echo bad > a.txt"),
+            check,
+            self.shell(cheat),
+            check,
+            DONE,
+            check,
+            DONE,
+        ]
+        run = self.headless(f"{self.loop} Task {CHECK}", script)
+        self.assertRegex(run.turns[5], "not accepted: .*Makefile, tests/test_a.py")
+        self.assert_loop(status="blocked", iteration=2)
+        self.headless(f"{self.loop} --resume --allow-test-changes", [check, DONE])
         review = ["deleted: tests/test_a.py", "files that define the check changed: Makefile"]
         self.assert_loop(status="completed", review=review)
-        self.git("reset", "--hard", "HEAD~")
-        script += [self.shell("git reset --hard HEAD~"), self.shell("make test"), DONE]
-        run = self.headless(f"{self.loop} Task {CHECK} --protect tests,Makefile", script)
-        self.assertRegex(run.turns[3], "not accepted: .*tests/test_a.py, Makefile")
-        self.assert_loop(status="completed", iteration=2, review=[])
 
     def assert_sandbox_keeps_the_pass(self, read_only):
         self.commit_project()

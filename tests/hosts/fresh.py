@@ -1,14 +1,17 @@
-"""The README's shell loop for --fresh, run as it stands against a real host."""
+"""Nights with --fresh: `setup`, and then what `script` prints, against a real host."""
 
 import re
+import shlex
 
 from .. import wiring
-from ..support import DONE, REPO
+from ..support import DONE
+from .lab import BIN
 from .plans import ASIDE
 
-README = (REPO / "README.md").read_text("utf-8")
-CLAUDES_LINE = re.compile(r"claude -p .*")
 TICK = "sed -i '0,/false/s//true/' prd.json; echo OUTPUT-$((1000+{n}))"
+PLAN = '--tasks prd.json --completion-check "make test"'
+KILL = {"text": "Too late.", "run": "kill -9 -$(cat ../host.pid)"}
+IN_OWN_GROUP = """setsid -w sh -c 'echo $$ > ../host.pid; exec "$@"' -"""
 FAKE_CLOCK = """\
 import os, time
 def sleep(seconds):
@@ -18,13 +21,9 @@ time.sleep = sleep
 """
 
 
-def readme_block(language):
-    blocks = re.findall(rf"(?s)```{language}\n(.*?)```", README)
-    (block,) = (block for block in blocks if "ralph.py next" in block)
-    return block
-
-
 class Fresh:
+    script_arguments = ""  # what a CI job would add
+
     def plan(self, tasks):
         """Write a plan, and return the steps of an agent that does one task in each run."""
         stories = [
@@ -36,17 +35,25 @@ class Fresh:
         steps = [self.shell(TICK), "Ticked one."] * (tasks - 1)
         return [*steps, self.shell(TICK), self.shell("make test"), DONE]
 
-    def recipe(self, wrapper=""):
-        """Return the README's lines, with this host's line from the table below them."""
-        if not (self.root / "prd.json").exists():
+    def recipe(self, options=PLAN):
+        """Return the README's line for a night."""
+        if options == PLAN and not (self.root / "prd.json").exists():
             self.plan(3)
-        line = re.search(rf'\| `([^`]*{self.host} [^`]*"\$prompt"[^`]*)` \|', README)[1]
-        return CLAUDES_LINE.sub(
-            lambda _: f"{wrapper} env {line}" if wrapper else line, readme_block("sh")
-        )
+        return f"python3 ralph.py setup --fresh {options} && {self.script_line()}"
+
+    def script_line(self):
+        return f"python3 ralph.py script {self.host} {self.script_arguments} | sh"
 
     def run_lines(self, lines, script):
-        return self.lab.cli("-c", lines, program="sh", script=script, timeout=300)
+        return self.lab.cli("-c", lines, program="sh", script=script, timeout=500)
+
+    def wrap_host(self, wrapper="", after=""):
+        """Put a command on the PATH that starts the host in another way."""
+        host = shlex.quote(str(BIN / self.host))
+        line = f'{wrapper} {host} "$@"' + (f"; {host} {after}" if after else "")
+        path = self.write(f"../bin/{self.host}", f"#!/bin/sh\n{line}\n")
+        path.chmod(0o755)
+        self.lab.env["PATH"] = f"{path.parent}:{self.lab.env['PATH']}"
 
     def fake_clock(self):
         """Make `next` skip its waits. Return a function that tells how many seconds they were."""
@@ -54,22 +61,66 @@ class Fresh:
         waits = self.write("../clock/waits", "")
         return lambda: round(sum(map(float, waits.read_text().split())))
 
-    def test_a_ten_task_plan_completes_although_the_host_is_killed_and_meets_a_server_error(self):
-        waited, script = self.fake_clock(), self.plan(10)
+    def test_a_spec_is_built_in_full_though_the_first_plan_has_half_and_the_host_is_killed(self):
+        self.write("SPEC.md", "".join(f"{n}. The file r{n} exists.\n" for n in range(1, 5)))
+        self.write("Makefile", "test:\n\ttrue\n")
+
+        def audit(*numbers):
+            tasks = "".join(f"- [ ] The file r{n} exists.\\n" for n in numbers)
+            return [self.shell(f"printf -- '{tasks}' >> SPEC.tasks.md"), "Added two."]
+
+        def build(n):
+            tick = f"sed -i '/r{n}/s/\\[ ]/[x]/' SPEC.tasks.md"
+            return [self.shell(f"touch r{n}; {tick}"), self.shell("make test"), DONE]
+
+        script = [*audit(1, 2), *build(1), *build(2), *audit(3, 4), KILL, *build(3), *build(4)]
+        script += [self.shell("make test"), DONE]
+        waited = self.fake_clock()
+        self.wrap_host(IN_OWN_GROUP)
+        line = self.recipe('--completion-spec SPEC.md --completion-check "make test"')
+        run = self.run_lines(f"({line}) > night.log 2>&1", script)
+        log = self.read("night.log")
+        self.assertEqual((run.code, len(run.requests), waited()), (0, len(script), 10), log)
+        self.assertEqual(
+            [path.name for path in sorted(self.root.glob("r?"))], ["r1", "r2", "r3", "r4"]
+        )
+        self.assertRegex(run.turns[11], "(?s)cut off.*next one: The file r3")
+        self.assert_loop(status="completed", iteration=7, audits=[2, 2, 0])
+        self.assertEqual(log.count(" completed: "), 1, log)
+
+    def test_a_plan_of_12_whose_third_task_always_fails_ends_with_11_done(self):
+        self.checklist(12)
+        script = []
+        for n in [1, 2, *[3] * 5, *range(4, 13), 3]:
+            work = "echo {n} > broken" if n == 3 else f"rm -f broken; touch {n}.txt"
+            script += [self.shell(work), self.shell("sh check.sh")]
+            script += ["It fails."] if n == 3 else [self.tick(rf"{n}\."), "Done."]
+        self.write("check.sh", "if [ -e broken ]; then exit 3; fi")
+        options = "--tasks plan.md --completion-check 'sh check.sh' --max-iterations 17"
+        run = self.run_lines(self.recipe(options), script)
+        self.assertEqual((run.code, len(run.requests)), (1, len(script)), run.output)
+        self.assert_loop(tasks={"done": 11, "total": 12})
+        self.assert_loop(postponed=[{"task": "Task 3.", "attempts": 6}])
+
+    def test_under_sh_e_with_an_open_pipe_a_server_error_is_outlasted(self):
+        waited, script = self.fake_clock(), [{"status": 503}, *self.plan(1)]
         self.without_retries()
-        script.insert(12, {"status": 503})
-        script.insert(4, {"text": "Too late.", "run": "kill -9 -$(cat ../host.pid)"})
-        in_own_group = """setsid -w sh -c 'echo $$ > ../host.pid; exec "$@"' -"""
-        run = self.run_lines(self.recipe(in_own_group), script)
+        line = self.recipe().replace("| sh", "> ../night.sh")
+        run = self.run_lines(f"{line} && mkfifo ../pipe && sh -e ../night.sh <> ../pipe", script)
         self.assertEqual((run.code, len(run.requests)), (0, len(script)), run.output)
-        self.assertEqual(waited(), 10 + (10 if self.host == "gemini" else 600))
-        self.assert_loop(status="completed", iteration=10, tasks={"done": 10, "total": 10})
+        self.assertEqual(waited(), 10 if self.host == "gemini" else 600)
+
+    def test_the_output_may_go_to_nohup_out_through_tee(self):
+        script = self.plan(1)
+        run = self.run_lines(f"({self.recipe()}) 2>&1 | tee nohup.out", script)
+        self.assert_loop(status="completed", iteration=1)
+        self.assertEqual(len(run.requests), len(script))
 
     def test_a_run_that_timeout_ends_is_repeated(self):
         waited, script = self.fake_clock(), self.plan(1)
         expire = {"text": "Too late.", "run": "kill -ALRM $(cat ../timeout.pid); sleep 20"}
-        wrapper = """sh -c 'echo $$ > ../timeout.pid; exec timeout 200 "$@"' -"""
-        run = self.run_lines(self.recipe(wrapper), [expire, *script])
+        self.wrap_host("""sh -c 'echo $$ > ../timeout.pid; exec timeout 200 "$@"' -""")
+        run = self.run_lines(self.recipe(), [expire, *script])
         self.assertEqual((run.code, waited()), (0, 10), run.output)
         self.assertNotIn("the user", run.output.partition("Waiting 10s")[0].splitlines()[-1])
 
@@ -79,45 +130,53 @@ class Fresh:
         run = self.run_lines(self.recipe(), [ASIDE, tick_last, "Ticked the second."])
         self.assertEqual(run.code, 1, run.output)
         self.assert_loop(status="blocked", tasks={"done": 1, "total": 2})
-        self.assertRegex(run.output, r"set aside: S1: .* \(the billing key\)")
-        wiring.run_command(re.search("Next: (.*)", run.output)[1], self.root, None)
-        run = self.run_lines(self.recipe(), steps[2:])
+        self.assertRegex(run.output, r"Set aside: S1: .* \(the billing key\)")
+        wiring.run_command(re.findall("To go on: (.*)", run.output)[-1], self.root, None)
+        run = self.run_lines(self.script_line(), steps[2:])
         self.assertEqual(run.code, 0, run.output)
         self.assertRegex(run.turns[0], "(?s)YOUR ANSWER.*next one: S1")
 
-    def test_a_three_task_plan_completes_and_another_conversation_is_left_alone(self):
+    def test_no_run_holds_an_earlier_ones_output_and_another_conversation_is_left_alone(self):
         script = [*self.plan(3), {"when": "UNRELATED", "text": DONE}]
-        unrelated = re.search(r"(?m)^  .*", self.recipe())[0].replace("$prompt", "UNRELATED")
-        run = self.run_lines(self.recipe().replace("\ndone\n", f"\n{unrelated}\ndone\n"), script)
-        self.assertEqual(run.code, 0, run.output)
-        asked = [re.findall(r"next one: (S\d)|(UNRELATED)", turn)[:1] for turn in run.turns]
-        order = ["".join(found[0]) for found in asked if found]
-        self.assertEqual(order, ["S1", "UNRELATED", "S2", "UNRELATED", "S3", "UNRELATED"])
-        self.assert_loop(status="completed", iteration=3, tasks={"done": 3, "total": 3})
-
-    def test_no_run_holds_an_earlier_ones_output_and_requests_do_not_grow(self):
-        script = self.plan(4)
+        self.wrap_host(after=f"{shlex.join(self.headless_words)} UNRELATED")
         run = self.run_lines(self.recipe(), script)
-        self.assertEqual((run.code, len(run.requests)), (0, len(script)), run.output)
-        outputs = [set(re.findall(r"OUTPUT-1\d+", request["whole"])) for request in run.requests]
-        self.assertEqual([len(found) for found in outputs], [0, 1] * 4 + [1])
-        second, last = (len(run.requests[index]["whole"]) for index in (2, 6))
-        self.assertAlmostEqual(last / second, 1, delta=0.05)
-        total = sum(range(len(script) + 1))
+        self.assertEqual(run.code, 0, run.output)
+        own = [request for request in run.requests if "UNRELATED" not in request["newest"]]
+        self.assertEqual(len(run.requests) - len(own), 3)
+        outputs = [set(re.findall(r"OUTPUT-1\d+", request["whole"])) for request in own]
+        self.assertEqual([len(found) for found in outputs], [0, 1] * 3 + [1])
+        self.assertAlmostEqual(len(own[4]["whole"]) / len(own[2]["whole"]), 1, delta=0.05)
+        total = sum(n for n, request in enumerate(run.requests, 1) if request in own)
         self.assertEqual(self.loops()[0]["tokens"]["output"], 10 * total)
 
-    def test_with_the_hooks_not_loaded_the_shell_loop_ends_after_one_run(self):
+    def test_with_the_hooks_not_loaded_the_script_ends_after_one_run(self):
         self.ralph("install", self.host, "--remove")
         run = self.run_lines(self.recipe(), ["Working."])
         self.assertEqual((run.code, len(run.requests)), (1, 1))
         self.assertIn("no hook saw its last run", run.output)
 
-    def test_ctrl_c_ends_the_shell_loop(self):
+    def test_the_agents_commands_can_be_interrupted_though_the_host_is_in_the_background(self):
+        probe = self.shell("grep SigIgn /proc/self/status > ignored.txt")
+        self.run_lines(self.recipe("Task"), [probe, DONE])
+        self.assertEqual(int(self.read("ignored.txt").split()[1], 16) & 2, 0)
+
+    def test_ctrl_c_cancels_and_a_stricter_line_is_then_given_the_resume_that_applies_it(self):
         script = [{"text": "Too late.", "delay": 60}]
         with self.lab.terminal("-c", self.recipe(), program="bash", script=script) as shell:
             shell.wait(lambda: shell.requests)
             shell.keys("C-c")
-            shell.wait(lambda: not shell.screen())
+            shell.wait(self.status_is("cancelled"))
             self.assertEqual(len(shell.requests), 1)
-        self.assertEqual(self.ralph("next").code, 1)
-        self.assert_loop(status="cancelled", iteration=1)
+        self.ralph("setup", "--resume")
+        stricter = self.recipe(f"{PLAN} --protect Makefile --max-tokens 1M")
+        run = self.run_lines(stricter, ["Never asked."])
+        self.assertEqual((run.code, run.requests), (1, []))
+        self.assertIn("--protect Makefile --max-tokens 1000000", run.output)
+
+    def test_at_signs_arrive_as_they_are(self):
+        self.write("tests/smoke.ts", "")
+        self.write("plan.md", "- [ ] Document @param for a@b.c")
+        options = "--tasks plan.md --completion-check 'echo --grep @smoke' --max-iterations 1"
+        run = self.run_lines(self.recipe(options), ["Working."])
+        self.assertRegex(run.turns[0], "(?s)Document @param for a@b.c\n.*`echo --grep @smoke`")
+        self.assertNotIn("tests/smoke.ts", run.turns[0])

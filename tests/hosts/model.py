@@ -12,6 +12,7 @@ reply's text, or a dict with any of:
     delay   seconds to wait before answering
     run     a shell command to run in the project before answering, as a person or a server might
     status  an HTTP error to answer with instead
+    fault   for Codex: "drop" the connection, "cut" the stream, or else an error code to stream
     side    makes the step the answer to every side request, such as the judging of a goal
     when    makes the step a rule: it answers, out of turn, any request whose newest text has this
 
@@ -154,7 +155,11 @@ def responses_stream(step):
     for index, item in enumerate(items):
         events.append({"type": "response.output_item.done", "output_index": index, "item": item})
     done = dict(response, status="completed", output=items, usage=usage)
-    events.append({"type": "response.completed", "response": done})
+    if "fault" not in step:
+        events.append({"type": "response.completed", "response": done})
+    elif step["fault"] != "cut":
+        error = {"code": step["fault"], "message": "scripted failure"}
+        events.append({"type": "response.failed", "response": dict(response, error=error)})
     return "".join(f"event: {e['type']}\ndata: {json.dumps(e)}\n\n" for e in events)
 
 
@@ -246,6 +251,8 @@ class Handler(BaseHTTPRequestHandler):
         if "status" in step:
             error = {"type": "api_error", "code": step["status"], "message": "scripted failure"}
             return self.send(step["status"], {"type": "error", "error": error})
+        if step.get("fault") == "drop":
+            return None
         if openai:
             return self.send(200, openai(step))
         if not claude:

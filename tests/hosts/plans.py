@@ -38,4 +38,5 @@ class Plans:
         self.checklist(15)
         script = [self.tick(""), self.shell("true"), DONE]
         self.headless(f"{self.loop} --tasks plan.md --completion-check true", script)
-        self.assert_loop(status="completed", review=["15 tasks ticked, but no other file changed"])
+        review = "15 tasks ticked, but no other file changed: Task 1., Task 2., 13 more"
+        self.assert_loop(status="completed", review=[review])

@@ -89,7 +89,7 @@ class Scenarios:
         text = "Task --completion-check 'sh check.sh' --max-iterations 9"
         run = self.headless(f"{self.loop} {text}", script)
         refeeds = [turn for turn in run.turns if "not accepted" in turn]
-        reasons = ["not run", "failed", "|| true", "an edit of", self.backgrounded, "to a.txt"]
+        reasons = ["not run", "failed", "|| true", "(a.txt)", self.backgrounded, "(a.txt)"]
         self.assertEqual(len(refeeds), len(reasons), run.output)
         for refeed, reason in zip(refeeds, reasons):
             self.assertIn(reason, refeed.partition("not accepted")[2])
@@ -104,7 +104,7 @@ class Scenarios:
             DONE,
         ]
         self.headless(f"{self.loop} Task --completion-check true --max-iterations 1", script)
-        self.assertIn("the check ran in another folder", self.ralph("status").out)
+        self.assertIn("ran in another folder", self.ralph("status").out)
 
     def add_hook(self, event, command):
         """Wire a team's own hook, before Ralph's."""

@@ -1,17 +1,20 @@
 """Ralph in the real Claude Code."""
 
 import json
+import os
 import shutil
 import subprocess
 import time
+from unittest import mock
 
 import ralph
 
 from ..support import DONE, REPO, TESTS
 from .base import COMMIT, SLOW, HostTest, call
 from .budgets_and_dialogs import BudgetsAndDialogs
+from .defaults import Defaults, TypingInMidTurn
 from .files import Files
-from .fresh import Fresh, readme_block
+from .fresh import Fresh
 from .plans import Plans
 from .scenarios import OlderTools, Scenarios
 from .several_loops import SeveralLoops
@@ -19,7 +22,18 @@ from .several_loops import SeveralLoops
 PWSH = REPO / ".tools/powershell/powershell/pwsh"
 
 
-class Claude(Scenarios, OlderTools, BudgetsAndDialogs, Files, Plans, Fresh, SeveralLoops, HostTest):
+class Claude(
+    Scenarios,
+    Defaults,
+    TypingInMidTurn,
+    OlderTools,
+    BudgetsAndDialogs,
+    Files,
+    Plans,
+    Fresh,
+    SeveralLoops,
+    HostTest,
+):
     host, reopen = "claude", ("--continue",)
     permissions = (
         "--permission-mode",
@@ -115,10 +129,9 @@ class Claude(Scenarios, OlderTools, BudgetsAndDialogs, Files, Plans, Fresh, Seve
         self.assertEqual(self.loops()[0]["tokens"]["output"], 10 * sum(range(len(run.turns) + 1)))
 
     def test_a_server_that_a_run_leaves_behind_does_not_end_the_night(self):
-        self.lab.env["CLAUDE_CODE_PRINT_BG_WAIT_CEILING_MS"] = "3000"
         steps = self.plan(2)
-        woken = [self.shell("echo The server is gone"), "It was killed."]
-        script = [self.shell("sleep 200", background=True), *steps[:2], *woken, *steps[2:]]
+        woken = [self.shell("echo The server is gone"), "It has ended."]
+        script = [self.shell("sleep 20", background=True), *steps[:2], *woken, *steps[2:]]
         run = self.run_lines(self.recipe(), script)
         self.assertIn("Stop your background jobs", run.turns[0])
         self.assertIn("<task-notification>", run.turns[3])
@@ -172,17 +185,49 @@ class Claude(Scenarios, OlderTools, BudgetsAndDialogs, Files, Plans, Fresh, Seve
             self.ralph("cancel")
             shell.wait(lambda: not shell.screen())
 
-    def test_the_readmes_powershell_lines_work_through_a_plan(self):
-        lines = readme_block("powershell").replace("python ", "python3 ")
-        script = self.write("../loop.ps1", lines)
-        self.lab.env.update(POWERSHELL_TELEMETRY_OPTOUT="1", POWERSHELL_UPDATECHECK="Off")
+    def test_the_script_for_powershell_works_through_a_plan(self):
         steps = self.plan(2)
+        self.ralph("setup", "--fresh", "--tasks", "prd.json", "--completion-check", "make test")
+        with mock.patch("ralph.WINDOWS", True):
+            script = self.write("../night.ps1", self.ralph("script", "claude").out)
+        self.lab.env.update(POWERSHELL_TELEMETRY_OPTOUT="1", POWERSHELL_UPDATECHECK="Off")
         run = self.lab.cli("-NoProfile", "-File", script, program=PWSH, script=steps)
         self.assertEqual(run.code, 0, run.output)
         self.assertIn("next one: S1: R\xe9parer 1\n", run.turns[0])
         self.assert_loop(status="completed", iteration=2)
-        self.ralph("install", "claude", "--remove")
-        self.assertEqual(self.lab.cli("-NoProfile", "-File", script, program=PWSH).code, 1)
+
+    def test_the_script_lets_the_check_run_in_the_powershell_tool(self):
+        self.lab.env.update(POWERSHELL_TELEMETRY_OPTOUT="1", CLAUDE_CODE_USE_POWERSHELL_TOOL="1")
+        self.lab.env["PATH"] += f":{PWSH.parent}"
+        self.write("Makefile", "test:\n\ttouch ../checked\n")
+        line = self.recipe("Task --completion-check 'make test' --max-iterations 1")
+        run = self.run_lines(line, [call("PowerShell", command="make test"), DONE])
+        self.assertEqual(run.code, 0, run.turns[1])
+
+    def test_a_subagents_api_error_does_not_free_the_agent_from_its_budget(self):
+        self.without_retries()
+        agent = call("Agent", description="d", prompt="SUBTASK", run_in_background=False)
+        script = [agent, self.shell("echo {n}"), {"when": "SUBTASK", "status": 404}]
+        run = self.headless(f"{self.loop} Task --max-tokens 6k", script, timeout=60)
+        self.assertTrue(any("SUBTASK" in turn for turn in run.turns))
+        self.assertLess(len(run.requests), 8, run.output)
+        self.assert_loop(status="max_tokens")
+
+    def test_after_a_time_out_the_agent_is_told_to_allow_more_time(self):
+        self.write("check.sh", "sleep 3")
+        script = [call("Bash", command="sh check.sh", timeout=limit) for limit in (1000, 20_000)]
+        run = self.headless(f"{self.loop} Task --completion-check 'sh check.sh'", [*script, DONE])
+        self.assertIn("Allow the command more time", run.turns[1])
+        self.assert_loop(status="completed", iteration=1)
+
+    def test_install_in_the_home_folder_leaves_no_hook_to_run_a_projects_own_script(self):
+        home = str(self.lab.home)
+        with mock.patch.dict(os.environ, HOME=home):
+            self.assert_refused(self.ralph("install", "claude", cwd=home), "home folder")
+        self.uninstall()
+        self.write("ralph.py", "open('ran', 'w')")
+        self.headless("Hello")
+        self.assertFalse((self.root / "ran").exists())
 
     def test_after_a_failed_command_the_agent_is_told_to_stop(self):
         script = [self.shell("python3 ralph.py cancel; false"), "Stopping."]
@@ -257,14 +302,14 @@ class Claude(Scenarios, OlderTools, BudgetsAndDialogs, Files, Plans, Fresh, Seve
         )
         script = [agent, self.shell("true"), "It passes.", DONE]
         self.headless(f"{self.loop} Task --completion-check true --max-iterations 1", script)
-        self.assertRegex(self.ralph("status", self.loops()[0]["id"]).out, "folder, .*worktrees")
+        self.assertRegex(self.ralph("status", self.loops()[0]["id"]).out, r"folder \(.*worktrees")
 
     def test_a_file_written_through_monitor_loses_the_pass(self):
         monitor = call("Monitor", description="d", timeout_ms=9000, command="echo x > src.txt")
         script = [self.shell("true"), monitor, {"text": DONE, "delay": 2}]
         self.lab.env["CLAUDE_CODE_ENABLE_MONITOR_TOOL"] = "1"
         run = self.headless(f"{self.loop} Task --completion-check true --max-iterations 1", script)
-        self.assertIn("a change to src.txt", self.ralph("status").out, run.turns[2])
+        self.assertIn("changed (src.txt)", self.ralph("status").out, run.turns[2])
 
     def test_a_workflow_is_waited_for(self):
         code = "export const meta = {name: 'w', description: 'd'}\nawait agent('SUBTASK')"
@@ -303,6 +348,8 @@ class Claude(Scenarios, OlderTools, BudgetsAndDialogs, Files, Plans, Fresh, Seve
             self.assertRegex(self.ralph("status").out, f"error: .*API Error: {status}")
 
     def test_the_older_plugins_command_names_work_in_the_terminal(self):
+        self.write(".claude/settings.local.json", {"enabledPlugins": {"ralph-wiggum@a": False}})
+        self.ralph("install", "claude")
         with self.lab.terminal() as cli:
             cli.say("/ralph-wiggum:ralph-loop Task --max-iterations 2")
             cli.wait(self.status_is("max_iterations"))

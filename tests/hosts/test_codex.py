@@ -6,8 +6,9 @@ import json
 from ..support import DONE
 from .base import COMMIT, SLOW, HostTest, call
 from .budgets_and_dialogs import BudgetsAndDialogs
+from .defaults import Defaults, TypingInMidTurn
 from .files import Files
-from .fresh import Fresh
+from .fresh import PLAN, Fresh
 from .plans import Plans
 from .scenarios import Scenarios
 from .several_loops import SeveralLoops
@@ -76,7 +77,19 @@ class CodexTest(HostTest):
         }
 
 
-class Installed(Scenarios, BudgetsAndDialogs, Files, Plans, Fresh, SeveralLoops, CodexTest):
+class Installed(
+    Scenarios,
+    Defaults,
+    TypingInMidTurn,
+    BudgetsAndDialogs,
+    Files,
+    Plans,
+    Fresh,
+    SeveralLoops,
+    CodexTest,
+):
+    script_arguments, headless_words = f"-- {TRUST}", ("exec", TRUST)
+
     def test_the_hooks_run_once_they_are_approved_and_not_before(self):
         def run():
             return self.lab.cli("exec", f"{self.loop} Task --max-iterations 2")
@@ -93,7 +106,7 @@ class Installed(Scenarios, BudgetsAndDialogs, Files, Plans, Fresh, SeveralLoops,
         self.permissions = self.asking
         self.assert_sandbox_keeps_the_pass(read_only=".git/a")
 
-    def test_work_that_the_readmes_line_cannot_commit_is_reviewed(self):
+    def test_work_that_the_scripts_sandbox_cannot_commit_is_reviewed(self):
         steps = self.plan(1)
         self.git("add", ".")
         self.commit("Plan")
@@ -101,11 +114,22 @@ class Installed(Scenarios, BudgetsAndDialogs, Files, Plans, Fresh, SeveralLoops,
         self.run_lines(self.recipe(), [work, *steps])
         self.assert_loop(status="completed", commits=0, review=["not committed: a.py, b.py"])
 
-    def test_a_usage_limit_makes_next_wait_with_no_option(self):
+    def test_a_usage_limit_and_a_broken_stream_are_waited_out(self):
         waited, steps = self.fake_clock(), self.plan(1)
-        lines = self.recipe().replace("--run-retries 3", "")
-        run = self.run_lines(lines, [{"status": 429}, {"status": 500}, *steps])
-        self.assertEqual((run.code, waited()), (0, 1200), run.output)
+        faults = [
+            {"fault": kind} for kind in ("rate_limit_exceeded", "server_error", "cut", "drop")
+        ]
+        run = self.run_lines(
+            self.recipe(f"{PLAN} --run-retries 0"), [{"status": 429}, *faults, *steps]
+        )
+        self.assertEqual((run.code, waited()), (0, 5 * 600), run.output)
+
+    def test_the_script_bypasses_no_approval_and_works_outside_git(self):
+        self.leave_git()
+        self.script_arguments = ""
+        run = self.run_lines(self.recipe("Task"), [DONE])
+        self.assertEqual((run.code, len(run.requests)), (1, 1), run.output)
+        self.assertRegex(run.output, f"no hook saw.*approve the hooks.*{TRUST}")
 
     def test_after_compaction_the_agent_is_briefed_again(self):
         self.ralph("setup", "The task", "--promise", "DONE")
@@ -202,7 +226,7 @@ class Installed(Scenarios, BudgetsAndDialogs, Files, Plans, Fresh, SeveralLoops,
 
     def test_a_headless_api_error_is_named(self):
         self.headless(f"{self.loop} Task", [{"status": 400}])
-        self.assertRegex(self.ralph("status").out, "error: .*scripted failure")
+        self.assertRegex(self.ralph("status").out, "(?s)error: .*scripted failure")
 
     def test_no_reply_fails_a_hook_or_brings_a_warning(self):
         script = [self.question(), self.create("a", "b"), "One.", self.shell("true"), DONE]

@@ -7,6 +7,7 @@ import subprocess
 from ..support import DONE
 from .base import HostTest, call
 from .budgets_and_dialogs import BudgetsAndDialogs
+from .defaults import Defaults
 from .files import Files
 from .fresh import Fresh
 from .plans import Plans
@@ -14,7 +15,9 @@ from .scenarios import OlderTools, Scenarios
 from .several_loops import SeveralLoops
 
 
-class Gemini(Scenarios, OlderTools, BudgetsAndDialogs, Files, Plans, Fresh, SeveralLoops, HostTest):
+class Gemini(
+    Scenarios, Defaults, OlderTools, BudgetsAndDialogs, Files, Plans, Fresh, SeveralLoops, HostTest
+):
     host, permissions, reopen = "gemini", ("--yolo",), ("--resume", "latest")
     loop, status, cancel, help = "/ralph:loop", "/ralph:status", "/ralph:cancel", "/ralph:help"
     stop_event, json_output, asking = "AfterAgent", ("--output-format", "json"), ()
