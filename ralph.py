@@ -7828,7 +7828,7 @@ def run_command(store: Store, command: Command) -> Reply:
     forget_turn(store)
     if name == "status":
         loops, faults = current_loops(store)
-        id = command.text if re.fullmatch("[0-9a-f]{8}", command.text) else None
+        id = command.text if re.fullmatch(LOOP_ID, command.text) else None
         return Reply(answer=join_lines(status_text(store, loops, id), *faults))
     return Reply(answer=usage(store.caller.host))
 
