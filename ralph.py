@@ -1402,20 +1402,26 @@ def await_message(store: Store, event: Event, now: float) -> None:
 def note_turn_end(loop: Loop, event: TurnEnd) -> None:
     """Note the turn's last message, wherever the host reported it, and whether it was idle."""
     session, current = loop.session, loop.current
-    new_text = event.all_messages or ""
-    if digest(new_text[: session.heard_length]) == session.heard_digest:
-        new_text = new_text[session.heard_length :]  # An earlier turn's end has seen the rest.
+    new_text = take_unheard(session, event)
     if not event.message_id or event.message_id != current.message_id:
         current.message = end_of_message(event.message or new_text)
-    if event.all_messages is not None:
-        session.heard_length = len(event.all_messages)
-        session.heard_digest = digest(event.all_messages)
     if not event.error:
         session.scheduled = [prompt.strip()[:SCHEDULED_LENGTH] for prompt in event.scheduled]
     silent = event.all_messages is not None and not new_text.strip()
     acted = current.actions or current.commits
     session.silent = session.silent + 1 if silent and not acted else 0
     session.idle = session.idle + 1 if is_idle(loop, event) else 0
+
+
+def take_unheard(session: Session, event: TurnEnd) -> str:
+    """Return what the host's joined messages have gained since the last turn's end."""
+    text = event.all_messages
+    if text is None:
+        return ""
+    start = session.heard_length
+    goes_on = digest(text[:start]) == session.heard_digest
+    session.heard_length, session.heard_digest = len(text), digest(text)
+    return text[start:] if goes_on else text
 
 
 # ----- Prompts
@@ -1506,6 +1512,8 @@ def after_end(store: Store, loop: Loop, event: Event, now: float) -> Reply:
             loop.session.tie = "released"
         elif isinstance(event, Action):
             loop.current.actions = 1  # for `is_sent_back` to see at the turn's end
+        elif isinstance(event, TurnEnd):
+            take_unheard(loop.session, event)  # A promise in it must not count for later work.
     return Reply()
 
 
@@ -4170,7 +4178,7 @@ def rules(loop: Loop) -> str:
     if not settings.goal:
         return "This loop has no promise: it goes on until a limit or the user ends it."
     if settings.completion_spec:  # The list needs mending before there can be an audit.
-        return "Then end your turn."
+        return "Put back anything that is named above, and end your turn."
     work = "every task" if settings.tasks else "the task"
     promise = f"{how_to_promise(settings)} Never say it falsely."
     if not settings.completion_check:
@@ -4647,6 +4655,8 @@ def cancel_loop(store: Store, loop: Loop, *, after_turn: bool = False) -> None:
         catch_up(loop)
         verdict = CANCELLED if loop.live else ("cancelled", f"by the user, after {loop.reason}")
         loop.end(verdict, time.time())
+        if store.is_own(loop):  # so that no later turn, such as a /goal's, is taken for the loop's
+            loop.session.turn = loop.session.turn or store.caller.turn
     try:
         store.publish(loop)
     except OSError as error:

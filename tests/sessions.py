@@ -498,7 +498,9 @@ class ChatSession(Session):
         if self.live or (self.may_continue and self.status in ("interrupted", "error")):
             typed = self.chance.random() < 0.5
             (self.chat.command if typed else self.test.ralph)("cancel")
-            self.loops_turn &= not (typed and getattr(self.chat, "turn", None))  # It is a new turn.
+            if typed and getattr(self.chat, "turn", None):
+                self.chat.new_turn("A goal, which fires no prompt hook")
+                self.loops_turn = False
             self.end("cancelled")
 
     def escape(self):
@@ -517,10 +519,12 @@ class ChatSession(Session):
 
     def compact(self):
         if self.at_work and self.player.name in ("claude", "codex"):
-            self.test.assertIn(CHECK, self.chat.begin_conversation("compact").context)
+            briefing = self.chat.begin_conversation("compact").context
             self.read_plan()
             if not self.is_audit:
                 self.give_task()
+            has_work = self.given or self.is_audit or not self.has_spec
+            self.test.assertIn(CHECK if has_work else "Put back anything", briefing)
 
     def meet_error(self):
         if self.at_work and self.player.name != "gemini":  # Gemini only falls silent.

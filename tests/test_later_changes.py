@@ -213,6 +213,23 @@ class AfterCompletion(ProjectTest):
         chat.edit("a.py")
         self.assert_turned_back(chat, "not run")
 
+    def test_on_gemini_a_promise_from_before_that_work_does_not_count(self):
+        chat = self.chat(Gemini)
+        chat.start(START)
+        chat.check("make test")
+        self.assert_accepted(chat)
+        chat.stop(DONE)
+        chat.check("make test")
+        self.assertTrue(chat.stop("There is more to do.").refeed)
+
+    def test_on_codex_a_goal_after_status_and_cancel_is_not_halted(self):
+        chat = self.chat(Codex)
+        chat.start(START)
+        chat.command("status")
+        chat.command("cancel")
+        chat.new_turn("A goal, which fires no prompt hook")
+        self.assertEqual(chat.shell("ls"), {})
+
     def test_a_later_turn_leaves_the_completed_loop_as_it_ended(self):
         for player, begin in ((Codex, Codex.new_turn), (Gemini, Gemini.say)):
             chat = self.chat(player)
