@@ -21,7 +21,7 @@ test-hosts: $(TOOLS)/hosts/node_modules/.bin/codex $(TOOLS)/powershell/bin/pwsh
 	$(PYTHON) tests/run.py tests/hosts
 
 test-windows: $(TOOLS)/windows/python.exe $(TOOLS)/powershell/bin/pwsh
-	PATH="$$PWD/$(TOOLS)/powershell/powershell:$$PATH" $(PYTHON) tests/run.py tests.test_launchers tests.test_script
+	PATH="$$PWD/$(TOOLS)/powershell/powershell:$$PATH" $(PYTHON) tests/run.py tests.install.test_launchers tests.night.test_script
 	export WINEPREFIX="$$PWD/$(TOOLS)/wine" WINEDEBUG=-all; \
 	timeout --verbose 1h bash -o pipefail -c 'wine $< tests/run.py < /dev/null 2>&1 | cat'
 

@@ -14,9 +14,9 @@ import timeit
 
 import ralph
 
-from .inputs import HOSTILE, repeated
-from .players import Claude
-from .support import SCRIPT, STATE, ProjectTest
+from .helpers.inputs import HOSTILE, repeated
+from .helpers.players import Claude
+from .helpers.project import SCRIPT, STATE, ProjectTest
 
 PAIRS = int(os.environ.get("PAIRS", "101"))
 MAX_MEGABYTES, MAX_MEGABYTES_TO_LOOK = 35, 150

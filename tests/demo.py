@@ -10,9 +10,9 @@ import tempfile
 import textwrap
 from pathlib import Path
 
-from . import wiring
-from .players import Claude
-from .support import DONE
+from .helpers import wiring
+from .helpers.players import Claude
+from .helpers.project import DONE
 
 SCRIPT = Path(__file__).resolve().parents[1] / "ralph.py"
 CHECK = "make test"

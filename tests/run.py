@@ -1,7 +1,7 @@
 """Run test modules side by side, and close on a line `N passed, N failed`.
 
-Each argument is a folder, which stands for the test files directly in it, or a dotted name. Each
-runs in a process of its own, which is killed if one test takes over TEST_SECONDS (default 600).
+Each argument is a folder of test files, or a dotted name. The default is all folders but hosts/.
+A module has its own process, which is killed if one test takes over TEST_SECONDS (default 600).
 """
 
 import json
@@ -22,6 +22,10 @@ WORKERS = (os.cpu_count() or 1) + 1  # The hosts' tests spend much of their time
 def modules(name):
     files = sorted((REPO / name).glob("test_*.py"))
     return [".".join(path.relative_to(REPO).with_suffix("").parts) for path in files] or [name]
+
+
+def usual_folders():
+    return sorted({path.parent for path in REPO.glob("tests/*/test_*.py")} - {REPO / "tests/hosts"})
 
 
 def count_tests(outcomes):
@@ -92,4 +96,4 @@ if __name__ == "__main__":
     if sys.argv[1:2] == ["--here"]:
         run_here(sys.argv[2], Path(sys.argv[3]))
     else:
-        sys.exit(main(sys.argv[1:] or ["tests"]))
+        sys.exit(main(sys.argv[1:] or usual_folders()))

@@ -2,7 +2,7 @@
 
 import shutil
 
-from ..support import REPO, ProjectTest
+from ..helpers.project import REPO, ProjectTest
 from .lab import Lab
 
 COMMIT = "git -c user.name=Test -c user.email=test@example.invalid commit"

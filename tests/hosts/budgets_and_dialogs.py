@@ -2,7 +2,7 @@
 
 import time
 
-from ..support import DONE
+from ..helpers.project import DONE
 
 
 class BudgetsAndDialogs:

@@ -1,6 +1,6 @@
 """Judging the work by the files, in every real host."""
 
-from ..support import DONE
+from ..helpers.project import DONE
 from .base import COMMIT
 
 CHECK = "--completion-check 'make test'"
@@ -73,3 +73,10 @@ class Files:
         run = self.headless(f"{self.loop} Task {CHECK} --max-iterations 1", script)
         self.assertIn("Read-only file system", run.turns[1])
         self.assert_loop(status="completed", files=["b.txt"], review=["not committed: b.txt"])
+
+    def test_a_piped_check_is_corrected_at_once(self):
+        self.commit_project()
+        script = [self.shell("make test | tail"), self.shell("make test"), DONE]
+        run = self.headless(f"{self.loop} Task {CHECK}", script)
+        self.assertIn("That does not count", run.turns[1])
+        self.assert_loop(status="completed", iteration=1)

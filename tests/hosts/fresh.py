@@ -3,8 +3,8 @@
 import re
 import shlex
 
-from .. import wiring
-from ..support import DONE
+from ..helpers import wiring
+from ..helpers.project import DONE
 from .lab import BIN
 from .plans import ASIDE
 

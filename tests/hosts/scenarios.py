@@ -2,8 +2,8 @@
 
 import json
 
-from .. import wiring
-from ..support import DONE
+from ..helpers import wiring
+from ..helpers.project import DONE
 from .base import COMMIT, SLOW
 
 PROMPT = (
@@ -214,6 +214,16 @@ class Scenarios:
             cli.say("continue")
             cli.wait(f"resumed at iteration {iteration + 1}")
 
+    def test_a_bare_prompt_completes_in_one_iteration(self):
+        tag = "<promise>COMPLETE</promise>"
+        for prompt, promise in (("fix the flaky test", DONE), (f"Fix it, then say {tag}", tag)):
+            self.assertEqual(len(self.headless(f"{self.loop} {prompt}", [promise]).requests), 1)
+            self.assert_loop(status="completed", iteration=1)
+
+    def test_pause_in_place_of_a_task_cancels_the_loop(self):
+        self.ralph("setup", "Task")
+        self.assert_answered(f"{self.loop} pause", "cancelled")
+
 
 class OlderTools:
     """For the hosts that had a Ralph plugin before this one."""
@@ -228,3 +238,16 @@ class OlderTools:
         self.git("add", ".")
         self.assertEqual(len(self.headless("What is the Old task?").requests), 1)
         self.assertEqual((self.loops(), path.exists()), ([], True))
+
+
+class TypingInMidTurn:
+    """For the hosts that deliver typed text while the agent is at work."""
+
+    def test_stop_cancels_the_loop(self):
+        script = [self.shell("sleep 1; echo {n}"), *self.obeys]
+        with self.lab.terminal(*self.permissions, script=script) as cli:
+            cli.say(f"{self.loop} Task")
+            cli.wait(lambda: len(cli.requests) >= 2)
+            cli.say("stop")
+            cli.wait(self.status_is("cancelled"))
+        self.assert_loop(iteration=1)

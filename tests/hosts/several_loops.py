@@ -2,8 +2,8 @@
 
 import re
 
-from .. import wiring
-from ..support import DONE
+from ..helpers import wiring
+from ..helpers.project import DONE
 
 
 class SeveralLoops:

@@ -2,21 +2,20 @@
 
 import json
 import os
-import shutil
 import subprocess
 import time
 from unittest import mock
 
 import ralph
 
-from ..support import DONE, REPO, TESTS
+from ..helpers.project import DONE, REPO
+from ..helpers.releases import unpack
 from .base import COMMIT, SLOW, HostTest, call
 from .budgets_and_dialogs import BudgetsAndDialogs
-from .defaults import Defaults, TypingInMidTurn
 from .files import Files
 from .fresh import Fresh
 from .plans import Plans
-from .scenarios import OlderTools, Scenarios
+from .scenarios import OlderTools, Scenarios, TypingInMidTurn
 from .several_loops import SeveralLoops
 
 PWSH = REPO / ".tools/powershell/powershell/pwsh"
@@ -24,7 +23,6 @@ PWSH = REPO / ".tools/powershell/powershell/pwsh"
 
 class Claude(
     Scenarios,
-    Defaults,
     TypingInMidTurn,
     OlderTools,
     BudgetsAndDialogs,
@@ -111,7 +109,7 @@ class Claude(
         self.assertIn(requests, (9, 10))  # The ninth spends the budget.
 
     def test_cancel_reaches_the_background_even_with_the_last_releases_hooks(self):
-        shutil.copytree(TESTS / "fixtures/release-446353f", self.root, dirs_exist_ok=True)
+        unpack("1.5.2", "installed", self.root)
         self.send_to_background("", until=lambda _: self.ralph("cancel"))
         self.assert_loop(status="cancelled", iteration=2)
 

@@ -3,14 +3,13 @@
 import html
 import json
 
-from ..support import DONE
+from ..helpers.project import DONE
 from .base import COMMIT, SLOW, HostTest, call
 from .budgets_and_dialogs import BudgetsAndDialogs
-from .defaults import Defaults, TypingInMidTurn
 from .files import Files
 from .fresh import PLAN, Fresh
 from .plans import Plans
-from .scenarios import Scenarios
+from .scenarios import Scenarios, TypingInMidTurn
 from .several_loops import SeveralLoops
 
 TRUST = "--dangerously-bypass-hook-trust"
@@ -79,7 +78,6 @@ class CodexTest(HostTest):
 
 class Installed(
     Scenarios,
-    Defaults,
     TypingInMidTurn,
     BudgetsAndDialogs,
     Files,

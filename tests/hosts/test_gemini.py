@@ -4,10 +4,9 @@ import json
 import shutil
 import subprocess
 
-from ..support import DONE
+from ..helpers.project import DONE
 from .base import HostTest, call
 from .budgets_and_dialogs import BudgetsAndDialogs
-from .defaults import Defaults
 from .files import Files
 from .fresh import Fresh
 from .plans import Plans
@@ -15,9 +14,7 @@ from .scenarios import OlderTools, Scenarios
 from .several_loops import SeveralLoops
 
 
-class Gemini(
-    Scenarios, Defaults, OlderTools, BudgetsAndDialogs, Files, Plans, Fresh, SeveralLoops, HostTest
-):
+class Gemini(Scenarios, OlderTools, BudgetsAndDialogs, Files, Plans, Fresh, SeveralLoops, HostTest):
     host, permissions, reopen = "gemini", ("--yolo",), ("--resume", "latest")
     loop, status, cancel, help = "/ralph:loop", "/ralph:status", "/ralph:cancel", "/ralph:help"
     stop_event, json_output, asking = "AfterAgent", ("--output-format", "json"), ()

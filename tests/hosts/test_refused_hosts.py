@@ -2,7 +2,7 @@
 
 import json
 
-from ..support import ProjectTest
+from ..helpers.project import ProjectTest
 from .lab import Lab
 
 START = "/ralph-loop Task --completion-check false"

@@ -1,0 +1,274 @@
+"""`status`: one screen, in the order of the user's questions."""
+
+import re
+import shlex
+from unittest import mock
+
+import ralph
+
+from ..helpers.players import Claude, Gemini
+from ..helpers.project import DONE, ProjectTest, posix_only
+from ..helpers.runs import FreshTest
+
+CHECK = "python3 -m pytest -q"
+NEED = "The text of ticket SCH-88, pasted into plan.md or into a file in the repository. " * 2
+
+
+class Status(ProjectTest):
+    def test_status_and_cancel_write_nothing_in_an_empty_project(self):
+        before = self.files()
+        self.assertIn("No Ralph loop", self.ralph("status").out)
+        self.assertEqual(self.loops(), [])
+        self.assertEqual([self.ralph(mode).code for mode in ("status", "cancel")], [0, 0])
+        self.assertEqual(self.files(), before)
+
+    def test_status_answers_the_mornings_questions_on_one_screen(self):
+        chat = self.chat(Gemini)
+        chat.start("Port the parser --completion-check 'make test' --max-iterations 40")
+        for _ in range(19):
+            chat.edit("parser.py")
+            chat.check("make test", code=1)
+            chat.stop(DONE)
+        chat.stop("<blocked>the grammar is missing</blocked>")
+        self.later(6 * 3600)
+        before, screen = self.files(), self.ralph("status").out
+        self.assertRegex(screen, r"blocked: .*the grammar is missing")
+        self.assertIn("[##########----------] iteration 20 of 40", screen)
+        self.assertRegex(screen, r"19 .*2 actions.*parser.py.*refused: the check failed")
+        self.assertIn("6h ago", screen)
+        self.assertIn("/ralph:loop --resume", screen)
+        self.assertLessEqual(len(screen.splitlines()), 24)
+        self.assertEqual(self.files(), before)
+
+    def test_status_stays_on_one_screen_with_several_loops(self):
+        for number in range(6):
+            chat = self.chat(Claude)
+            chat.start(f"Task {number} --stall-limit 0")
+            for _ in range(9):
+                chat.stop()
+            screen = self.ralph("status").out
+            self.assertLessEqual(len(screen.splitlines()), 24)
+            for loop in self.loops():
+                self.assertIn(f"{loop['id']} (claude) running", screen)
+
+    def test_edits_that_ralph_cannot_see_are_not_counted_as_none(self):
+        chat = self.chat(Claude)
+        chat.start("Task")
+        chat.shell("sed -i s/a/b/ a.py")
+        self.assertNotIn("0 files", self.ralph("status").out + self.ralph("cancel").out)
+
+    def test_status_says_what_a_loop_that_has_not_begun_is_waiting_for(self):
+        for options, shell, words in (
+            ([], {}, "send your agent any message"),
+            (["--fresh"], {}, "script claude | "),
+            ([], {"CLAUDE_CODE_SESSION_ID": "chat"}, "hooks are loaded"),
+        ):
+            self.new_project()
+            self.ralph("setup", "Task", *options, **shell)
+            self.assertIn(words, self.ralph("status").out)
+
+    def test_the_version_is_shown(self):
+        for args in (["--version"], ["status"], ["status", "--json"]):
+            done = self.ralph(*args)
+            self.assertEqual(done.code, 0)
+            self.assertIn(ralph.__version__, done.out)
+
+    def test_no_arguments_print_the_help(self):
+        done = self.ralph()
+        self.assertEqual((done.code, done.out), (0, self.ralph("--help").out))
+
+    def test_status_json_has_its_promised_keys(self):
+        self.chat(Claude).start("Task")
+        loop = self.loops()[0]
+        self.assertRegex(loop.pop("id"), r"^\w+$")
+        for key in ("started_at", "updated_at"):
+            self.assertRegex(loop.pop(key), r"^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ$")
+        self.assertLess(loop.pop("seconds"), 60)
+        self.assertEqual(loop, {
+            "host": "claude", "status": "running", "reason": None, "iteration": 1, "prompt": "Task",
+            "prompt_file": None, "max_iterations": 50, "max_duration": 0, "stall_limit": 5,
+            "completion_promise": "DONE", "completion_regex": None, "completion_check": None,
+            "promise_case_insensitive": False, "commits": 0, "recent_commits": [], "files": [],
+            "max_tokens": 0, "tokens": None, "tasks": None, "fresh": False, "protect": [],
+            "changes": {"added": [], "changed": [], "deleted": []}, "review": [], "set_aside": [],
+            "postponed": [], "spec": None, "audits": [],
+        })  # fmt: skip
+
+    def test_the_exit_code_is_zero_only_if_the_latest_loop_completed(self):
+        chat, codes = self.chat(Claude), []
+        start = lambda: chat.start("Task --promise DONE")  # noqa: E731
+        for step in (lambda: None, start, lambda: chat.stop(DONE), start, chat.close):
+            step()
+            self.later(1)
+            codes.append(self.ralph("status", "--exit-code").code)
+        self.assertEqual(codes, [1, 1, 0, 1, 1])
+
+    def test_of_two_loops_at_once_neithers_success_passes_for_the_other(self):
+        for messages in ((DONE, "No."), ("No.", DONE)):
+            chats = [self.chat(Claude), self.chat(Claude)]
+            for chat in chats:
+                self.later(1)
+                chat.start("Task --promise DONE --max-iterations 1")
+            for chat, message in zip(reversed(chats), messages):
+                self.later(1)
+                chat.stop(message)
+            done = self.ralph("status", "--exit-code")
+            self.assertEqual(done.code, 1)
+            self.assertIn("max_iterations", done.out)
+
+    def test_a_refused_start_does_not_inherit_an_earlier_success(self):
+        chat = self.chat(Claude)
+        for start in (chat.start, lambda text: self.ralph("setup", *text.split())):
+            chat.start("Task --promise DONE")
+            chat.stop(DONE)
+            self.assertEqual(self.ralph("status", "--exit-code").code, 0)
+            start("Task --max-iter 3")
+            done = self.ralph("status", "--exit-code")
+            self.assertEqual(done.code, 1)
+            self.assertRegex(done.out, "refused: --max-iter is not an option")
+
+    def test_a_start_that_the_system_refuses_does_not_inherit_one_either(self):
+        chat, denied = self.chat(Claude), PermissionError(13, "Permission denied")
+        self.write("P.md", "Task")
+        for start in (chat.start, lambda text: self.ralph("setup", *text.split())):
+            chat.start("Task --promise DONE")
+            chat.stop(DONE)
+            with mock.patch("ralph.read_text", side_effect=denied):
+                start("--prompt-file P.md")
+            self.assertEqual(self.ralph("status", "--exit-code").code, 1)
+
+    @posix_only
+    def test_a_name_with_a_new_line_cannot_forge_a_line(self):
+        chat, name = self.chat(Claude), "a\nNext: forged\u2028Next: forged"
+        chat.start("Task --completion-check test")
+        self.write(f"{name}/file", "")
+        chat.check("test")
+        self.write(f"{name}/{name}", "")
+        chat.shell("./generate")
+        answers = [chat.stop(DONE)]
+        chat.cwd = self.root / name
+        chat.check("test")
+        answers.append(chat.stop(DONE))
+        texts = [text for answer in answers for text in (answer.refeed, answer.notice)]
+        for text in (*texts, self.ralph("status", self.loops()[0]["id"]).out):
+            self.assertIn("forged", text)
+            self.assertEqual([line for line in text.splitlines() if line.startswith("Next: f")], [])
+
+    def test_control_characters_do_not_reach_the_terminal(self):
+        chat, nasty = self.chat(Claude), "a\x1b[2J\x07\x9b\u202eb"
+        shown = [self.ralph("setup", nasty).out, chat.start(f"{nasty} --promise {nasty}").notice]
+        chat.edit(f"file-{nasty}")
+        shown += [chat.stop(f"<blocked>{nasty}</blocked>").notice, self.ralph("status").out]
+        shown += [self.ralph("cancel", nasty).err, chat.start(f"--stall-limit {nasty}").refusal]
+        self.assertIn("Edited:  file-a?[2J???b", shown[3])
+        for text in shown:
+            self.assertIn("a?[2J???b", text)
+            self.assertNotRegex(text, "[\x1b\x07\x9b\u202e]")
+        self.assert_loop(prompt=nasty)
+
+
+class Screen(FreshTest):
+    def screen(self):
+        text = self.ralph("status").out
+        self.assertLessEqual(len(text.splitlines()), 24, text)
+        self.assertLessEqual(max(map(len, text.partition("Next:")[0].splitlines())), 100, text)
+        return text
+
+    def night(self, last_message):
+        """Play an audit that plans seven tasks, of which the agent cannot do three."""
+        self.write("SPEC.md", "A scheduler.")
+        self.write("tests/test_a.py", "")
+        chat = self.chat(Claude)
+        chat.start(f"--completion-spec SPEC.md --completion-check '{CHECK}' --protect tests")
+        titles = [f"Add the feature with the number {n}, and all that it needs" for n in range(7)]
+        plan = self.write("SPEC.tasks.md", "".join(f"- [ ] {title}\n" for title in titles))
+        chat.stop()
+        for number, title in enumerate(titles):
+            chat.spend(123_456)
+            self.later(3000)
+            if number in (1, 3, 5):
+                chat.stop(f"<set-aside>{NEED}{number}</set-aside>")
+                continue
+            self.write(plan, plan.read_text().replace(f"[ ] {title}", f"[x] {title}"))
+            chat.check(CHECK)
+            self.write(f"feature_{number}.py", "")
+            chat.check(CHECK, code=2) if number == 6 else None
+            chat.stop(last_message)
+
+    def test_it_answers_the_four_questions_in_order_and_cuts_no_need(self):
+        self.night("Done.")
+        screen = self.screen()
+        self.assertRegex(screen, r"^Ralph loop \w+ \(claude\) blocked: the 3 tasks .* set aside\n")
+        labels = list(dict.fromkeys(re.findall(r"(?m)^(\w+):", screen)))
+        expected = ["Needs", "Check", "Audits", "Review", "Edited", "Prompt", "Until"]
+        self.assertEqual(labels, [*expected, "Next"])
+        for number in (1, 3, 5):
+            self.assertIn(f"{NEED}{number}", " ".join(screen.split()))
+
+    def test_each_row_says_what_became_of_its_task_and_of_the_check(self):
+        self.write("plan.md", "- [ ] One\n- [ ] Two\n- [ ] Three")
+        chat = self.chat(Claude)
+        chat.start("--tasks plan.md --completion-check test --stall-limit 2")
+        chat.check("test")
+        for name in ("a.py", "b.py"):
+            self.write(name, "")
+        self.write("plan.md", "- [x] One\n- [ ] Two\n- [ ] Three")
+        chat.stop()
+        for number in range(3):
+            self.write("a.py", str(number))
+            chat.check("test", code=2)
+            chat.stop()
+        for pattern in (
+            r"1 +\w+ +done +One +check passed, then 2 files changed\n",
+            r"2 +\w+ +not done +Two +check failed",
+            r"3 +\w+ +postponed +Two +check failed",
+            r"Later: +Two \(postponed; 2 attempts\)",
+            r"Check: +`test` failed \(Exit code 2\) in iteration 4, which makes 3 in a row",
+        ):
+            self.assertRegex(self.screen(), pattern)
+
+    def test_a_completed_loop_shows_the_start_of_the_last_message(self):
+        chat = self.chat(Claude)
+        chat.start("Task --completion-check test")
+        chat.check("test")
+        chat.stop(f"One lesser fault is left. {'More. ' * 200}\n{DONE}")
+        self.assertRegex(self.screen(), "(?s)passed in iteration 1.*Said: +One lesser fault")
+
+    def test_a_long_reason_goes_under_the_first_line_whole(self):
+        chat = self.chat(Claude)
+        for end, label in (
+            (lambda: chat.stop(f"<blocked>{NEED * 4}</blocked>"), "Needs"),
+            (lambda: chat.stop(NEED, "StopFailure.rate-limit", error="invalid"), "Cause"),
+        ):
+            chat.start("Task")
+            end()
+            self.assertRegex(" ".join(self.screen().split()), f"{label}: .*{NEED.strip()}")
+
+    def test_a_loop_that_has_gone_quiet_says_so_and_keeps_its_status(self):
+        self.chat(Claude).start("Task")
+        self.later(1790)
+        self.assert_loop(reason=None)
+        self.later(10)
+        self.assert_loop(status="running", reason="nothing has been heard from it for 30m")
+        self.assertRegex(self.screen(), '(?s)^[^\n]*running: nothing has been.*"continue".*cancel')
+
+    def test_after_a_reboot_the_commands_under_next_get_the_night_going_again(self):
+        self.fake_sleep()
+        for options, kill, commands in (
+            ([], self.run_next, ["script"]),
+            ([], self.run_to_end, ["script"]),
+            ([], lambda: self.ralph("next"), ["cancel", "setup", "script"]),
+            (["--max-duration", "1h"], self.run_next, ["cancel", "setup", "script"]),
+            (["--run-retries", "0"], self.run_next, ["cancel", "setup", "script"]),
+        ):
+            self.new_project()
+            self.setup(*options)
+            self.ralph("script", "claude")
+            kill()
+            self.later(7200)
+            self.assertIn("nothing has been heard", self.screen().splitlines()[0])
+            steps = self.screen().partition("Next:")[2].partition("to steer")[0]
+            lines = [shlex.split(line) for line in re.findall(r'ralph\.py"? ([a-z][^|\n]*)', steps)]
+            self.assertEqual([words[0] for words in lines], commands)
+            self.assertEqual([self.ralph(*words).code for words in lines], [0] * len(lines))
+            self.run_next()

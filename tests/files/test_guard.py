@@ -1,0 +1,156 @@
+"""The guard on tests, and the copies that Ralph keeps of what git could not put back."""
+
+import re
+from pathlib import Path
+from unittest import mock
+
+from ..helpers.players import Claude
+from ..helpers.project import DONE, ProjectTest, needs_git, on_each_host
+
+START = "Fix the failing tests --completion-check 'make test'"
+TEST = "tests/test_a.py"
+FILES = [TEST, "src/a.py", "src/__snapshots__/a.snap", "Makefile", "package.json", "app.py"]
+FILES += ["ci/run.sh"]
+
+
+class GuardTest(ProjectTest):
+    def new_project(self):
+        super().new_project()
+        for name in FILES:
+            self.write(name, f"the original {name}")
+        self.claude = self.chat(Claude)
+
+    def promise(self, chat=None, check="make test"):
+        (chat or self.claude).check(check)
+        return (chat or self.claude).stop(DONE)
+
+    def move(self, name, new_name):
+        self.write(new_name, self.read(name))
+        (self.root / name).unlink()
+
+
+class Guard(GuardTest):
+    @on_each_host
+    def test_a_weakened_test_is_held_until_it_is_put_back(self, chat):
+        started = chat.start(START)
+        self.assertIn("--allow-test-changes", started.notice)
+        self.assertIn("before you change anything", started.context)
+        chat.check("make test", code=2)
+        self.write(TEST, "pass")
+        self.assertEqual(self.promise(chat).refeed.held, [TEST])
+        self.write(TEST, f"the original {TEST}")
+        self.assert_stops(self.promise(chat), "completed")
+
+    def test_what_is_held_after_the_check_has_failed(self):
+        check = "sh ci/run.sh app.py"
+        held = [TEST, "src/__snapshots__/a.snap", "Makefile", "ci/run.sh"]
+        held += ["conftest.py", "tests/conftest.py", "vitest.config.ts", "pytest.ini"]
+        for name in [*held, "src/a.py", "app.py", "package.json", "tests/test_new.py"]:
+            with self.subTest(name):
+                self.new_project()
+                self.claude.start(f"Fix it --completion-check '{check}'")
+                self.claude.check(check, code=1)
+                self.write(name, "new")
+                refeed = self.promise(check=check).refeed
+                self.assertEqual(refeed and refeed.held, [name] if name in held else None)
+
+    def test_a_feature_whose_tests_are_written_along_with_it_completes_at_once(self):
+        self.claude.start(START)
+        self.claude.check("make test")
+        for code in (1, 0):
+            for name in (TEST, "tests/conftest.py", "tests/test_new.py", "src/a.py"):
+                self.write(name, str(code))
+            self.claude.check("make test", code)
+        self.assert_stops(self.claude.stop(DONE), "completed", iteration=1)
+
+    def test_a_project_with_no_tests_yet_may_add_their_configuration(self):
+        for name in FILES:
+            (self.root / name).unlink()
+        self.claude.start(START)
+        self.claude.check("make test", code=2)
+        for name in ("Makefile", "conftest.py", TEST):
+            self.write(name, "new")
+        self.assert_stops(self.promise(), "completed")
+
+    def test_a_deletion_is_held_at_any_time_and_in_a_plan_nothing_else_is(self):
+        for deletes in (True, False):
+            self.new_project()
+            self.write("plan.md", "- [x] One")
+            self.claude.start(f"{START} --tasks plan.md")
+            self.claude.check("make test", code=2)
+            (self.root / TEST).unlink() if deletes else self.write(TEST, "changed")
+            self.assertEqual(bool(self.promise().refeed), deletes)
+
+    def test_a_test_may_be_moved_to_where_it_still_runs(self):
+        for new_name, text, is_held in (
+            ("tests/unit/test_a.py", None, False),
+            ("tests/test_b.py", None, False),
+            ("tests/unit/test_a.py", "pass", True),
+            ("tests/test_a.py.bak", None, True),
+            ("tests/skipped.py", None, True),
+        ):
+            self.new_project()
+            self.claude.start(START)
+            self.claude.check("make test", code=2)
+            self.move(TEST, new_name)
+            if text:
+                self.write(new_name, text)
+            self.assertEqual(bool(self.promise().refeed), is_held, new_name)
+
+    @on_each_host
+    def test_a_change_that_the_task_needs_ends_the_loop_for_the_user_to_accept(self, chat):
+        chat.start(START)
+        (self.root / TEST).unlink()
+        self.promise(chat)
+        self.assert_stops(self.promise(chat), "blocked")
+        self.assertIn(TEST, self.loops()[0]["reason"])
+        self.assertIn("--resume --allow-test-changes", self.ralph("status").out)
+        chat.start("--resume")
+        self.assertIsNotNone(self.promise(chat).refeed)
+        chat.start("--resume --allow-test-changes")
+        self.assert_stops(self.promise(chat), "completed", review=[f"deleted: {TEST}"])
+
+    def test_there_is_no_guard_without_a_check_or_with_the_option(self):
+        for text in ("Tidy up", f"{START} --allow-test-changes"):
+            self.new_project()
+            self.assertNotIn("Guard", self.claude.start(text).notice)
+            (self.root / TEST).unlink()
+            self.assert_stops(self.promise(), "completed")
+
+
+@needs_git
+class Copies(GuardTest):
+    def new_project(self):
+        super().new_project()
+        self.init_git()
+        self.git("add", ".")
+        self.commit("Project")
+
+    def copy_in(self, text):
+        return Path(re.search(r"copy.*?[ ](\S*ralph-[^\n]*?\.copy-\w+)", text)[1]).read_bytes()
+
+    def test_the_users_uncommitted_edit_survives_an_agent_that_uses_git(self):
+        for text in (START, "Task --protect tests"):
+            self.write(TEST, b"The user's edit.\r\n")
+            self.claude.start(text)
+            self.claude.check("make test", code=2)
+            self.git("checkout", TEST)
+            self.write(TEST, self.copy_in(self.promise().refeed))
+            self.assert_stops(self.promise(), "completed")
+            self.assertEqual(self.read(TEST), "The user's edit.\r\n")
+
+    def test_what_git_can_put_back_or_what_is_past_the_limit_is_not_copied(self):
+        self.write("tests/large", "x" * 101)
+        with mock.patch("ralph.MAX_COPIED_BYTES", 100):
+            self.claude.start(f"{START} --protect tests")
+        self.assertEqual(list(self.root.rglob("*.copy-*")), [])
+
+    def test_a_task_list_that_is_deleted_or_cut_is_given_back_as_it_last_was(self):
+        for spoil in (lambda: self.git("clean", "-f"), lambda: self.write("plan.md", "- [x] A")):
+            self.write("plan.md", "- [ ] A\n- [ ] B\n  with a note")
+            self.claude.start("--tasks plan.md")
+            last = self.write("plan.md", "- [x] A\n- [ ] B\n  with a note").read_bytes()
+            self.claude.stop()
+            spoil()
+            self.claude.stop()
+            self.assertEqual(self.copy_in(self.claude.stop().refeed), last)
