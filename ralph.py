@@ -50,7 +50,7 @@ import sys
 import time
 from pathlib import Path
 
-__version__ = "2.0.0"
+__version__ = "3.0.0"
 
 SCRIPT = Path(os.path.realpath(__file__))
 
@@ -75,7 +75,7 @@ def run_hook(args: list[str]) -> int:
     event = None
     try:
         payload = read_payload()
-        host = wired_host(args, payload)
+        host = wired_host(args)
         event = host.read(payload)
         reply = handle(find_store(host.read_callers(payload)), event) if event else Reply()
     except Exception as error:  # Even after a bug, the host must get a reply that it can read.
@@ -545,6 +545,7 @@ def check_at_turn_end(loop: Loop, seen: Look | None) -> str | None:
 
 DEFAULT_CAP = 50
 DEFAULT_STALL_LIMIT = 5
+DEFAULT_RETRIES = 3
 DEFAULT_PROMISE = "DONE"
 
 LIVE = ("running", "waiting")
@@ -843,7 +844,7 @@ class Settings(Saved):
     protect: list[str]  # paths, from the top of the project
     allow_test_changes: bool = False
     fresh: bool = False
-    run_retries: int | None = None  # None is 0, until `script` makes it SCRIPT_RETRIES
+    run_retries: int = DEFAULT_RETRIES
 
     @property
     def promise(self) -> str | None:
@@ -3461,8 +3462,6 @@ class Run(Saved):
     failure: str | None = None  # why the last run was cut off, if it was
     waits: int = 0  # after failed runs, since one that counted as an iteration
     repeats: int = 0  # of crashed runs, likewise
-    just_resumed: bool = False  # The loop was resumed, and no `next` has followed.
-    replaced: dict[str, str]  # the first value, as JSON, of each option that --resume has changed
 
     @property
     def was_judged(self) -> bool:
@@ -3490,11 +3489,6 @@ class Run(Saved):
         self.ended_turn = self.was_judged or (self.ended_turn and stage != "sent")
         if self.was_judged:
             self.failure, self.waits, self.repeats = None, 0, 0
-
-    def start_over(self, *, fresh: bool, resumed: bool) -> None:
-        """Forget the earlier runs, as a loop is started or resumed."""
-        self.stage = "ready" if fresh else None
-        self.waits, self.repeats, self.just_resumed = 0, 0, resumed
 
 
 def run_next(store: Store, id: str | None) -> int:
@@ -3544,7 +3538,7 @@ def decide_next(loop: Loop) -> Verdict | None:
         return "interrupted", RUN_NEVER_ENDED
     if counts_as_iteration(loop):
         return limit_reached(loop)
-    if run.stage == "crashed" and run.repeats >= (loop.settings.run_retries or 0):
+    if run.stage == "crashed" and run.repeats >= loop.settings.run_retries:
         return "error", f"after {plural(run.repeats, 'repeat')}, {run.failure}"
     if run.stage == "failed" and run.waits * RETRY_SECONDS >= GIVE_UP_SECONDS:
         hours = format_duration(GIVE_UP_SECONDS)
@@ -3627,37 +3621,15 @@ def between_runs(store: Store, loop: Loop, event: Event, now: float) -> Reply:
     return enforce_limits(loop, store.caller, event, now)
 
 
-def fresh_loop_to_go_on(store: Store, loop: Loop, request: Request) -> Loop | None:
-    """Return the resumed loop for which a script is being run again, if there is one.
-
-    Refuse any other second live loop with --fresh in a worktree, since they would share its files.
-    """
+def refuse_second_fresh_loop(store: Store, loop: Loop) -> None:
+    """Refuse a second live loop with --fresh in a worktree, since they would share its files."""
     for other in store.all_loops()[0]:
-        ours, theirs = loop.settings, other.settings
-        if not (other.live and theirs.fresh and other.root == loop.root and other.id != loop.id):
-            continue
-        resume = terminal_command(f"setup --resume {other.id}")
-        cancel = f"To end it: {terminal_command(f'cancel {other.id}')}"
-        same_prompt = (ours.prompt_file or ours.task) == (theirs.prompt_file or theirs.task)
-        is_same = same_prompt and ours.tasks == theirs.tasks and loop.iteration == 1
-        if not (is_same and other.run.just_resumed):
+        if other.live and other.settings.fresh and other.root == loop.root and other.id != loop.id:
             raise RalphError(
                 f"Loop {other.id} is already running here with --fresh.\n"
-                f"To go on with it, first use: {resume}\n{cancel}"
+                f"To go on with it: {script_command(likely_host(other))}\n"
+                f"To end it: {terminal_command(f'cancel {other.id}')}"
             )
-        held = as_texts(theirs.as_json(other.root))
-        new = [
-            name
-            for name, text in as_texts(request.terms).items()
-            if name in held and text not in (held[name], other.run.replaced.get(name))
-        ]
-        if new:
-            raise RalphError(
-                f"Loop {other.id} was resumed, and has other options than these.\n"
-                f"To apply them, first use: {resume} {format_options(loop, new)}\n{cancel}"
-            )
-        return other
-    return None
 
 
 # ----- Runs that fail
@@ -3711,7 +3683,6 @@ def give_up_run(store: Store, id: str) -> None:
         if not loop.live:
             return
         catch_up(loop)
-        loop.run.just_resumed = False
         if session.conversation and loop.run.stage in ("joined", "paused"):
             store.write_note(store.chat_note("given-up", session), [loop.id])
         error = host_named(session.host).last_error(str(session.transcript))
@@ -3737,7 +3708,6 @@ def stop_given_up_run(store: Store, event: Event) -> Reply | None:
 # `script` prints it, and the user's shell runs it.
 
 WINDOWS = os.name == "nt"
-SCRIPT_RETRIES = 3  # The script traps Ctrl-C, so any other early end of a run is a crash.
 
 SH_SCRIPT = """\
 # Gives each iteration of Ralph loop {id} a new conversation. Ctrl-C cancels that loop.
@@ -3784,8 +3754,6 @@ def run_script(store: Store, host: Host, args: list[str]) -> None:
             again = resume_command(loop, None)
             raise RalphError(f"{headline(loop)}\nTo go on with it, first use: {again}")
         loop.run.host = host.name
-        if loop.settings.run_retries is None:
-            loop.settings.run_retries = SCRIPT_RETRIES
         store.publish(loop)
     template, quote = (POWERSHELL_SCRIPT, powershell_word) if WINDOWS else (SH_SCRIPT, shell_word)
     ralph, folder = f"{quote(sys.executable)} {quote(str(SCRIPT))}", quote(str(store.caller.cwd))
@@ -4348,7 +4316,7 @@ def start_loop(store: Store, request: Request) -> Started | None:
             if loop.live and not store.is_own(loop):
                 return steer_loop(store, loop, request)
             news = resume_loop(store, loop, request)
-        started = launch_loop(store, loop, earlier, request)
+        started = launch_loop(store, loop, earlier)
     started.notice = join_lines(started.notice, news)
     look_and_save(store, started.loop)
     if earlier and earlier.id != loop.id and not earlier.live:
@@ -4414,9 +4382,6 @@ def configure(store: Store, loop: Loop, request: Request, *, adding: bool = Fals
         settings.instructions.append(request.text)
     elif request.text:
         settings.task = request.text
-    if "resume" in request.options:
-        for name in request.terms:
-            loop.run.replaced.setdefault(name, json.dumps(before.get(name)))
     if "run_retries" in request.options and not settings.fresh:
         raise RalphError(f"--run-retries is for a loop with --fresh. {IF_PROSE}")
     if not settings.prompt:
@@ -4424,15 +4389,12 @@ def configure(store: Store, loop: Loop, request: Request, *, adding: bool = Fals
     check_prompt_size(len(settings.prompt.encode("utf-8", "replace")))
 
 
-def launch_loop(store: Store, loop: Loop, earlier: Loop | None, request: Request) -> Started:
+def launch_loop(store: Store, loop: Loop, earlier: Loop | None) -> Started:
     """Give a new or resumed loop to the caller, in place of its earlier one, and save it."""
     caller = store.caller
     moved = loop.iteration > 1 and not store.is_own(loop)
     if loop.settings.fresh and not caller.host:
-        resumed = fresh_loop_to_go_on(store, loop, request)
-        if resumed:
-            notice = f"Ralph loop {resumed.id} was resumed, and goes on with its own options."
-            return Started(loop=resumed, notice=notice)
+        refuse_second_fresh_loop(store, loop)
         earlier = None
     replaced = make_way(store, earlier) if earlier and earlier.id != loop.id else None
     notice = join_lines(replaced, launch(loop, caller, time.time()))
@@ -4446,7 +4408,8 @@ def launch(loop: Loop, caller: Caller, now: float) -> str:
     loop.resumed_at = loop.updated_at = now
     loop.session = Session(caller)
     loop.settings.fresh = loop.settings.fresh and not caller.host  # In a chat, it stays there.
-    loop.run.start_over(fresh=loop.settings.fresh, resumed=loop.iteration > 1)
+    loop.run.stage = "ready" if loop.settings.fresh else None
+    loop.run.waits = loop.run.repeats = 0
     loop.files.problem = None
     if caller.is_hook:
         prompt = Prompt(text=loop.settings.prompt)
@@ -4562,13 +4525,13 @@ def steer_loop(store: Store, loop: Loop, request: Request) -> Started:
     """Change a live loop from a terminal."""
     if "fresh" in request.options and not loop.settings.fresh:
         raise RalphError(f"Loop {loop.id} is running in a chat. Cancel it before you add --fresh.")
-    is_bare = not request.text and request.options.keys() == {"resume"}
-    if is_bare and not loop.settings.fresh:
+    if not request.text and request.options.keys() == {"resume"}:
+        cancel = f"If its conversation is gone, first use: {terminal_command(f'cancel {loop.id}')}"
+        script = f"To go on with it: {script_command(likely_host(loop))}"
         raise RalphError(
-            f"Loop {loop.id} is running. Give an instruction or an option to change it. If its "
-            f"conversation is gone, first use: {terminal_command(f'cancel {loop.id}')}"
+            f"Loop {loop.id} is running. Give an instruction or an option to change it.\n"
+            + (script if loop.settings.fresh else cancel)
         )
-    loop.run.just_resumed |= is_bare  # Its shell loop may have been stopped.
     session = loop.session
     task = loop.settings.task
     catch_up(loop)
@@ -4726,7 +4689,7 @@ def describe_limits(settings: Settings) -> str:
         limits.append(f"{format_count(settings.max_tokens)} tokens")
     if settings.max_duration:
         limits.append(format_duration(settings.max_duration))
-    if settings.fresh and settings.run_retries:
+    if settings.fresh and settings.run_retries != DEFAULT_RETRIES:
         limits.append(plural(settings.run_retries, "repeat"))
     if settings.stall_limit not in (0, DEFAULT_STALL_LIMIT):
         limits.append(f"{settings.stall_limit} idle in a row")
@@ -4903,23 +4866,15 @@ def resume_command(loop: Loop, host: str | None, *, by_id: bool = False) -> str:
 
 def options_to_accept(loop: Loop) -> str:
     """Return the options with which --resume accepts the files that a promise is held for."""
-    names = [name for name in ("protect", "completion_spec") if getattr(loop.settings, name)]
-    names = names if loop.files.tampering else []
-    names += ["allow_test_changes"] if loop.files.test_changes else []
-    return format_options(loop, names)
-
-
-def format_options(loop: Loop, names: list[str]) -> str:
-    """Return some of a loop's options as they would be typed in its folder."""
+    settings = loop.settings
+    paths = [("--protect", path) for path in settings.protect]
+    paths += [("--completion-spec", settings.completion_spec)] if settings.completion_spec else []
     words = []
-    for name in names:
-        kind, setting = OPTION_NAMED[flag_of(name)].value, getattr(loop.settings, name)
-        for value in setting if isinstance(setting, list) else [setting]:
-            if kind in ("FILE", "PATH") and loop.folder != ".":
-                value = os.path.relpath(loop.worktree / value, loop.work_folder)
-            text = shell_word(f"{value}s" if kind == "TIME" else str(value))
-            words += [flag_of(name), text] if kind else [flag_of(name)]
-    return " ".join(words)
+    for flag, path in paths if loop.files.tampering else []:
+        if loop.folder != ".":  # It will be typed there.
+            path = os.path.relpath(loop.worktree / path, loop.work_folder)
+        words += [flag, shell_word(path)]
+    return " ".join([*words, "--allow-test-changes"] if loop.files.test_changes else words)
 
 
 def command_for(host: str | None, command: str) -> str:
@@ -5482,10 +5437,18 @@ def migrate_format_2(old: Json) -> Json:
     return old | {"run": old | {"stage": old.get("run"), "waits": waits, "failure": failure}}
 
 
+def migrate_format_3(old: Json) -> Json:
+    """Return a state file of format 3 in format 4."""
+    settings = object_at(old, "settings")
+    if settings.get("run_retries") is None:  # It had two defaults.
+        settings["run_retries"] = DEFAULT_RETRIES
+    return old
+
+
 def migrate_release_1_6(loop: Loop, saved: object) -> None:
     """Fill in what a loop that was saved by release 1.6 or earlier held in another form."""
     loop.settings.allow_test_changes = True  # It keeps the terms that it has.
-    loop.settings.run_retries = loop.settings.run_retries or None
+    loop.settings.run_retries = loop.settings.run_retries or DEFAULT_RETRIES
     loop.previous.insisted = (loop.reason or "").startswith("open tasks were deleted, which")
     check = loop.previous.check or text_at(saved, "totals", "check_failure") or None
     loop.totals.count_check(check, loop.previous.number if loop.previous.check else 0)
@@ -5501,7 +5464,6 @@ def migrate_release_1_5(loop: Loop, saved: object) -> None:
         loop.session.tie = "released"
     elif value_at(saved, "session", "other_prompt"):
         loop.session.tie = "diverted"
-    loop.run.just_resumed = loop.run.stage == "ready" and loop.iteration > 1
     settings = loop.settings  # It stored the defaults as if the user had given them.
     if settings.task == settings.default_task:
         settings.task = ""
@@ -5527,7 +5489,7 @@ def is_older(version: str, other: str) -> bool:
 
 # ===== The store ==================================================================================
 
-STATE_FORMAT = 3
+STATE_FORMAT = 4
 GIT_STATE_FOLDER = "ralph-loop"  # in git's common folder
 LOCAL_FOLDER = ".ralph-loop"  # in the working tree
 KEPT_LOOPS = 20  # that have ended, in each worktree
@@ -5836,15 +5798,15 @@ def read_loop(path: Path, base: Path) -> Loop | None:
     if saved is None and not os.path.exists(path):
         return None
     version = count_at(saved, "version")
-    settings = value_at(saved, "settings")
     # A setting that this release does not know may be a limit, and a loop never runs without one.
-    in_use = [name for name in settings if settings[name]] if isinstance(settings, dict) else []
+    in_use = [name for name, value in object_at(saved, "settings").items() if value]
     if version > STATE_FORMAT or not Settings.__annotations__.keys() >= set(in_use):
         raise RalphError(f"{path} was written by a newer ralph.py. Update this copy.")
     loop = Loop(id="", root=base)
     try:
         saved = migrate_format_1(saved) if saved and version == 1 else saved
         saved = migrate_format_2(saved) if saved and version <= 2 else saved
+        saved = migrate_format_3(saved) if saved and version <= 3 else saved
         loop.load(saved, base)
         whole = version > 0 and loop.id.isalnum() and loop.status in LIVE + ENDED
     except (KeyError, ValueError):
@@ -6006,10 +5968,6 @@ class Host:
     plugin_script: str  # how it names the plugin's copy of this script
 
     # ----- Reading a payload
-
-    def recognises(self, payload: Json) -> bool:
-        """Tell whether a payload looks like this host's, for a hook that has no --host."""
-        return text_at(payload, "hook_event_name") in self.hooks("ralph.py")
 
     def folders(self, payload: Json) -> list[str]:
         """Return the folders in which the host may have been started, likeliest first."""
@@ -6402,9 +6360,8 @@ class Claude(Host):
     def command_files(self, script: str, python: str | None = None) -> dict[str, str]:
         launchers = self.launchers(script, python)
         names = {name: command for command, name in self.commands.items()}
-        had_aliases = any(os.path.isdir(f".claude/commands/{name}") for name in self.OLDER_PLUGINS)
         # A plugin cannot offer commands in another's name.
-        if script != self.plugin_script and (self.older_plugins() or had_aliases):
+        if script != self.plugin_script and self.older_plugins():
             names.update(self.aliases)
         files = {}
         for name, command in names.items():
@@ -6423,8 +6380,7 @@ class Claude(Host):
         home = os.environ.get("CLAUDE_CONFIG_DIR") or os.path.expanduser("~/.claude")
         plugins: Json = {}
         for name in (f"{home}/settings.json", self.settings_file, ".claude/settings.local.json"):
-            listed = value_at(parse_object(decode(read_bytes(Path(name)))), "enabledPlugins")
-            plugins.update(listed if isinstance(listed, dict) else {})
+            plugins |= object_at(parse_object(decode(read_bytes(Path(name)))), "enabledPlugins")
         return {name: plugins[name] for name in plugins if name.startswith(self.OLDER_PLUGINS)}
 
     def install_warnings(self) -> list[str]:
@@ -6503,9 +6459,6 @@ class Gemini(Host):
     BRIEFING_HEAD = r"\[Ralph loop iteration [^\]\n]+\]\s*\n"
     FAILURE_LINE = r"\n(Exit Code|Signal): (\S+)"
     ONLY_TRAILER_FOLLOWS = r"(?=(\n(Signal|Background PIDs): .*)*$)"
-
-    def recognises(self, payload: Json) -> bool:
-        return "timestamp" in payload and super().recognises(payload)
 
     def read_turn(self, payload: Json) -> str | None:
         """Gemini names no turn, but each turn's end repeats the user's last prompt."""
@@ -6687,9 +6640,6 @@ The task, in the user's own words.
 ```
 """
 
-    def recognises(self, payload: Json) -> bool:
-        return "cursor_version" in payload or super().recognises(payload)
-
     def folders(self, payload: Json) -> list[str]:
         return [text_at(root) for root in list_at(payload, "workspace_roots")]
 
@@ -6827,9 +6777,6 @@ class Codex(Host):
     TEMPORARY_ERROR = r'_limit|internal_server_error|overloaded|"http_status_code": (429|5)'
     # Hooks run in the folder where Codex was started, and no variable names the project's top.
     GO_TO_TOP = 'until [ -f {} -a -d .codex ] || [ "$PWD" = / ]; do cd .. || exit 1; done; '
-
-    def recognises(self, payload: Json) -> bool:
-        return "turn_id" in payload and "prompt_id" not in payload
 
     def read_turn(self, payload: Json) -> str | None:
         return text_at(payload, "turn_id")
@@ -7019,12 +6966,9 @@ def read_payload() -> Json:
     return payload
 
 
-def wired_host(args: list[str], payload: Json) -> Host:
-    """Return the host that a hook's arguments name. Hosts share event names, so this is trusted."""
-    if not args:  # It was wired by hand.
-        others = [host for host in HOSTS.values() if host is not DEFAULT_HOST]
-        return next((host for host in others if host.recognises(payload)), DEFAULT_HOST)
-    name = " ".join(args).removeprefix("--host").strip(" =")
+def wired_host(args: list[str]) -> Host:
+    """Return the host that a hook's arguments name. A hook that names none is Claude Code's."""
+    name = " ".join(args).removeprefix("--host").strip(" =") if args else DEFAULT_HOST.name
     if name not in HOSTS:
         raise RalphError(f"A hook takes only --host {'|'.join(HOSTS)}. Run install again.")
     return HOSTS[name]
@@ -7068,7 +7012,7 @@ OPTIONS = [
     Option("--promise-case-insensitive", "Ignore case in both"),
     Option("--prompt-file FILE", "Read the prompt from a file; edit it to steer", anywhere=True),
     Option("--fresh", "In a terminal: a new conversation for each turn"),
-    Option("--run-retries N", "With --fresh: repeat a run that crashed, up to N times in a row"),
+    Option("--run-retries N", "With --fresh: repeat a crashed run up to N times (default 3)"),
     Option("--resume", "As the first word: go on with a loop, or steer it"),
 ]
 OPTION_NAMED = {option.flag: option for option in OPTIONS}
@@ -8165,6 +8109,12 @@ def list_at(value: object, *keys: str) -> list[object]:
     """Return the list under these keys, or an empty list."""
     found = value_at(value, *keys)
     return found if isinstance(found, list) else []
+
+
+def object_at(value: object, *keys: str) -> Json:
+    """Return the object under these keys, or an empty one."""
+    found = value_at(value, *keys)
+    return found if isinstance(found, dict) else {}
 
 
 def number_at(value: object, *keys: str) -> float | None:

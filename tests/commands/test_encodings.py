@@ -64,7 +64,7 @@ class Streams(ProjectTest):
         chat = self.chat(Cursor)
         payload = chat.payload("beforeSubmitPrompt", prompt=f"/ralph-loop {TEXT}")
         data = ("\ufeff\ufeff" + json.dumps(payload, ensure_ascii=False) + "\r\n").encode()
-        self.output(self.spawn("hook", stdin=data, PYTHONIOENCODING="cp1252"))
+        self.output(self.spawn("hook", "--host", "cursor", stdin=data, PYTHONIOENCODING="cp1252"))
         self.assert_loop(prompt=TEXT)
         for encoding, shown in (("cp1252", b"R\xe9pare \\u65e5"), ("ascii", b"R\\xe9pare")):
             self.assertIn(shown, self.spawn("status", PYTHONIOENCODING=encoding).communicate()[0])
@@ -93,7 +93,9 @@ class Windows(ProjectTest):
         chat, (drive, _, rest) = self.chat(Cursor), self.root.as_posix().partition(":")
         chat.root = f"/{drive.lower()}:{rest}"
         chat.deliver = lambda host, data: json.loads(
-            self.ralph("hook", stdin=json.dumps(data).encode(), cwd=self.scratch).out
+            self.ralph(
+                "hook", "--host", host, stdin=json.dumps(data).encode(), cwd=self.scratch
+            ).out
         )
         chat.start("Task --completion-check test")
         chat.edit("src/a.py")

@@ -16,7 +16,9 @@ class CursorRace(ProjectTest):
 
     def test_stop_waits_for_a_late_message(self):
         late = self.cursor.payload("afterAgentResponse", text=DONE)
-        arrive = mock.Mock(side_effect=lambda _: self.output(self.spawn("hook", stdin=late)))
+        arrive = mock.Mock(
+            side_effect=lambda _: self.output(self.spawn("hook", "--host", "cursor", stdin=late))
+        )
         with (
             mock.patch("ralph.time", wraps=time, sleep=arrive),
             mock.patch("ralph.MESSAGE_SECONDS", 60),

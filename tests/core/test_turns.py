@@ -197,12 +197,13 @@ class NewerPrompts(ProjectTest):
         chat.start("Task --promise DONE")
         self.assert_stops(chat.stop(DONE, status="aborted"), "interrupted")
 
-    def test_a_hook_that_names_no_host_tells_it_from_the_payload(self):
+    def test_a_hook_that_names_no_host_is_claudes(self):
         for player in PLAYERS:
-            chat = player(self.root, lambda host, payload: self.hook(payload))
-            chat.start("Task")
-            self.assert_goes_on(chat.stop(), 2)
-            self.assert_loop(host=chat.name)
+            self.new_project()
+            player(self.root, lambda host, payload: self.hook(payload)).start("Task")
+            self.assertEqual(
+                [loop["host"] for loop in self.loops()], ["claude"] * (player is Claude)
+            )
 
     def test_closing_the_conversation_interrupts_the_loop(self):
         for player in PLAYERS:

@@ -160,7 +160,7 @@ class Fresh:
         self.run_lines(self.recipe("Task"), [probe, DONE])
         self.assertEqual(int(self.read("ignored.txt").split()[1], 16) & 2, 0)
 
-    def test_ctrl_c_cancels_and_a_stricter_line_is_then_given_the_resume_that_applies_it(self):
+    def test_ctrl_c_cancels_and_after_a_resume_a_second_setup_names_the_script(self):
         script = [{"text": "Too late.", "delay": 60}]
         with self.lab.terminal("-c", self.recipe(), program="bash", script=script) as shell:
             shell.wait(lambda: shell.requests)
@@ -171,7 +171,7 @@ class Fresh:
         stricter = self.recipe(f"{PLAN} --protect Makefile --max-tokens 1M")
         run = self.run_lines(stricter, ["Never asked."])
         self.assertEqual((run.code, run.requests), (1, []))
-        self.assertIn("--protect Makefile --max-tokens 1000000", run.output)
+        self.assertIn(f"script {self.host} | sh", run.output)
 
     def test_at_signs_arrive_as_they_are(self):
         self.write("tests/smoke.ts", "")

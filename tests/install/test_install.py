@@ -184,13 +184,16 @@ class NewHost(ralph.Host):
 
 class AnotherHost(ProjectTest):
     def test_a_new_host_is_one_class(self):
+        def send(name, **fields):
+            return self.hook({"hook_event_name": name, **fields}, "--host", "new")
+
         self.patch(mock.patch.dict(ralph.HOSTS, new=NewHost()))
         self.assertEqual(self.ralph("install", "new").code, 0)
         self.assertIn("hook --host new", self.read(".new/hooks.json"))
-        self.assertEqual(self.hook({"hook_event_name": "answered", "said": "No."}), {})
-        self.hook({"hook_event_name": "asked", "prompt": "/ralph-loop Task --promise DONE"})
-        self.assertIn("Task", self.hook({"hook_event_name": "answered", "said": "No."})["again"])
-        self.hook({"hook_event_name": "answered", "said": DONE})
+        self.assertEqual(send("answered", said="No."), {})
+        send("asked", prompt="/ralph-loop Task --promise DONE")
+        self.assertIn("Task", send("answered", said="No.")["again"])
+        send("answered", said=DONE)
         self.assert_loop(host="new", status="completed", iteration=2)
 
 
@@ -238,7 +241,10 @@ class Installed(ProjectTest):
         scripts = [SCRIPT, shutil.copy(SCRIPT, self.root)]
 
         def both(host, payload):
-            running = [self.spawn("hook", stdin=payload, script=script) for script in scripts]
+            running = [
+                self.spawn("hook", "--host", host, stdin=payload, script=script)
+                for script in scripts
+            ]
             outputs = [self.output(process) for process in running]
             self.assertLessEqual(sum("Ralph" in str(output) for output in outputs), 1)
             return {**outputs[0], **outputs[1]}

@@ -61,7 +61,7 @@ class TemporaryErrors(FreshTest):
             self.sleep.assert_called_once()
 
     def test_any_other_error_ends_the_loop(self):
-        self.setup()
+        self.setup("--run-retries", "0")
         self.run_next().stop("400", "StopFailure.rate-limit", error="invalid_request")
         self.assert_shell_loop_ends("error", "400")
 
@@ -78,7 +78,7 @@ class TemporaryErrors(FreshTest):
         ):
             for closes in (True, False):
                 self.new_project()
-                self.setup()
+                self.setup("--run-retries", "0")
                 chat, error = self.run_next(Codex), {"message": "No.", "codex_error_info": kind}
                 if kind == "cut":
                     error = {"message": "stream disconnected early", "codex_error_info": "other"}

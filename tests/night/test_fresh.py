@@ -1,8 +1,5 @@
 """`--fresh` and `next`: a new conversation for each iteration."""
 
-import re
-import shlex
-
 from ..helpers.players import Claude, Gemini
 from ..helpers.project import DONE, STATE, on_each_cli
 from ..helpers.runs import FreshTest
@@ -91,33 +88,26 @@ class Runs(FreshTest):
         self.run_next()
         self.assert_loop(status="running", iteration=2)
 
-    def test_the_script_can_be_run_again_only_after_a_resume_and_for_the_same_task(self):
+    def test_a_second_setup_is_refused_with_the_line_that_goes_on_also_after_a_resume(self):
         again = ("setup", "--fresh", "The task", "--max-iterations", "1")
         self.ralph(*again)
-        self.assert_refused(self.ralph(*again), "already running")
+        self.assert_refused(self.ralph(*again), "already running", "script claude | ")
         self.run_to_end()
         self.ralph("setup", "--resume", "More", "--max-iterations", "3")
-        self.assert_refused(self.ralph("setup", "--fresh", "Another task"), "already running")
-        self.assertIn("goes on", self.ralph(*again).out)
+        for words in (again, ("setup", "--fresh", "Another task"), ("setup", "--resume")):
+            self.assert_refused(self.ralph(*words), "script claude | ")
         self.run_to_end()
         self.assertRegex(self.briefing, "(?s)iteration 2 of 3.*More")
-        advice = re.search("first use: .* setup (.*)", self.ralph(*again).err)[1]
-        self.ralph("setup", *advice.split())  # as after a shell loop that was killed
-        self.assertEqual((self.ralph(*again).code, len(self.loops())), (0, 1))
 
-    def test_a_script_whose_options_were_changed_is_given_the_line_that_applies_them(self):
+    def test_options_that_are_given_with_resume_apply_to_the_next_run(self):
         self.write("my tests/a", "")
         self.setup("--completion-check", "true", "--max-iterations", "1")
         self.run_to_end()
         self.ralph("next")
-        self.ralph("setup", "--resume", "--max-iterations", "5")
-        again = ["setup", "--fresh", "The task", "--max-iterations", "1", "--max-tokens", "1M"]
-        again += ["--completion-check", "make $X", "--protect", "my tests", "--max-duration", "1h"]
-        line = re.search("first use: .* (setup .*)", self.ralph(*again).err)[1]
-        self.assertEqual(self.ralph(*shlex.split(line)).err, "")
-        self.assertIn("goes on", self.ralph(*again).out)
+        options = ["--completion-check", "make $X", "--protect", "my tests"]
+        self.ralph("setup", "--resume", "--max-iterations", "5", *options)
+        self.run_next()
         self.assert_loop(max_iterations=5, completion_check="make $X", protect=["my tests"])
-        self.assert_loop(max_tokens=10**6, max_duration=3600)
 
     def test_the_suggested_shell_loop_is_for_the_host_that_is_installed(self):
         for host in ("gemini", "codex"):
@@ -133,7 +123,7 @@ class Runs(FreshTest):
             (lambda: self.run_next().close(), "interrupted", "conversation ended"),
             (lambda: self.run_to_end("<blocked>a key</blocked>"), "blocked", "a key"),
         ):
-            self.setup()
+            self.setup("--run-retries", "0")
             run()
             self.assert_shell_loop_ends(status, words)
 

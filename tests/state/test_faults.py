@@ -54,7 +54,7 @@ class BadState(ProjectTest):
 
     def test_state_with_a_newer_format_or_an_unknown_limit_is_not_run(self):
         state = json.loads(self.state_file().read_bytes())
-        self.assert_reported_and_kept({**state, "version": 4}, "newer")
+        self.assert_reported_and_kept({**state, "version": ralph.STATE_FORMAT + 1}, "newer")
         state["settings"]["max_dollars"] = 5
         self.assert_reported_and_kept(state, "newer")
 

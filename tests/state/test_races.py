@@ -120,8 +120,8 @@ class Races(ProjectTest):
 
         def in_parallel(host, payload):
             if payload["hook_event_name"] == "afterAgentResponse":
-                return self.hook(payload)
-            hooks.append(self.spawn("hook", stdin=payload))
+                return self.hook(payload, "--host", host)
+            hooks.append(self.spawn("hook", "--host", host, stdin=payload))
             return {}
 
         for chat in chats.values():
