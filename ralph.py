@@ -7028,19 +7028,20 @@ AMOUNT = r"""(?x)
   | (?P<number> [0-9]{1,6} (?: \.[0-9]{1,3} )? ) (?P<unit> [km] )
 """
 
-POSIX_CLASSES = {
-    "alnum": r"[^\W_]",
-    "alpha": r"[^\W\d_]",
-    "blank": r"[ \t]",
-    "cntrl": r"[\x00-\x1f\x7f]",
-    "digit": "[0-9]",
-    "graph": r"[^\x00-\x20\x7f]",
-    "print": r"[^\x00-\x1f\x7f]",
-    "punct": r"[!-/:-@\[-`{-~]",
-    "space": r"\s",
-    "xdigit": "[0-9A-Fa-f]",
+POSIX_CLASSES = {  # as in the C locale
+    "[:alnum:]": "0-9A-Za-z",
+    "[:alpha:]": "A-Za-z",
+    "[:blank:]": r" \t",
+    "[:cntrl:]": r"\x00-\x1f\x7f",
+    "[:digit:]": "0-9",
+    "[:graph:]": "!-~",
+    "[:lower:]": "a-z",
+    "[:print:]": " -~",
+    "[:punct:]": r"!-/:-@\[-`{-~",
+    "[:space:]": r" \t-\r",
+    "[:upper:]": "A-Z",
+    "[:xdigit:]": "0-9A-Fa-f",
 }
-POSIX_CLASS = r"\[:(\w+):\]"  # [:digit:]
 WORD_EDGES = {r"\<": r"\b(?=\w)", r"\>": r"\b(?<=\w)"}
 
 # The parts of a pattern that Python reads differently from `grep -E`, such as \< or [^[:digit:]x].
@@ -7052,25 +7053,13 @@ ERE_PART = r"""(?x)
 """
 
 
-def translate_class(name: str) -> str:
-    """Return Python's form of a POSIX class. Python has none for the letters of one case."""
-    if name not in ("upper", "lower"):
-        return POSIX_CLASSES[name]
-    has_case = str.isupper if name == "upper" else str.islower
-    return f"[{''.join(filter(has_case, map(chr, range(0x20000))))}]"
-
-
 def translate_ere_part(part: re.Match[str]) -> str:
     """Return Python's form of one escape or bracket expression."""
-    members = part["members"]
-    if members is None:
+    if part["members"] is None:
         return WORD_EDGES.get(part[0], part[0])
-    choices = [translate_class(name) for name in re.findall(POSIX_CLASS, members)]
-    literals = re.sub(POSIX_CLASS, "", members)
-    if literals:
-        choices.append("[" + re.escape(literals).replace(r"\-", "-") + "]")
-    lookahead = "?!" if part["negated"] else "?="
-    return f"(?:({lookahead}{'|'.join(choices)}).)"
+    members = re.findall(r"(?s)\[:\w+:\]|.", part["members"])
+    ranges = "".join(POSIX_CLASSES[name] if len(name) > 1 else re.escape(name) for name in members)
+    return "[" + part["negated"] + ranges.replace(r"\-", "-") + "]"
 
 
 def compile_ere(pattern: str, *, ignore_case: bool = False) -> re.Pattern[str]:

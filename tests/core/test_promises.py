@@ -27,8 +27,9 @@ MENTIONS = [
 ]  # fmt: skip
 PATTERNS = [
     ("^[[:upper:]_]+$", "ALL_OK", "all_ok"),
-    ("^[[:upper:]]+$", "\u0413\u041e\u0422\u041e\u0412\u041e", "\u0433\u0434"),
-    ("^[[:lower:]]+$", "\u03bb\u03be", "\u039b\u039e"),
+    ("^[[:upper:]]+$", "OK", "\u0413\u041e"),
+    ("^[[:lower:]]+$", "ok", "\u03bb\u03be"),
+    ("^[[:alpha:]][[:blank:]][[:punct:]]{4}$", "a [\\]^", "a [\\]b"),
     ("^[^[:space:][:digit:]]+$", "été", "a 1"),
     ("^[]a-c[:digit:]-]{3}$", "]1-", "d1-"),
     (r"\<ok\>", "all ok", "broken"),
