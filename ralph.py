@@ -492,7 +492,7 @@ def judge_attempt(loop: Loop, action: Action, folder: Path | None) -> str | None
     before, after = around
     cd = re.fullmatch(LEADING_CD, before)
     if after or not cd:
-        return why_not_alone(loop, before, after)
+        return "was not run by itself"
     target, wanted = (cd[1] or "").strip("\"' ").replace("\\ ", " "), resolve(loop.work_folder)
     if not folder and not re.match(r"[/~]|[A-Za-z]:", target):
         return "may have run in another folder (the shell has moved, so it needs a `cd` first)"
@@ -1791,19 +1791,6 @@ def find_check(loop: Loop, action: Action) -> tuple[str, str] | None:
     runs = re.finditer(rf"(?<![\w.-]){re.escape(check)}(?![\w.-])", command)
     run = next((run for run in runs if code[run.start()] != " "), None)
     return (command[: run.start()], command[run.end() :].replace(" 2>&1", "")) if run else None
-
-
-def why_not_alone(loop: Loop, before: str, after: str) -> str:
-    """Say why a check does not count that had more around it. Other commands may hold secrets."""
-    if "||" in after:
-        return "had `|| true` or the like after it, which hides its result"
-    if "|" in after:
-        return "ran in a pipe, which hides its result"
-    if "&" in after and "&&" not in after:
-        return "was sent to the background"
-    command = shorten(f"{before}{loop.settings.completion_check}{after}", 200)
-    is_one_command = re.fullmatch(r"[\w ./-]*", before + after)  # such as "timeout 600 make test"
-    return "was not run exactly and by itself" + (f" (`{command}`)" if is_one_command else "")
 
 
 # ----- Looking

@@ -33,13 +33,13 @@ class Runs(ProjectTest):
         chat.check("make test", code=2)
         self.assert_turned_back(chat, "failed.*2")
         for command, why in (
-            ("make test || true", r"\|\| true"),
-            ("make test 2>&1 | tail", "pipe"),
-            ("make test &", "background"),
-            ("make test; echo ok", "not run exactly"),
-            ("echo make test", "not run exactly"),
+            ("make test || true", "by itself"),
+            ("make test 2>&1 | tail", "by itself"),
+            ("make test &", "by itself"),
+            ("make test; echo ok", "by itself"),
+            ("echo make test", "by itself"),
             ("make test-fast", "^not run$"),
-            ("timeout 600 make test", "not run exactly.*`timeout 600 make test`"),
+            ("timeout 600 make test", "by itself"),
             ("cd .. && make test", "another folder"),
             ("cd sub && make test", "another folder"),
         ):
@@ -72,7 +72,9 @@ class Runs(ProjectTest):
         chat.start(START)
         for _ in range(2):
             self.assertEqual([chat.shell("ls"), chat.check("make test", code=2)], [{}, {}])
-            self.assertRegex(chat.check("make test | tail").context, "pipe.*Run exactly `make test")
+            self.assertRegex(
+                chat.check("make test | tail").context, "by itself.*Run exactly `make test"
+            )
             self.assertEqual(chat.check("make test | tail"), {})
             chat.stop()
 

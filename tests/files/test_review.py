@@ -93,7 +93,7 @@ class Changes(ProjectTest):
         chat.start("Task --completion-check 'make test'")
         command = f"cat > a.py <<END\n{'x = 1' * 90}\nEND\nmake test"
         for code, note in (
-            (0, "check was not run exactly and by itself"),
+            (0, "check was not run by itself"),
             (2, "check failed (Exit code 2)"),
         ):
             chat.shell(command, code)

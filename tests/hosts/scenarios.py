@@ -89,7 +89,7 @@ class Scenarios:
         text = "Task --completion-check 'sh check.sh' --max-iterations 9"
         run = self.headless(f"{self.loop} {text}", script)
         refeeds = [turn for turn in run.turns if "not accepted" in turn]
-        reasons = ["not run", "failed", "|| true", "(a.txt)", self.backgrounded, "(a.txt)"]
+        reasons = ["not run", "failed", "by itself", "(a.txt)", self.backgrounded, "(a.txt)"]
         self.assertEqual(len(refeeds), len(reasons), run.output)
         for refeed, reason in zip(refeeds, reasons):
             self.assertIn(reason, refeed.partition("not accepted")[2])
