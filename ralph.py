@@ -62,6 +62,13 @@ class RalphError(Exception):
     """A refusal or a fault. The message is for the user: first the cause, then the remedy."""
 
 
+class Record:
+    """An object that only holds fields. A subclass declares them, most with a default."""
+
+    def __init__(self, **fields: object) -> None:
+        vars(self).update(fields)
+
+
 # ===== The core ===================================================================================
 
 # ----- One hook call
@@ -83,6 +90,9 @@ def run_hook(args: list[str]) -> int:
         say(text, error=True)  # A host that shows no notice may still log this.
         is_command = isinstance(event, Command)
         reply = Reply(answer=text) if is_command else Reply(notice=shorten(text, 500))
+    reply.notice, reply.answer, reply.halt = map(
+        printable, (reply.notice, reply.answer, reply.halt)
+    )
     print(format_json(host.write(payload, reply)), flush=True)
     return 0
 
@@ -129,7 +139,8 @@ def apply_event(store: Store, event: Event) -> Reply:
             raise  # The agent is not sent on,
         return reply  # but it is stopped, even if the disk is full.
     if not loop.live and loop.files.look_owed:  # It was cut short, and that is saved.
-        reply.revise(summary(loop), summary(look_and_save(store, loop)))
+        old, new = summary(loop), summary(look_and_save(store, loop))
+        reply.notice, reply.halt = reply.notice.replace(old, new), reply.halt.replace(old, new)
     return reply
 
 
@@ -171,7 +182,7 @@ def take_in(store: Store, loop: Loop, event: Event, now: float) -> None:
     observe(loop, store.caller, event)
     count_commits(loop)
     loop.touch(now)
-    if not isinstance(event, (ActionStart, Action, Message)):  # Those must be quick.
+    if not isinstance(event, (ToolCall, Message)):  # Those must be quick.
         refresh_plan(loop)
 
 
@@ -184,7 +195,7 @@ def while_live(store: Store, loop: Loop, event: Event, now: float) -> Reply:
         return on_prompt(store, loop, event, now)
     if isinstance(event, ActionStart):
         note_command_start(loop, event, now)
-    if isinstance(event, (ActionStart, Action)):
+    if isinstance(event, ToolCall):
         reply = enforce_limits(loop, caller, event, now)
         reply.context = reply.context or warn_of_miss(loop, caller, event)
         return reply
@@ -372,7 +383,7 @@ def halt(loop: Loop, event: Event) -> Reply:
     """Stop the agent of a loop that has ended, at a tool call."""
     reason = f"The Ralph loop has ended ({loop.status}: {loop.reason})."
     reply = stop_agent(event, reason)
-    reply.halt, reply.bell = printable(ending_notice(loop)), loop.status != "cancelled"
+    reply.halt, reply.bell = ending_notice(loop), loop.status != "cancelled"
     return reply
 
 
@@ -562,7 +573,7 @@ ENDED = (
 )
 
 
-class Saved:
+class Saved(Record):
     """A part of a state file. The attributes that a subclass annotates are its fields.
 
     An annotation is read as text, such as "list[str]", and says what a file may hold there. A list
@@ -572,10 +583,11 @@ class Saved:
 
     REQUIRED: tuple[str, ...] = ()  # A file that lacks one of these fields is damaged.
 
-    def __init__(self) -> None:
+    def __init__(self, **fields: object) -> None:
         for name, annotation in type(self).__annotations__.items():
             if annotation.startswith(("list[", "dict[")):
                 setattr(self, name, [] if annotation.startswith("list[") else {})
+        super().__init__(**fields)
 
     def as_json(self, base: Path) -> Json:
         """Return the fields as a state file holds them."""
@@ -639,9 +651,9 @@ class Loop(Saved):
     id: str
     status: str = "running"
     reason: str | None = None  # for the status
-    iteration: int
+    iteration: int = 1
     root: Path  # the top of the project or worktree where it was started
-    folder: str  # where it was started, from the root
+    folder: str = "."  # where it was started, from the root
     held: list[str]  # what the agent was told to put back when it last promised
     prompt_options: dict[str, str] | None = None  # in the prompt file when last read, as JSON
     news: str | None = None  # what became of the options added there, until the user is told
@@ -659,15 +671,8 @@ class Loop(Saved):
     files: Files
     run: Run
 
-    def __init__(
-        self, *, id: str, root: Path, folder: str = ".", iteration: int = 1, now: float = 0.0
-    ) -> None:
-        super().__init__()
-        self.id = id
-        self.iteration = iteration
-        self.root = root
-        self.folder = folder
-        self.started_at = self.resumed_at = self.updated_at = now
+    def __init__(self, *, id: str, root: Path, now: float = 0.0) -> None:
+        super().__init__(id=id, root=root, started_at=now, resumed_at=now, updated_at=now)
         self.settings = Settings()
         self.session = Session(Caller(home=root, cwd=root))
         self.current = Iteration(started_at=now)
@@ -951,9 +956,7 @@ class Iteration(Saved):
     insisted: bool = False  # It repeated a promise that was held, and had put nothing back.
 
     def __init__(self, *, started_at: float) -> None:
-        super().__init__()
-        self.started_at = started_at
-        self.tokens = Tokens()
+        super().__init__(started_at=started_at, tokens=Tokens())
 
     @property
     def advanced_plan(self) -> bool:
@@ -981,8 +984,7 @@ class Totals(Saved):
     history: list[str]  # a line for each recent iteration
 
     def __init__(self) -> None:
-        super().__init__()
-        self.tokens = Tokens()
+        super().__init__(tokens=Tokens())
 
     def count_check(self, result: str | None, iteration: int) -> None:
         """Note how the check stood at the end of an iteration."""
@@ -995,112 +997,79 @@ class Totals(Saved):
 # An event is never changed once it has been built.
 
 
-class Caller:
+class Caller(Record):
     """Who runs this script: a host's hook, an agent's shell, or a person in a terminal."""
 
-    def __init__(
-        self,
-        *,
-        home: Path,
-        cwd: Path,
-        host: str | None = None,
-        conversation: str | None = None,
-        turn: str | None = None,
-        subagent: str | None = None,
-        transcript: Path | None = None,
-        is_hook: bool = False,
-    ) -> None:
-        self.home = home  # where the host was started
-        self.cwd = cwd  # where the agent is now
-        self.host = host
-        self.conversation = conversation
-        self.turn = turn  # the host's name for the prompt that the agent is answering
-        self.subagent = subagent  # its id, if the event is a subagent's
-        self.transcript = transcript
-        self.is_hook = is_hook
+    home: Path  # where the host was started
+    cwd: Path  # where the agent is now
+    host: str | None = None
+    conversation: str | None = None
+    turn: str | None = None  # the host's name for the prompt that the agent is answering
+    subagent: str | None = None  # its id, if the event is a subagent's
+    transcript: Path | None = None
+    is_hook = False
 
 
-class Event:
+class Event(Record):
     """Something that a host reported."""
 
     error: HostError | None = None  # with which a turn or a conversation ended
 
 
 class Command(Event):
-    """The user typed one of Ralph's commands: loop, status, cancel or help."""
+    """The user typed one of Ralph's commands."""
 
-    def __init__(self, *, name: str, text: str = "", refusal: str | None = None) -> None:
-        self.name = name
-        self.text = text
-        self.refusal = refusal  # why it cannot be carried out in the host that sent it
+    name: str  # loop, status, cancel or help
+    text = ""
+    refusal: str | None = None  # why it cannot be carried out in the host that sent it
 
 
 class Prompt(Event):
     """The agent is about to be given a prompt that is not one of Ralph's commands."""
 
-    def __init__(
-        self,
-        *,
-        text: str,
-        automatic: bool | None = None,
-        may_be_queued: bool = False,
-        may_be_from_hook: bool = False,
-    ) -> None:
-        self.text = text
-        self.automatic = automatic  # whether no person sent it; None if the host cannot tell
-        self.may_be_queued = may_be_queued  # The host delivers typed text in mid-turn.
-        self.may_be_from_hook = may_be_from_hook  # The host reports any hook's re-feed as a prompt.
+    text: str
+    automatic: bool | None = None  # whether no person sent it; None if the host cannot tell
+    may_be_queued = False  # The host delivers typed text in mid-turn.
+    may_be_from_hook = False  # The host reports any hook's re-feed as a prompt.
 
 
-class ActionStart(Event):
-    """A shell, edit or MCP call is about to be made."""
+class ToolCall(Event):
+    """A shell, edit or MCP call."""
 
-    def __init__(self, *, command: str | None) -> None:
-        self.command = command
+    command: str | None = None  # of a shell call
 
 
-class Action(Event):
-    """A shell, edit or MCP call has ended."""
+class ActionStart(ToolCall):
+    """The call is about to be made."""
 
-    def __init__(
-        self,
-        *,
-        command: str | None = None,
-        edited: list[str] | None = None,
-        folder: str | None = "",
-        failure: str | None = None,
-        seconds: float | None = None,
-    ) -> None:
-        self.command = command
-        self.edited = edited or []
-        # Where it began, from the caller's `cwd`. None if the host only tells where it ended.
-        self.folder = folder
-        self.failure = failure  # why it did not succeed, in words that can follow "the check"
-        self.seconds = seconds
-        self.is_mcp_call = command is None and not edited
+
+class Action(ToolCall):
+    """The call has ended."""
+
+    edited: list[str] = []  # by an edit tool
+    folder: str | None = ""  # where it began, from `cwd`; None if the host tells where it ended
+    failure: str | None = None  # why it did not succeed, in words that can follow "the check"
+    seconds: float | None = None
 
 
 class Message(Event):
     """The agent said something, on a host that does not report that at the turn's end."""
 
-    def __init__(self, *, text: str, message_id: str) -> None:
-        self.text = text
-        self.message_id = message_id
+    text: str
+    message_id: str
 
 
 class Question(Event):
     """The agent wants to ask the user something, and wait for the answer."""
 
-    def __init__(self, *, text: str) -> None:
-        self.text = text
+    text: str
 
 
 class Dialog(Event):
     """The host has opened a dialog, such as a request for permission, and waits for the user."""
 
-    def __init__(self, *, text: str, is_reminder: bool = False) -> None:
-        self.text = text
-        self.is_reminder = is_reminder  # It may only repeat a dialog that was reported in full.
+    text: str
+    is_reminder = False  # It may only repeat a dialog that was reported in full.
 
 
 class HostError:
@@ -1115,28 +1084,14 @@ class HostError:
 class TurnEnd(Event):
     """The agent is about to stop."""
 
-    def __init__(
-        self,
-        *,
-        message: str = "",
-        message_id: str | None = None,
-        all_messages: str | None = None,
-        prompt: str | None = None,
-        error: HostError | None = None,
-        followups: int | None = None,
-        agents_at_work: bool = False,
-        background_work: bool = False,
-        scheduled: list[str] | None = None,
-    ) -> None:
-        self.message = message  # the agent's last
-        self.message_id = message_id  # names the Message event that has it, if there is one
-        self.all_messages = all_messages  # since the user's last prompt, if the host joins them
-        self.prompt = prompt  # the user's last, if the host repeats it
-        self.error = error
-        self.followups = followups  # re-feeds since the user's last prompt, if the host counts
-        self.agents_at_work = agents_at_work  # A subagent or a workflow is still running.
-        self.background_work = background_work  # Something else is, which may wake the agent.
-        self.scheduled = scheduled or []  # the prompts that the host will send later
+    message = ""  # the agent's last
+    message_id: str | None = None  # names the Message event that has it, if there is one
+    all_messages: str | None = None  # since the user's last prompt, if the host joins them
+    prompt: str | None = None  # the user's last, if the host repeats it
+    followups: int | None = None  # re-feeds since the user's last prompt, if the host counts
+    agents_at_work = False  # A subagent or a workflow is still running.
+    background_work = False  # Something else is, which may wake the agent.
+    scheduled: list[str] = []  # the prompts that the host will send later
 
 
 class SubagentEnd(Event):
@@ -1146,50 +1101,29 @@ class SubagentEnd(Event):
 class ConversationStart(Event):
     """The conversation goes on under another name, or with its history cut down to a summary."""
 
-    def __init__(self, *, compacted: bool) -> None:
-        self.compacted = compacted
+    compacted: bool
 
 
 class Interrupt(Event):
     """The user stopped the turn."""
 
-    def __init__(self, *, may_be_signal: bool = False) -> None:
-        self.may_be_signal = may_be_signal  # The host says the same when `timeout` ends it.
+    may_be_signal = False  # The host says the same when `timeout` ends it.
 
 
 class ConversationEnd(Event):
     """The conversation was closed."""
 
-    def __init__(self, *, error: HostError | None = None) -> None:
-        self.error = error  # that ended its last turn
 
-
-class Reply:
+class Reply(Record):
     """What Ralph has to say to an event. Each host passes on as much of it as it can."""
 
-    def __init__(
-        self,
-        *,
-        notice: str = "",
-        answer: str = "",
-        briefing: str = "",
-        context: str = "",
-        denial: str = "",
-        halt: str = "",
-        bell: bool = False,
-    ) -> None:
-        self.notice = printable(notice)  # for the user
-        self.answer = printable(answer)  # for the user, in place of a command's model request
-        self.briefing = briefing  # for the agent, in place of stopping
-        self.context = context  # for the agent, beside a prompt or the result of a tool call
-        self.denial = denial  # for the agent, in place of the tool call that it wants to make
-        self.halt = printable(halt)  # for the user, as the turn is ended
-        self.bell = bell  # The terminal should ring.
-
-    def revise(self, old: str, new: str) -> None:
-        """Bring a text up to date, wherever the user is shown it."""
-        self.notice = self.notice.replace(printable(old), printable(new))
-        self.halt = self.halt.replace(printable(old), printable(new))
+    notice = ""  # for the user
+    answer = ""  # for the user, in place of a command's model request
+    halt = ""  # for the user, as the turn is ended
+    bell = False  # The terminal should ring.
+    briefing = ""  # for the agent, in place of stopping
+    context = ""  # for the agent, beside a prompt or the result of a tool call
+    denial = ""  # for the agent, in place of the tool call that it wants to make
 
 
 # ===== Whose turn it is ===========================================================================
@@ -1268,7 +1202,7 @@ def on_first_event(store: Store, loop: Loop, event: Event, now: float) -> Reply:
     if isinstance(event, Prompt):
         return announce(loop, news, fresh=loop.iteration > 1)
     reply = while_live(store, loop, event, now)
-    reply.notice = join_lines(printable(news), reply.notice)
+    reply.notice = join_lines(news, reply.notice)
     return reply
 
 
@@ -1496,7 +1430,7 @@ def after_end(store: Store, loop: Loop, event: Event, now: float) -> Reply:
     caller = store.caller
     if isinstance(event, Prompt):
         return on_prompt(store, loop, event, now)
-    if isinstance(event, (ActionStart, Action)) and loop.halting:
+    if isinstance(event, ToolCall) and loop.halting:
         if isinstance(event, Action):  # It was under way when the loop ended.
             loop.files.look_owed = True
         return halt(loop, event)
@@ -1709,7 +1643,8 @@ def note_work(store: Store, loop: Loop, action: Action, folder: Path) -> None:
     note_edits(loop, current, names)
     current.strayed |= bool(strays)
     loop.files.strays = list(dict.fromkeys(loop.files.strays + strays))[:KEPT_FILES]
-    if action.is_mcp_call or without_bookkeeping(loop, names):
+    is_mcp_call = action.command is None and not action.edited
+    if is_mcp_call or without_bookkeeping(loop, names):
         current.worked = True
 
 
@@ -3293,14 +3228,9 @@ KEPT_TRANSCRIPTS = 50  # that are still read although the conversation no longer
 class Tokens(Saved):
     """A count of tokens."""
 
-    input: int  # including cache writes
-    output: int
-    cache_read: int
-
-    def __init__(self, *, input: int = 0, output: int = 0, cache_read: int = 0) -> None:
-        self.input = input
-        self.output = output
-        self.cache_read = cache_read
+    input: int = 0  # including cache writes
+    output: int = 0
+    cache_read: int = 0
 
     def __add__(self, other: Tokens) -> Tokens:
         return Tokens(
@@ -3403,7 +3333,7 @@ def tokens_spent(loop: Loop) -> str:
 
 def tokens_json(loop: Loop) -> Json | None:
     """Return a loop's tokens for a program, or None if they are unknown."""
-    return vars(loop.totals.tokens) if loop.totals.tokens_known else None
+    return loop.totals.tokens.as_json(loop.root) if loop.totals.tokens_known else None
 
 
 def check_budget(loop: Loop, host: str | None) -> None:
@@ -3688,7 +3618,7 @@ def stop_given_up_run(store: Store, event: Event) -> Reply | None:
             store.write_note(note, [])
         return None
     reason = "Ralph has given this run up, because `next` was called before it ended."
-    return stop_agent(event, reason) if isinstance(event, (ActionStart, Action)) else Reply()
+    return stop_agent(event, reason) if isinstance(event, ToolCall) else Reply()
 
 
 # ===== The script that starts the runs ============================================================
@@ -4315,7 +4245,8 @@ def new_loop(store: Store, request: Request, *, id: str, now: float, iteration: 
     """Return a new loop, which is not saved yet."""
     if holds_bare_repository(store.root):
         raise RalphError("This folder holds a bare repository. Start the loop in a worktree.")
-    loop = Loop(id=id, root=store.root, folder=store.start_folder, iteration=iteration, now=now)
+    loop = Loop(id=id, root=store.root, now=now)
+    loop.folder, loop.iteration = store.start_folder, iteration
     configure(store, loop, request)
     loop.settings.implied_promise = imply_promise(loop.settings, request)
     refresh_plan(loop, by_agent=False)
@@ -5170,7 +5101,7 @@ def record_iteration(loop: Loop, *, again: bool = False) -> None:
         "files": closed.edited[:KEPT_FILES],
         "check": closed.check,
         "refusal": closed.refusal,
-        "tokens": vars(closed.tokens) if loop.totals.tokens_known else None,
+        "tokens": closed.tokens.as_json(loop.root) if loop.totals.tokens_known else None,
         "message": closed.message,
     }
     if closed.task:
