@@ -1780,7 +1780,7 @@ def take_stock(store: Store, loop: Loop, iteration: Iteration | None) -> Look | 
         changes = {kind: without_bookkeeping(loop, names) for kind, names in changes.items()}
         files.changes = {kind: names[:KEPT_CHANGES] for kind, names in changes.items()}
         files.counts = {kind: len(names) for kind, names in changes.items()}
-        files.findings = find_for_review(loop, seen, changes)
+        files.findings = find_for_review(loop, changes)
         files.test_changes = find_test_changes(store, loop, seen, changes)
         files.untracked = without_bookkeeping(loop, seen.untracked_of_user()[:100])[:3]
     if iteration:
@@ -1860,7 +1860,7 @@ def stall_warning(loop: Loop) -> str | None:
 # and --protect adds whatever the user names.
 
 MAX_PROTECTED_BYTES = 10**9  # which a hook must be able to read in its 30 seconds
-MAX_COPIED_BYTES = 9_000_000  # of files that git could not put back; a task list may add 1 MB
+MAX_COPIED_BYTES = 9_000_000  # of guarded and protected files; a task list may add 1 MB
 MAX_COPIES = 200  # made at one time
 
 # A test, by its name: "test_a.py", "a_test.go", "a.spec.ts" or "ATest.java".
@@ -1987,7 +1987,6 @@ class Protected:
         if sum(size_in(seen.listing.files.get(name, "0")) for name in files) > MAX_PROTECTED_BYTES:
             raise RalphError("--protect names over 1 GB of files. Protect fewer.")
         self.versions = {name: text_version(os.path.join(self.top, name)) for name in sorted(files)}
-        self.uncommitted = seen.newest_uncommitted(list(self.versions))
 
     def split(self, folder: Path, text: str) -> list[str]:
         """Return the paths in a list with commas, unless the whole text is a path."""
@@ -2030,7 +2029,9 @@ def protect(store: Store, loop: Loop, found: Protected, *, adding: bool) -> None
         record.update({name: found.versions[name] for name in names})
     if adding:
         record.update(read_record(store, loop) or {})
-    keep_copies(store, loop, {found.top / name: found.versions[name] for name in found.uncommitted})
+    keep_copies(
+        store, loop, {found.top / name: version for name, version in found.versions.items()}
+    )
     loop.settings.protect = list(dict.fromkeys([*kept, *found.names]))
     loop.unattached["protected"] = json.dumps(record).encode()
     loop.files.protected = digest_bytes(loop.unattached["protected"])
@@ -2110,23 +2111,21 @@ def protection(loop: Loop) -> str | None:
 
 
 def keep_copies(store: Store, loop: Loop, versions: dict[Path, Version]) -> None:
-    """Keep a copy of each of these files that there is room for, named after its content."""
-    for path, version in versions.items():
-        kind = f"copy-{content_in(version)}"
-        if not content_in(version) or store.find_attachment(loop, kind) or path.is_symlink():
-            continue
-        data = read_if_possible(path, tail=MAX_COPIED_BYTES + 1)
-        if loop.files.copied + len(data) <= MAX_COPIED_BYTES:
-            loop.files.copied += len(data)
-            loop.unattached[kind] = data
+    """Copy the newest of these files that there is room for. A copy is named after its content."""
+    paths = [path for path in versions if os.path.isfile(path) and not os.path.islink(path)]
+    for path in sorted(paths, key=os.path.getmtime)[::-1][:MAX_COPIES]:
+        kind = f"copy-{content_in(versions[path])}"
+        fits = loop.files.copied + path.stat().st_size <= MAX_COPIED_BYTES
+        if content_in(versions[path]) and fits and not store.find_attachment(loop, kind):
+            loop.unattached[kind] = read_if_possible(path)
+            loop.files.copied += len(loop.unattached[kind])
 
 
 def copy_tests(store: Store, loop: Loop, seen: Look) -> None:
-    """Keep a copy of the guarded tests that hold changes of the user's."""
+    """Keep a copy of the guarded tests that the loop has not changed."""
     files, changed = seen.listing.files, seen.listing.originals
     tests = guarded_among(loop, list(files.keys() - changed.keys())) if guards_tests(loop) else []
-    versions = {seen.top / name: files[name] for name in seen.newest_uncommitted(tests)}
-    keep_copies(store, loop, versions)
+    keep_copies(store, loop, {seen.top / name: files[name] for name in tests})
 
 
 def copy_task_list(store: Store, loop: Loop) -> None:
@@ -2141,7 +2140,7 @@ def copy_task_list(store: Store, loop: Loop) -> None:
 
 
 def ask_back(store: Store, loop: Loop, what: str, wanted: dict[str, Version]) -> str | None:
-    """Name the files that must be put back, and Ralph's copy of each that git could not restore."""
+    """Name the files that must be put back, and Ralph's copy of each."""
     text = f"{what} must be put back: {format_list(list(wanted), 10)}"
     for name, version in list(wanted.items())[:10]:
         if copy := store.find_attachment(loop, f"copy-{content_in(version)}"):
@@ -2197,7 +2196,7 @@ def changes_json(loop: Loop) -> Changes | None:
     return None if loop.files.problem else loop.files.changes or None
 
 
-def find_for_review(loop: Loop, seen: Look, changes: Changes) -> list[str]:
+def find_for_review(loop: Loop, changes: Changes) -> list[str]:
     """Return the lines of the review that follow from what a loop has changed."""
     added, changed = changes["added"], changes["changed"]
     found = {
@@ -2205,7 +2204,6 @@ def find_for_review(loop: Loop, seen: Look, changes: Changes) -> list[str]:
         "existing tests changed": matching(TEST_FILE, changed),
         "files that define the check changed": files_of_check(loop, changed),
         "files that say how tests run were added": matching(RUNNER_FILE, added),
-        "not committed": sorted(filter(seen.is_uncommitted, added + changed)),
     }
     return [f"{label}: {format_list(names, 5)}" for label, names in found.items() if names]
 
@@ -2248,11 +2246,6 @@ def size_in(version: Version) -> int:
     return int(version.split()[0])
 
 
-def mtime_in(version: Version) -> int:
-    """Return when a file was last written, given its version."""
-    return int(version.split()[1])
-
-
 def content_in(version: Version) -> str:
     """Return the fingerprint in a version, which is empty if the file was not read."""
     return version.rpartition(" ")[2]
@@ -2288,10 +2281,9 @@ class Listing:
     def __init__(self, saved: bytes = b"") -> None:
         """Read a saved listing. One that is missing or half written is empty, and has no id."""
         self.id = ""
-        self.taken_at = 0  # in nanoseconds, as are the other times here
+        self.taken_at = 0  # in nanoseconds
         self.files: dict[str, Version] = {}
         self.originals: dict[str, Version | None] = {}  # of the files that the loop has changed
-        self.changed_at: dict[str, int] = {}  # when it last did
         self.guarded: list[str] = []  # those that it first changed after the check had failed
         vars(self).update(parse_object(decode(saved)) or {})
 
@@ -2301,7 +2293,6 @@ class Listing:
         listing.id = os.urandom(8).hex()
         listing.taken_at = time.time_ns()
         listing.originals = self.originals
-        listing.changed_at = self.changed_at
         listing.guarded = self.guarded
         return listing
 
@@ -2311,8 +2302,6 @@ class Listing:
             if guarded and name not in self.originals:
                 self.guarded.append(name)
             self.originals.setdefault(name, earlier.files.get(name))
-            if name in self.files:
-                self.changed_at[name] = mtime_in(self.files[name])
 
 
 class Look:
@@ -2335,8 +2324,8 @@ class Look:
         self.seconds_to_read = 0.0 if only else READ_SECONDS
         self.listing = earlier.begin_next()
         self.changed: list[str] = []  # since the earlier listing, bookkeeping aside
-        self.tracked: dict[str, bytes] = {}  # see `read_index`
-        self.committed_at: dict[str, float] = {}  # for each repository, by its prefix
+        self.tracked: set[str] = set()
+        self.repositories: set[str] = set()  # by their prefixes
         self.streams = output_streams()
         self.output: list[str] = []  # the files that those streams lead to
 
@@ -2353,20 +2342,20 @@ class Look:
         """List the project's own repository, a submodule or a nested one."""
         folder = self.top / prefix
         index = read_index(folder)
-        tracked = {prefix + name: entry for name, entry in (index or {}).items()}
-        self.tracked.update(tracked)
-        self.committed_at[prefix] = last_commit_time(folder)
+        tracked = {prefix + name for name in index or []}
+        self.tracked |= tracked
+        self.repositories.add(prefix)
         self.add_tree(prefix, read_excludes(folder, prefix))
-        for name in tracked.keys() - self.listing.files.keys():  # such as in an ignored folder
+        for name in tracked - self.listing.files.keys():  # such as in an ignored folder
             if not self.is_wanted(f"{name}/"):
                 continue
             path = self.top / name
             if os.path.islink(path) or os.path.isfile(path):
                 self.add_file(name, str(path))
-            elif f"{name}/" not in self.committed_at and is_worktree(path):
+            elif f"{name}/" not in self.repositories and is_worktree(path):
                 self.add_repository(f"{name}/")
         if index is None:  # It is damaged, so any file may be tracked.
-            self.tracked.update({n: b"" for n in self.listing.files if n.startswith(prefix)})
+            self.tracked |= {name for name in self.listing.files if name.startswith(prefix)}
 
     def add_tree(self, start: str, rules: list[IgnoreRule]) -> None:
         """List a folder and those below it. Of an ignored one, list only the repositories."""
@@ -2469,28 +2458,10 @@ class Look:
                 changes["deleted"].append(name)  # If it is still there, it has become ignored.
         return changes
 
-    def is_uncommitted(self, name: str) -> bool:
-        """Tell whether a file's content is newer than the last commit, or was left out of it."""
-        repository = max(filter(name.startswith, self.committed_at), key=len, default=None)
-        if repository is None:
-            return False
-        version = self.listing.files[name]
-        changed_at = self.listing.changed_at.get(name, mtime_in(version))
-        size, staged_at = staged_as(self.tracked.get(name, b""))
-        is_stale = size and (size != size_in(version) % 2**32 or staged_at < changed_at)
-        is_untracked = self.tracked and name not in self.tracked
-        return changed_at > self.committed_at[repository] or bool(is_stale or is_untracked)
-
     def untracked_of_user(self) -> list[str]:
         """Return the untracked files that the loop has not changed, unless git tracks none yet."""
         names = self.listing.files if self.tracked else {}
         return sorted(n for n in names if n not in self.tracked and n not in self.listing.originals)
-
-    def newest_uncommitted(self, names: list[str]) -> list[str]:
-        """Return the newest of these files that git could not put back as they are."""
-        files = self.listing.files
-        names = [n for n in names if n in files and (not self.tracked or self.is_uncommitted(n))]
-        return sorted(names, key=lambda name: -mtime_in(files[name]))[:MAX_COPIES]
 
 
 def output_streams() -> set[tuple[int, int]]:
@@ -3796,35 +3767,25 @@ def is_tracked(path: Path) -> bool:
     return index is None or relative_name(path, worktree).lower() in map(str.lower, index)
 
 
-def read_index(worktree: Path) -> dict[str, bytes] | None:
-    """Return each tracked file's entry for `staged_as`, empty if unknown; or None after a fault."""
+def read_index(worktree: Path) -> list[str] | None:
+    """Return the names of the files that git tracks, or None if its index cannot be read."""
     git = git_folder(worktree)
     config = read_git_file((common_git_folder(worktree) or git) / "config")
     hash_size = 32 if re.search(r"(?im)^\s*objectformat\s*=\s*sha256", config) else 20
+    paths = [*git.glob("sharedindex.*"), git / "index"]  # An index may be split.
     try:
-        entries: dict[str, bytes] = {}
-        for shared in git.glob("sharedindex.*"):  # Most of a split index, which is outdated.
-            entries.update(dict.fromkeys(parse_index(read_bytes(shared), hash_size), b""))
-        entries.update(parse_index(read_bytes(git / "index"), hash_size))
+        return [name for path in paths for name in parse_index(read_bytes(path), hash_size) if name]
     except (IndexError, ValueError, OSError):
         return None
-    entries.pop("", None)  # In a split index, an entry that replaces a shared one has no name.
-    return entries
 
 
-def staged_as(entry: bytes) -> tuple[int, int]:
-    """Return the size and the mtime that a file had when it was staged. Git writes 0 if unsure."""
-    seconds, nanoseconds, size = (int.from_bytes(entry[n : n + 4], "big") for n in (0, 4, 28))
-    return size, seconds * 10**9 + (nanoseconds or 10**9 - 1)  # Some builds keep only seconds.
-
-
-def parse_index(index: bytes, hash_size: int) -> dict[str, bytes]:
-    """Return each file's entry from its mtime to its size. See `man gitformat-index`."""
+def parse_index(index: bytes, hash_size: int) -> list[str]:
+    """Return the names in an index. See `man gitformat-index`."""
     version = int.from_bytes(index[4:8], "big")
     if index and version not in (2, 3, 4):
         raise ValueError("unknown version")
     encoding = sys.getfilesystemencoding()
-    entries = {}
+    names = []
     name = b""
     start = 12
     for _ in range(int.from_bytes(index[8:12], "big")):
@@ -3840,9 +3801,9 @@ def parse_index(index: bytes, hash_size: int) -> dict[str, bytes]:
             position += 1
         end = index.index(0, position)
         name = kept + index[position:end]
-        entries[name.decode(encoding, "surrogateescape")] = index[start + 8 : start + 40]
+        names.append(name.decode(encoding, "surrogateescape"))
         start = end + 1 if version == 4 else end + 8 - (end - start) % 8  # past the padding
-    return entries
+    return names
 
 
 def current_branch(folder: Path) -> str | None:
@@ -3859,15 +3820,6 @@ def keeps_reflog(folder: Path) -> bool:
         return False
     has_commits = os.path.exists(common / "packed-refs") or any(common.glob("refs/heads/*"))
     return os.path.exists(git_folder(folder) / "logs/HEAD") or not has_commits
-
-
-def last_commit_time(worktree: Path) -> float:
-    """Return when HEAD last moved, in nanoseconds: 0 for never, and infinity if nothing tells."""
-    common = common_git_folder(worktree) or worktree
-    for path in (common / "reftable/tables.list", git_folder(worktree) / "logs/HEAD"):
-        if os.path.exists(path):
-            return path.stat().st_mtime_ns
-    return 0 if keeps_reflog(worktree) else float("inf")
 
 
 def count_commits(loop: Loop) -> None:
@@ -5425,7 +5377,7 @@ class Store:
         ID.listing-DIGEST  the files of a worktree at the last look
         ID.protected       the version that each protected file must have
         ID.reread          the versions of those that have been touched since
-        ID.copy-*          copies of the task list, and of files that git could not put back
+        ID.copy-*          copies of the task list, and of guarded and protected files
 
     Small files called notes hold ids, so that a hook reads only the loop that concerns it:
 
@@ -5661,7 +5613,11 @@ class Store:
         """Save a loop with its attachments, and only then record what has happened to it."""
         for kind, data in loop.unattached.items():
             self.put(f"{loop.id}.{kind}", data)
+        if loop.status == "completed":
+            loop.files.copied, loop.plan.copy = 0, None
         self.save(loop)
+        if loop.status == "completed":
+            self.discard_all(f"{loop.id}.copy-*")
         for record in loop.unjournaled:
             append_record(self.folder / f"{loop.id}.journal", record)
         path = log_file(loop)
@@ -5689,8 +5645,12 @@ class Store:
         self.unassign(loop)
         for path in self.sources.pop(loop.id, set()):
             discard(path)
+        self.discard_all(f"{loop.id}.*")
+
+    def discard_all(self, pattern: str) -> None:
+        """Delete the files whose names match a pattern, in all the places."""
         for place in self.places:
-            for path in list(place.glob(f"{loop.id}.*")):
+            for path in list(place.glob(pattern)):
                 discard(path)
 
     def retire(self, loop: Loop) -> None:

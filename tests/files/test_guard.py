@@ -1,6 +1,8 @@
-"""The guard on tests, and the copies that Ralph keeps of what git could not put back."""
+"""The guard on tests, and the copies that Ralph keeps of files."""
 
+import os
 import re
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -139,11 +141,18 @@ class Copies(GuardTest):
             self.assert_stops(self.promise(), "completed")
             self.assertEqual(self.read(TEST), "The user's edit.\r\n")
 
-    def test_what_git_can_put_back_or_what_is_past_the_limit_is_not_copied(self):
-        self.write("tests/large", "x" * 101)
-        with mock.patch("ralph.MAX_COPIED_BYTES", 100):
-            self.claude.start(f"{START} --protect tests")
-        self.assertEqual(list(self.root.rglob("*.copy-*")), [])
+    def copies(self):
+        return sorted(path.read_text() for path in self.root.rglob("*.copy-*"))
+
+    def test_the_newest_files_that_fit_are_copied_and_a_completed_loop_keeps_none(self):
+        for age, text in enumerate(("newest", "x" * 101, "newer", "older")):
+            os.utime(self.write(f"tests/{age}", text), (time.time() + 100 - age,) * 2)
+        for options in (START, "Task --protect tests"):
+            with mock.patch.multiple("ralph", MAX_COPIED_BYTES=100, MAX_COPIES=3):
+                self.claude.start(options)
+            self.assertEqual(self.copies(), ["newer", "newest"])
+            self.assert_stops(self.promise(), "completed")
+            self.assertEqual(self.copies(), [])
 
     def test_a_task_list_that_is_deleted_or_cut_is_given_back_as_it_last_was(self):
         for spoil in (lambda: self.git("clean", "-f"), lambda: self.write("plan.md", "- [x] A")):

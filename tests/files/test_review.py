@@ -1,8 +1,5 @@
 """What a loop changed, and the `Review:` lines that follow from it."""
 
-import shutil
-import time
-
 from ..helpers.players import Claude
 from ..helpers.project import DONE, ProjectTest, needs_git, on_each_host
 
@@ -149,29 +146,11 @@ class Review(ProjectTest):
             "files that define the check changed: Makefile, ci/check.sh",
         )
 
-    def test_work_that_no_commit_holds_is_named(self):
-        self.write("src/a.py", "new")
-        self.git("add", "src/a.py")
+    def test_work_that_is_not_committed_needs_no_review_either(self):
+        self.git("add", self.write("src/a.py", "staged"))
         self.write("src/b.py", "left out")
         self.write("src/c.py", "never added")
-        self.commit("Only some")
-        time.sleep(0.02)  # The file system's clock moves in ticks.
-        self.git("add", self.write("src/d.py", "staged"))
-        self.assert_review("not committed: src/b.py, src/c.py, src/d.py")
-
-    def test_a_change_that_keeps_the_size_is_named_though_a_commit_followed(self):
-        time.sleep(0.02)
-        self.write("src/a.py", "new")
-        time.sleep(0.02)
-        self.commit("Nothing")
-        self.assert_review("not committed: src/a.py")
-
-    def test_with_reftable_the_list_of_tables_tells_when_a_commit_was_last_made(self):
-        shutil.rmtree(self.root / ".git/logs")
-        self.write(".git/reftable/tables.list", "")
-        time.sleep(0.02)
-        self.git("add", self.write("src/a.py", "staged, and then the commit failed"))
-        self.assert_review("not committed: src/a.py")
+        self.assert_review()
 
     def test_ticks_with_no_other_change_are_named_once_the_turn_has_been_looked_at(self):
         self.write("plan.md", "- [x] One\n- [ ] Two")

@@ -72,7 +72,7 @@ class Files:
         script = [proof, self.shell("make test"), self.shell("git log -1"), DONE]
         run = self.headless(f"{self.loop} Task {CHECK} --max-iterations 1", script)
         self.assertIn("Read-only file system", run.turns[1])
-        self.assert_loop(status="completed", files=["b.txt"], review=["not committed: b.txt"])
+        self.assert_loop(status="completed", files=["b.txt"], review=[])
 
     def test_a_piped_check_is_corrected_at_once(self):
         self.commit_project()

@@ -104,13 +104,13 @@ class Installed(
         self.permissions = self.asking
         self.assert_sandbox_keeps_the_pass(read_only=".git/a")
 
-    def test_work_that_the_scripts_sandbox_cannot_commit_is_reviewed(self):
+    def test_work_that_the_scripts_sandbox_cannot_commit_completes(self):
         steps = self.plan(1)
         self.git("add", ".")
         self.commit("Plan")
         work = self.shell(f"touch a.py b.py; git add . && {COMMIT} -m Work")
         self.run_lines(self.recipe(), [work, *steps])
-        self.assert_loop(status="completed", commits=0, review=["not committed: a.py, b.py"])
+        self.assert_loop(status="completed", commits=0, review=[])
 
     def test_a_usage_limit_and_a_broken_stream_are_waited_out(self):
         waited, steps = self.fake_clock(), self.plan(1)
