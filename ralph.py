@@ -1598,7 +1598,7 @@ class Files(Saved):
     findings: list[str]  # the lines of the review that follow from them
     output: list[str]  # where the user's script sends its own output, and other bookkeeping
     protected: str | None = None  # the digest of the record of the protected files
-    spec: str | None = None  # the version that the spec must have
+    spec: dict[str, str]  # the version that each file of the spec must have
     tampering: str | None = None  # what is wrong with those files
     guarding: bool = False  # The check has failed, so a test that changes from now on is guarded.
     test_changes: str | None = None  # what is wrong with the guarded tests
@@ -1772,8 +1772,8 @@ def look(store: Store, loop: Loop, iteration: Iteration | None) -> Look | None:
 def take_stock(store: Store, loop: Loop, iteration: Iteration | None) -> Look | None:
     """Look at the files as an iteration begins or ends, and note what the user should know."""
     files = loop.files
-    files.tampering = find_tampering(store, loop)
     seen = look(store, loop, iteration)
+    files.tampering = find_tampering(store, loop, seen.listing.files if seen else {})
     copy_task_list(store, loop)
     if seen:
         changes = seen.net_changes()
@@ -1969,79 +1969,63 @@ def find_moved_tests(listing: Listing, changes: Changes) -> dict[str, str]:
 # ----- Protected files
 
 
-class Protected:
-    """The project's files under some paths or patterns that a user typed, as they now are."""
-
-    def __init__(self, store: Store, folder: Path, typed: list[str]) -> None:
-        self.top = worktree_of(store.top_of(folder))
-        self.names: dict[str, list[str]] = {}  # by the path or the pattern, from the top
-        texts = [part for text in typed for part in self.split(folder, text)]
-        wanted = [self.translate(folder, text) for text in texts]
-        starts = tuple(start for _, start, _ in wanted)
-        seen = Look(self.top, Listing(), store.worktrees, only=starts)
+def protect(store: Store, loop: Loop, typed: list[str], folder: Path, *, adding: bool) -> None:
+    """Take the files under some paths as they now are, beside or in place of those before."""
+    seen = Look(worktree_of(store.top_of(folder)), Listing(), store.worktrees)
+    seen.seconds_to_read = 0  # Only the names and the sizes are needed.
+    try:
         seen.walk(folder)
-        for path, _, regex in wanted:
-            names = list(filter(re.compile(regex).fullmatch, seen.listing.files))
-            self.names[path] = names + self.links_and_targets(path, names)
-        files = {name for names in self.names.values() for name in names}
-        if sum(size_in(seen.listing.files.get(name, "0")) for name in files) > MAX_PROTECTED_BYTES:
-            raise RalphError("--protect names over 1 GB of files. Protect fewer.")
-        self.versions = {name: text_version(os.path.join(self.top, name)) for name in sorted(files)}
-
-    def split(self, folder: Path, text: str) -> list[str]:
-        """Return the paths in a list with commas, unless the whole text is a path."""
-        parts = [] if os.path.lexists(folder / text) else re.findall(r"[^,\s][^,]*", text)
-        return [part.strip() for part in parts or [text]]
-
-    def translate(self, folder: Path, text: str) -> tuple[str, str, str]:
-        """Return a path or a pattern from the top, how its files' names begin, and their regex."""
-        is_pattern = re.search(r"[*?[]", text) and not os.path.lexists(folder / text)
-        start = relative_name(resolve(folder, "" if is_pattern else text), self.top)
-        prefix = "" if start == "." else f"{start}/"
-        if is_pattern:
-            glob = text.rstrip("/") if "/" in text.rstrip("/") else f"**/{text.rstrip('/')}"
-            glob = glob.removeprefix("./").removeprefix("/")
-            regex = re.escape(prefix) + re.sub(GLOB_PART, translate_glob_part, glob)
-            return prefix + glob if prefix else text, prefix, f"{regex}(?:/.*)?"
-        link = Path(os.path.abspath(folder / text))
-        path = relative_name(link, self.top) if link.is_symlink() else start
-        return path, prefix[:-1], f"{re.escape(start)}|{re.escape(prefix)}(?s:.*)"
-
-    def links_and_targets(self, path: str, names: list[str]) -> list[str]:
-        """Return the other ends of the links among these, since a change to either end counts."""
-        links = [name for name in [path, *names] if names and os.path.islink(f"{self.top}/{name}")]
-        return links + [relative_name(resolve(self.top, link), self.top) for link in links]
-
-
-def protect(store: Store, loop: Loop, found: Protected, *, adding: bool) -> None:
-    """Take some files as they now are, beside or in place of those that were protected."""
-    record: Json = {}
-    kept = loop.settings.protect if adding else []
-    for path, names in found.names.items():
-        if path in kept:
-            continue
-        names = without_bookkeeping(loop, names)
-        if not names:
+    except RalphError as error:
+        raise RalphError(f"--protect cannot be used here, because {error}.") from None
+    top, files = seen.top, seen.listing.files
+    paths, names = list(loop.settings.protect) if adding else [], []
+    for text in [part for value in typed for part in split_paths(folder, value)]:
+        path, regex = translate_path(top, folder, text)
+        found = without_bookkeeping(loop, list(filter(re.compile(regex).fullmatch, files)))
+        if not found:
             raise RalphError(
                 f"--protect {one_line(path)} holds no file of the project. Check the path. Files "
                 "that git ignores, the task list and the notes file cannot be protected."
             )
-        record.update({name: found.versions[name] for name in names})
-    if adding:
-        record.update(read_record(store, loop) or {})
-    keep_copies(
-        store, loop, {found.top / name: version for name, version in found.versions.items()}
-    )
-    loop.settings.protect = list(dict.fromkeys([*kept, *found.names]))
+        links = [name for name in [path, *found] if os.path.islink(f"{top}/{name}")]
+        names += [*found, *links, *(relative_name(resolve(top, link), top) for link in links)]
+        paths.append(path)
+    if sum(int(files.get(name, "0").split()[0]) for name in set(names)) > MAX_PROTECTED_BYTES:
+        raise RalphError("--protect names over 1 GB of files. Protect fewer.")
+    record = take_as_they_are(store, loop, top, names)
+    record |= (read_record(store, loop) or {}) if adding else {}
+    loop.settings.protect = list(dict.fromkeys(paths))
     loop.unattached["protected"] = json.dumps(record).encode()
     loop.files.protected = digest_bytes(loop.unattached["protected"])
+
+
+def split_paths(folder: Path, text: str) -> list[str]:
+    """Return the paths in a list with commas, unless the whole text is a path."""
+    parts = [] if os.path.lexists(folder / text) else re.findall(r"[^,\s][^,]*", text)
+    return [part.strip() for part in parts or [text]]
+
+
+def translate_path(top: Path, folder: Path, text: str) -> tuple[str, str]:
+    """Return a path or a pattern as seen from the top, and a regex for the names of its files."""
+    is_pattern = re.search(r"[*?[]", text) and not os.path.lexists(folder / text)
+    start = relative_name(resolve(folder, "" if is_pattern else text), top)
+    prefix = "" if start == "." else f"{start}/"
+    if is_pattern:
+        glob = text.rstrip("/") if "/" in text.rstrip("/") else f"**/{text.rstrip('/')}"
+        glob = glob.removeprefix("./").removeprefix("/")
+        regex = re.escape(prefix) + re.sub(GLOB_PART, translate_glob_part, glob)
+        return prefix + glob if prefix else text, f"{regex}(?:/.*)?"
+    link = Path(os.path.abspath(folder / text))
+    path = relative_name(link, top) if link.is_symlink() else start
+    return path, f"{re.escape(start)}|{re.escape(prefix)}(?s:.*)"
+
+
+def take_as_they_are(store: Store, loop: Loop, top: Path, names: list[str]) -> dict[str, Version]:
+    """Return the version that each of these files must keep, and copy them."""
+    versions = {name: text_version(os.path.join(top, name)) for name in sorted(set(names))}
+    keep_copies(store, loop, top, versions)
     loop.files.tampering = None
-
-
-def protect_spec(store: Store, loop: Loop, path: Path) -> None:
-    """Take the spec as it now is."""
-    loop.files.spec, loop.files.tampering = text_version(str(path)), None
-    keep_copies(store, loop, {path: loop.files.spec})
+    return versions
 
 
 def read_record(store: Store, loop: Loop) -> dict[str, Version] | None:
@@ -2050,52 +2034,30 @@ def read_record(store: Store, loop: Loop) -> dict[str, Version] | None:
     return json.loads(data) if digest_bytes(data) == loop.files.protected else None
 
 
-def find_tampering(store: Store, loop: Loop) -> str | None:
-    """Say which protected files are not as they were, if any."""
+def find_tampering(store: Store, loop: Loop, listed: dict[str, Version]) -> str | None:
+    """Say which protected files differ. Read those that the listing does not show untouched."""
     record = read_record(store, loop) if loop.settings.protect else {}
     if record is None:
         return "the record of the protected files is lost, and only --resume --protect renews it"
-    top = str(project_top(loop))
-    known = parse_object(decode(store.read_attachment(loop, "reread"))) or {}
-    reread = {}  # the versions of the files whose stamps are no longer those in the record
-    for name, original in record.items():
-        version = text_version(os.path.join(top, name), original, text_at(known, name))
-        if version != original:
-            reread[name] = version
-    if reread != known:
-        loop.unattached["reread"] = json.dumps(reread).encode()
-    names = [name for name in reread if content_in(reread[name]) != content_in(record[name])]
-    wanted = {name: record[name] for name in without_bookkeeping(loop, sorted(names))}
-    spec, original = loop.settings.completion_spec, loop.files.spec or ""
-    if spec and content_in(text_version(str(loop_file(loop, spec)))) != content_in(original):
-        wanted[spec] = original
-    return ask_back(store, loop, "protected files", wanted)
+    top, spec, wanted = project_top(loop), loop.files.spec, {}
+    for name, original in (record | spec).items():
+        stamp, _, content = original.rpartition(" ")
+        if not (stamp and listed.get(name, "").startswith(f"{stamp} ")):
+            path = loop_file(loop, name) if name in spec else top / name
+            if content_in(text_version(str(path))) != content:
+                wanted[name] = original
+    names = without_bookkeeping(loop, list(wanted))
+    return ask_back(store, loop, "protected files", {name: wanted[name] for name in names})
 
 
-def text_version(path: str, *known: Version) -> Version:
-    """Return a file's version, line ends aside. If a known one has its stamp, it is not read."""
+def text_version(path: str) -> Version:
+    """Return a file's version, line ends aside. It has no stamp if that is too new to rely on."""
     try:
         info = os.lstat(path)
-        stamp = stamp_of(info)
-        for version in known:
-            if version.startswith(stamp):
-                return version
         is_settled = max(info.st_mtime_ns, info.st_ctime_ns) < time.time_ns() - CLOCK_TICK_NS
-        return (stamp if is_settled else "") + fingerprint_text(path)
+        return (stamp_of(info) if is_settled else "") + fingerprint(path, any_line_ends=True)
     except OSError:
         return "unreadable"
-
-
-def fingerprint_text(path: str) -> str:
-    """Return the fingerprint that a file would have with Unix line ends, reading it in pieces."""
-    if os.path.islink(path) or not os.path.isfile(path):
-        return fingerprint(read_content(path) or b"no file")
-    result = fingerprint(b"")
-    with open(path, "rb") as file:
-        while piece := file.read(2**20):
-            piece += file.read(1) if piece.endswith(b"\r") else b""
-            result = digest_bytes(bytes.fromhex(result) + piece.replace(b"\r\n", b"\n"))
-    return result
 
 
 def protection(loop: Loop) -> str | None:
@@ -2110,22 +2072,21 @@ def protection(loop: Loop) -> str | None:
 # Asked to put a file back, an agent uses git, which would lose what the user had not committed.
 
 
-def keep_copies(store: Store, loop: Loop, versions: dict[Path, Version]) -> None:
+def keep_copies(store: Store, loop: Loop, top: Path, versions: dict[str, Version]) -> None:
     """Copy the newest of these files that there is room for. A copy is named after its content."""
-    paths = [path for path in versions if os.path.isfile(path) and not os.path.islink(path)]
-    for path in sorted(paths, key=os.path.getmtime)[::-1][:MAX_COPIES]:
-        kind = f"copy-{content_in(versions[path])}"
-        fits = loop.files.copied + path.stat().st_size <= MAX_COPIED_BYTES
-        if content_in(versions[path]) and fits and not store.find_attachment(loop, kind):
-            loop.unattached[kind] = read_if_possible(path)
-            loop.files.copied += len(loop.unattached[kind])
+    paths = {os.path.join(top, name): content_in(version) for name, version in versions.items()}
+    files = [path for path in paths if os.path.isfile(path) and not os.path.islink(path)]
+    for path in sorted(files, key=os.path.getmtime, reverse=True)[:MAX_COPIES]:
+        kind, size = f"copy-{paths[path]}", loop.files.copied + os.path.getsize(path)
+        if paths[path] and size <= MAX_COPIED_BYTES and not store.find_attachment(loop, kind):
+            loop.unattached[kind], loop.files.copied = read_if_possible(Path(path)), size
 
 
 def copy_tests(store: Store, loop: Loop, seen: Look) -> None:
     """Keep a copy of the guarded tests that the loop has not changed."""
     files, changed = seen.listing.files, seen.listing.originals
     tests = guarded_among(loop, list(files.keys() - changed.keys())) if guards_tests(loop) else []
-    keep_copies(store, loop, {seen.top / name: files[name] for name in tests})
+    keep_copies(store, loop, seen.top, {name: files[name] for name in tests})
 
 
 def copy_task_list(store: Store, loop: Loop) -> None:
@@ -2241,11 +2202,6 @@ def stamp_of(info: os.stat_result) -> str:
     return f"{info.st_size} {info.st_mtime_ns} {info.st_ctime_ns} "
 
 
-def size_in(version: Version) -> int:
-    """Return the size of a file, given its version."""
-    return int(version.split()[0])
-
-
 def content_in(version: Version) -> str:
     """Return the fingerprint in a version, which is empty if the file was not read."""
     return version.rpartition(" ")[2]
@@ -2260,19 +2216,20 @@ def is_same(one: Version | None, other: Version | None) -> bool:
     return content == other_content if content and other_content else stamp == other_stamp
 
 
-def read_content(path: str) -> bytes | None:
-    """Return a file's bytes or a link's target, or None if there is nothing to read."""
-    try:
-        if os.path.islink(path):
-            return b"-> " + os.fsencode(os.readlink(path))
-        return Path(path).read_bytes() if os.path.isfile(path) else None
-    except OSError:
-        return None
-
-
-def fingerprint(data: bytes) -> str:
-    """Return a short text that tells a file's content from any other that is not forged."""
-    return digest_bytes(b"\1" + data)  # Zeros at the start would not count otherwise.
+def fingerprint(path: str, *, any_line_ends: bool = False) -> str:
+    """Return a short text that tells a file's content, or a link's target, from any other."""
+    if os.path.islink(path):
+        return digest_bytes(b"\1-> " + os.fsencode(os.readlink(path)))
+    if not os.path.isfile(path):  # Opening a pipe would never end.
+        return digest_bytes(b"\1no file")
+    result = digest_bytes(b"\1")  # Zeros at the start would not count otherwise.
+    with open(path, "rb") as file:
+        while piece := file.read(2**20):
+            if any_line_ends:
+                piece += file.read(1) if piece.endswith(b"\r") else b""
+                piece = piece.replace(b"\r\n", b"\n")
+            result = digest_bytes(bytes.fromhex(result) + piece)
+    return result
 
 
 class Listing:
@@ -2311,17 +2268,13 @@ class Look:
     name of a folder with a slash after it, or empty for the top.
     """
 
-    def __init__(
-        self, top: Path, earlier: Listing, worktrees: list[Path], *, only: tuple[str, ...] = ()
-    ) -> None:
-        """With `only`, list just the names that begin with one of those, however many they are."""
+    def __init__(self, top: Path, earlier: Listing, worktrees: list[Path]) -> None:
         self.top = top
         self.earlier = earlier
         self.worktrees = worktrees
-        self.only = only
         self.settled_by = earlier.taken_at - CLOCK_TICK_NS  # A later time may have hidden a write.
         self.deadline = time.monotonic() + LOOK_SECONDS
-        self.seconds_to_read = 0.0 if only else READ_SECONDS
+        self.seconds_to_read = float(READ_SECONDS)
         self.listing = earlier.begin_next()
         self.changed: list[str] = []  # since the earlier listing, bookkeeping aside
         self.tracked: set[str] = set()
@@ -2347,8 +2300,6 @@ class Look:
         self.repositories.add(prefix)
         self.add_tree(prefix, read_excludes(folder, prefix))
         for name in tracked - self.listing.files.keys():  # such as in an ignored folder
-            if not self.is_wanted(f"{name}/"):
-                continue
             path = self.top / name
             if os.path.islink(path) or os.path.isfile(path):
                 self.add_file(name, str(path))
@@ -2386,15 +2337,9 @@ class Look:
         found = [entry for entry in folders if os.path.lexists(f"{entry.path}/.git")]
         return [f"{prefix}{entry.name}/" for entry in found if is_worktree(Path(entry))]
 
-    def is_wanted(self, prefix: str) -> bool:
-        """Tell whether a folder may hold any of the names that are to be listed."""
-        return prefix.startswith(self.only or "") or any(o.startswith(prefix) for o in self.only)
-
     def entries_of(self, prefix: str) -> dict[str, os.DirEntry[str]]:
-        """Return what a folder holds, by name. One that is gone or not wanted holds nothing."""
+        """Return what a folder holds, by name. One that is gone holds nothing."""
         self.check_limits()
-        if not self.is_wanted(prefix):
-            return {}
         try:
             with os.scandir(f"{self.top}/{prefix}") as entries:
                 return {entry.name: entry for entry in entries}
@@ -2403,8 +2348,6 @@ class Look:
 
     def add_file(self, name: str, file: os.DirEntry[str] | str) -> None:
         """List a file or a link."""
-        if self.only and not name.startswith(self.only):
-            return
         try:
             info = os.lstat(file) if isinstance(file, str) else file.stat(follow_symlinks=False)
         except OSError:  # It has just been deleted.
@@ -2424,17 +2367,18 @@ class Look:
         if self.seconds_to_read <= 0 or info.st_size > MAX_READ_BYTES:
             return ""
         began = time.monotonic()
-        data = read_content(path)
-        mode = "x" if info.st_mode & 0o100 else ""
-        result = "" if data is None else mode + fingerprint(data)
-        self.seconds_to_read -= time.monotonic() - began
-        return result
+        try:
+            return ("x" if info.st_mode & 0o100 else "") + fingerprint(path)
+        except OSError:
+            return ""
+        finally:
+            self.seconds_to_read -= time.monotonic() - began
 
     def check_limits(self) -> None:
         """Raise RalphError if the project is too large to look at."""
-        if len(self.listing.files) > MAX_FILES and not self.only:
+        if len(self.listing.files) > MAX_FILES:
             raise RalphError(f"the project has over {MAX_FILES:,} files that git does not ignore")
-        if time.monotonic() > self.deadline and not self.only:
+        if time.monotonic() > self.deadline:
             raise RalphError(f"listing the project takes over {LOOK_SECONDS} seconds")
 
     def compare(self) -> list[str]:
@@ -4124,12 +4068,11 @@ def apply_prompt_options(store: Store, loop: Loop) -> None:
     news = [f"use --resume to change {', '.join(others)}"] if others else []
     try:
         if stricter:
-            request = read_named_files(store, Request(options=stricter), loop.work_folder)
-            configure(store, loop, request, adding=True)
+            configure(store, loop, Request(options=stricter), adding=True)
             refresh_plan(loop)
             news.insert(0, f"applied {', '.join(map(flag_of, stricter))}")
     except (RalphError, OSError) as error:
-        news.insert(0, f"nothing was applied: {error}")
+        news.insert(0, f"not all could be applied: {error}")
     if news:
         loop.news = f"{loop.settings.prompt_file} has new options: {'; '.join(news)}"
 
@@ -4226,37 +4169,50 @@ def default_cap(loop: Loop, host: Host) -> int:
 
 
 def configure(store: Store, loop: Loop, request: Request, *, adding: bool = False) -> None:
-    """Apply the text and the options that the user gave, and keep the other settings."""
-    settings = loop.settings
-    before = settings.as_json(loop.root)
-    settings.load(before | request.terms | {"protect": settings.protect}, loop.root)
+    """Apply the text and the options that the user gave, or is `adding` in the prompt file."""
+    settings, terms = loop.settings, request.terms
+    folder = loop.work_folder if adding else store.caller.cwd
+    check = settings.completion_check
+    take_plan_files(store, loop, terms, folder)
+    given = {name: terms[name] for name in terms.keys() - {"tasks", "completion_spec", "protect"}}
+    settings.load(settings.as_json(loop.root) | given, loop.root)
+    if "protect" in terms:
+        protect(store, loop, list(map(str, list_at(terms, "protect"))), folder, adding=adding)
+    if settings.completion_check != check:
+        loop.current.check = None
+        loop.totals.count_check(None, 0)
+    if settings.allow_test_changes:
+        loop.files.test_changes = None
     if request.file:
         settings.task = request.file.text or settings.task
         loop.prompt_options = as_texts(request.file.options)
-    if settings.completion_spec and not settings.tasks:
-        settings.tasks = Path(settings.completion_spec).with_suffix(".tasks.md").as_posix()
-    if settings.tasks and settings.tasks == settings.completion_spec:
-        raise RalphError(f"{settings.tasks} cannot be both the spec and the task list.")
-    if settings.tasks != before["tasks"]:
-        loop.plan = Plan()
-    if settings.completion_check != before["completion_check"]:
-        loop.current.check = None
-        loop.totals.count_check(None, 0)
-    if request.spec:
-        protect_spec(store, loop, request.spec)
-    if settings.allow_test_changes:
-        loop.files.test_changes = None
-    if request.protected:
-        protect(store, loop, request.protected, adding=adding)
-    if request.text and (settings.task or "resume" in request.options):
+    if request.text and (settings.task or "resume" in terms):
         settings.instructions.append(request.text)
     elif request.text:
         settings.task = request.text
-    if "run_retries" in request.options and not settings.fresh:
+    if "run_retries" in terms and not settings.fresh:
         raise RalphError(f"--run-retries is for a loop with --fresh. {IF_PROSE}")
     if not settings.prompt:
         raise RalphError("There is no prompt. Say what the agent should do, before any options.")
     check_prompt_size(len(settings.prompt.encode("utf-8", "replace")))
+
+
+def take_plan_files(store: Store, loop: Loop, terms: Json, folder: Path) -> None:
+    """Take a task list and a spec that were named from a folder. Refuse a bad one now."""
+    settings, top = loop.settings, store.top_of(folder)
+    if "tasks" in terms:
+        path = resolve(folder, str(terms["tasks"]))
+        TaskList(path, may_be_empty="completion_spec" in terms)
+        if settings.tasks != relative_name(path, top):
+            settings.tasks, loop.plan = relative_name(path, top), Plan()
+    if "completion_spec" in terms:
+        path = resolve(folder, str(terms["completion_spec"]))
+        check_spec(path)
+        spec = settings.completion_spec = relative_name(path, top)
+        settings.tasks = settings.tasks or Path(spec).with_suffix(".tasks.md").as_posix()
+        loop.files.spec = take_as_they_are(store, loop, top, [spec])
+    if settings.tasks and settings.tasks == settings.completion_spec:
+        raise RalphError(f"{settings.tasks} cannot be both the spec and the task list.")
 
 
 def launch_loop(store: Store, loop: Loop, earlier: Loop | None) -> Started:
@@ -4407,7 +4363,9 @@ def steer_loop(store: Store, loop: Loop, request: Request) -> Started:
     catch_up(loop)
     configure(store, loop, request)
     check_budget(loop, session.host)
-    session.steered |= bool(request.text or request.spec) or loop.settings.task != task
+    session.steered |= (
+        bool(request.text or "completion_spec" in request.options) or loop.settings.task != task
+    )
     session.told_to_finish = session.told_to_finish if loop.out_of_time else {}
     news = reconsider_plan(loop, has_text=bool(request.text))
     store.publish(loop)
@@ -5312,6 +5270,8 @@ def migrate_format_3(old: Json) -> Json:
     settings = object_at(old, "settings")
     if settings.get("run_retries") is None:  # It had two defaults.
         settings["run_retries"] = DEFAULT_RETRIES
+    files, spec = object_at(old, "files"), text_at(settings, "completion_spec")
+    files["spec"] = {spec: text_at(files, "spec")} if spec else {}
     return old
 
 
@@ -5376,7 +5336,6 @@ class Store:
 
         ID.listing-DIGEST  the files of a worktree at the last look
         ID.protected       the version that each protected file must have
-        ID.reread          the versions of those that have been touched since
         ID.copy-*          copies of the task list, and of guarded and protected files
 
     Small files called notes hold ids, so that a hook reads only the loop that concerns it:
@@ -7017,8 +6976,6 @@ class Request:
         self.text = text
         self.options = options or {}
         self.file: Request | None = None  # what its --prompt-file holds, once that has been read
-        self.protected: Protected | None = None  # likewise, the files of its --protect
-        self.spec: Path | None = None  # and its --completion-spec
 
     @property
     def terms(self) -> Json:
@@ -7553,8 +7510,8 @@ COMMAND_AS_TASK = r"""(?xi)
 
 
 def interpret(store: Store, request: Request) -> Request | Command:
-    """Return a request with its files read, or the command that stands in place of a task."""
-    request = read_named_files(store, expand_prompt_file(store, request), store.caller.cwd)
+    """Return a request with its prompt file read, or the command that stands in place of a task."""
+    request = expand_prompt_file(store, request)
     word = re.fullmatch(COMMAND_AS_TASK, request.text)
     if not word or (request.file and request.file.text) or "resume" in request.options:
         return request
@@ -7564,24 +7521,6 @@ def interpret(store: Store, request: Request) -> Request | Command:
         request.options["resume"] = True
         return request
     return Command(name=name if name in ("status", "help") else "cancel", text=word["rest"].strip())
-
-
-def read_named_files(store: Store, request: Request, folder: Path) -> Request:
-    """Read the files that a request names from a folder, and name them from the project's top."""
-    options = request.options
-    if "tasks" in options:
-        path = resolve(folder, str(options["tasks"]))
-        # A bad list is refused now, while the user is still there.
-        TaskList(path, may_be_empty="completion_spec" in options)
-        options["tasks"] = relative_name(path, store.top_of(folder))
-    if "completion_spec" in options:
-        request.spec = resolve(folder, str(options["completion_spec"]))
-        check_spec(request.spec)
-        options["completion_spec"] = relative_name(request.spec, store.top_of(folder))
-    if "protect" in options:
-        request.protected = Protected(store, folder, list(map(str, list_at(options, "protect"))))
-        options["protect"] = list(request.protected.names)
-    return request
 
 
 def expand_prompt_file(store: Store, request: Request) -> Request:

@@ -43,7 +43,7 @@ class PromptFile(ProjectTest):
         self.write("P.md", "Task")
         self.ralph("setup", "--fresh", "--prompt-file", "P.md")
         self.write("P.md", "Task\n--protect nowhere")
-        self.assertRegex(self.ralph("next").err, "nothing was applied.*nowhere")
+        self.assertRegex(self.ralph("next").err, "not all could be applied.*nowhere")
 
     def test_an_edit_reaches_an_iteration_that_begins_with_a_prompt(self):
         chat, path = self.chat(Claude), self.write("PROMPT.md", "First task")

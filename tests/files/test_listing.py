@@ -198,14 +198,14 @@ class WhatChanged(LookTest):
         recent, settled = self.look().listing, self.look_later().listing
         self.write("b", "longer")
         for earlier, reads in ((recent, 2), (settled, 1)):
-            with mock.patch("ralph.read_content", wraps=ralph.read_content) as read:
+            with mock.patch("ralph.fingerprint", wraps=ralph.fingerprint) as read:
                 self.assertEqual(self.look(earlier).compare(), ["b"])
             self.assertEqual(read.call_count, reads)
 
     def test_a_file_that_was_not_read_is_known_by_its_stamp(self):
         for limit in ("READ_SECONDS", "MAX_READ_BYTES"):
             self.write_all("a", "b")
-            with mock.patch(f"ralph.{limit}", 0), mock.patch("ralph.read_content") as read:
+            with mock.patch(f"ralph.{limit}", 0), mock.patch("ralph.fingerprint") as read:
                 earlier = self.look().listing
             read.assert_not_called()
             os.utime(self.root / "b", (1, 1))

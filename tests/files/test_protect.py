@@ -74,13 +74,15 @@ class Protect(ProjectTest):
         self.ralph("setup", "--resume", "--protect", "tests")
         self.assert_stops(self.claude.stop(DONE), "completed")
 
-    def test_it_goes_by_content_also_past_the_limits_of_a_look(self):
-        with mock.patch.multiple("ralph", MAX_FILES=0, LOOK_SECONDS=-1, MAX_READ_BYTES=0):
-            self.claude.start("Task --promise DONE --protect tests")
-            self.write("tests/test_a.py", TEST.replace("2", "3"))
-            self.assertEqual(self.claude.stop(DONE).refeed.held, ["tests/test_a.py"])
-            self.write("tests/test_a.py", TEST)
-            self.assert_stops(self.claude.stop(DONE), "completed", changes=None)
+    def test_past_the_limits_of_a_look_it_is_refused_and_in_mid_loop_it_still_holds(self):
+        for limit in ("MAX_FILES", "LOOK_SECONDS"):
+            self.claude.start("Task --protect tests")
+            with mock.patch(f"ralph.{limit}", -1):
+                self.assert_refused(self.ralph("setup", "Task", "--protect", "tests"), "cannot")
+                self.write("tests/test_a.py", TEST.replace("2", "3"))
+                self.assertEqual(self.claude.stop(DONE).refeed.held, ["tests/test_a.py"])
+                self.write("tests/test_a.py", TEST)
+                self.assert_stops(self.claude.stop(DONE), "completed", changes=None)
 
     def test_a_lost_or_damaged_record_accepts_nothing(self):
         self.claude.start("Task --promise DONE --protect tests")
@@ -138,10 +140,10 @@ class Protect(ProjectTest):
         self.write("tests/big", data)
         self.patch(mock.patch("ralph.CLOCK_TICK_NS", -(10**9)))
         self.claude.start("Task --protect tests")
-        reads = self.patch(mock.patch("ralph.fingerprint_text", wraps=ralph.fingerprint_text))
+        reads = self.patch(mock.patch("ralph.text_version", wraps=ralph.text_version))
         self.claude.stop()
+        reads.assert_not_called()
         self.write("tests/big", data.replace(b"\r", b""))
-        self.claude.stop()
         self.assert_stops(self.claude.stop(DONE), "completed")
         self.assertEqual(reads.call_count, 1)
 
