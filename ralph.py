@@ -84,7 +84,8 @@ def run_hook(args: list[str]) -> int:
         payload = read_payload()
         host = wired_host(args)
         event = host.read(payload)
-        reply = handle(find_store(host.read_callers(payload)), event) if event else Reply()
+        store = find_store(host.read_callers(payload), at_tool_call=isinstance(event, ToolCall))
+        reply = handle(store, event) if event else Reply()
     except Exception as error:  # Even after a bug, the host must get a reply that it can read.
         text = f"Ralph: {describe_error(error)}"
         say(text, error=True)  # A host that shows no notice may still log this.
@@ -99,7 +100,9 @@ def run_hook(args: list[str]) -> int:
 
 def handle(store: Store, event: Event) -> Reply:
     """Answer an event. If it concerns no loop, nothing is locked and nothing is written."""
-    reply = recognise_conversation(store, event)
+    store.tidy()
+    follow_into_background(store, event)
+    reply = stop_given_up_run(store, event)
     if reply:
         return reply
     if isinstance(event, Command):
@@ -130,10 +133,17 @@ def apply_event(store: Store, event: Event) -> Reply:
             saved = find_loop(store, event, now)
             if not saved or (isinstance(event, TurnEnd) and saved.totals.turns != turns):
                 return Reply()  # It is gone, or a duplicate of this hook has judged the turn.
+            old_file = find_old_file(store, store.host, event) if saved.live else None
+            is_new = saved.live and not saved.session.owner
             if saved.snapshot() != before:
-                loop = find_loop(store, event, now) or saved
+                loop, before = saved, saved.snapshot()
                 reply = advance(store, loop, event, now)
-            save_changes(store, saved, loop, event)
+            if is_new and store.is_own(loop):
+                make_way(store, loop)
+            if loop.unlogged or loop.snapshot() != before:
+                store.save(loop)
+            if old_file:  # The loop came from it, or an older tool runs a twin of the loop from it.
+                put_away(store, old_file, loop)
     except OSError:
         if not loop.halting:
             raise  # The agent is not sent on,
@@ -152,7 +162,7 @@ def end_after_fault(store: Store, error: Exception) -> None:
         loop = store.own_loop()
         if loop and loop.live:
             loop.end(("error", f"Ralph failed: {shorten(describe_error(error))}"), time.time())
-            store.publish(loop)
+            store.save(loop)
 
 
 def advance(store: Store, loop: Loop, event: Event, now: float) -> Reply:
@@ -681,6 +691,7 @@ class Loop(Saved):
         self.plan = Plan()
         self.files = Files()
         self.run = Run()
+        self.path: Path | None = None  # of the file that it was read from
         # What has happened since the loop was read. It is written out when the loop is saved.
         self.unattached: dict[str, bytes] = {}  # the files to keep beside it, by kind
         self.unlogged: list[Json] = []
@@ -713,16 +724,28 @@ class Loop(Saved):
         return stops_at_once and self.session.tie == "working"
 
     @property
+    def released(self) -> bool:
+        """Whether its conversation has moved on."""
+        return self.session.tie == "released"
+
+    @property
     def continuable(self) -> bool:
         """Whether the loop has ended in a way that a plain "continue" undoes."""
         by_accident = self.status in ("interrupted", "error")
-        return by_accident and self.session.tie != "released" and not self.settings.fresh
+        return by_accident and not self.released and not self.settings.fresh
 
     @property
     def may_reopen(self) -> bool:
         """Whether the loop has just completed on a check, which more work would undo."""
         has_check = self.settings.completion_check is not None
-        return self.status == "completed" and has_check and self.session.tie != "released"
+        return self.status == "completed" and has_check and not self.released
+
+    @property
+    def active(self) -> bool:
+        """Whether tool calls concern the loop. A day after its end, its agent has stopped."""
+        may_be_at_work = self.session.conversation and (self.halting or self.may_reopen)
+        is_recent = time.time() - self.updated_at < DAY_SECONDS
+        return self.live or (is_recent and bool(may_be_at_work or self.run.given_up))
 
     @property
     def needs_conversation(self) -> bool:
@@ -1139,22 +1162,12 @@ CHANGES_FOLDER = r"(?i)\b(?:cd|chdir|pushd|popd|set-location|push-location)\b"  
 # ----- Finding the loop
 
 
-def recognise_conversation(store: Store, event: Event) -> Reply | None:
-    """Deal with the two kinds of conversation whose id does not lead to their loop.
-
-    One has been moved to the background under a new id, and takes its loop along. The other is a
-    run that `next` has given up, and gets the reply that is returned.
-    """
-    follow_into_background(store, event)
-    return stop_given_up_run(store, event)
-
-
 def find_loop(store: Store, event: Event, now: float) -> Loop | None:
     """Return the loop that an event concerns: the caller's own, or one that waits to be taken."""
     run = find_run(store, event)
     if run:
         return run
-    own = store.own_loop(strict=True)
+    own = store.own_loop()
     if own and own.live and own.session.tie == "working":
         return None if has_other_owner(own) else own
     waiting = store.terminal_loop()
@@ -1163,10 +1176,12 @@ def find_loop(store: Store, event: Event, now: float) -> Loop | None:
     old = find_old_loop(store, event, now)
     if old and not (own and own.id == old.id):
         return old
-    just_ended = own and not own.live and own.session.tie != "released"
-    if own and just_ended and not has_other_owner(own):
+    if own and not own.live and not own.released and not has_other_owner(own):
         return own
-    return waiting if waiting and waiting.unlogged else None  # It has expired, which must be saved.
+    faults = [fault for path, fault in store.faults.items() if path.parent.name == ACTIVE_FOLDER]
+    if faults and isinstance(event, TurnEnd):  # That may have been this conversation's loop.
+        raise RalphError(faults[0])
+    return None
 
 
 def may_claim(loop: Loop, host: Host, event: Event) -> bool:
@@ -1209,35 +1224,24 @@ def on_first_event(store: Store, loop: Loop, event: Event, now: float) -> Reply:
 def claim(store: Store, loop: Loop, event: Event) -> str:
     """Give a loop that no hook has seen to the caller's conversation. Return the news of that."""
     last = loop.session
-    loop.session = Session(store.caller)
-    loop.session.bookmarks = last.bookmarks
     if isinstance(event, (Message, TurnEnd)) and not last.host:
         loop.current.foreign = is_earlier_loops_turn(store)
         loop.current.audit = False  # Its agent was given no briefing.
+    loop.session = Session(store.caller)
+    loop.session.bookmarks = last.bookmarks
     if loop.settings.fresh:
         join_run(loop, last)
         return ""
-    origin = "a terminal" if loop.id in store.sources else find_old_file(store, store.host, event)
+    origin = "a terminal" if loop.path else find_old_file(store, store.host, event)
     return join_lines(f"Ralph loop {loop.id}, from {origin}, runs here.", refresh_prompt(loop))
 
 
 def is_earlier_loops_turn(store: Store) -> bool:
     """Tell whether the caller's agent is still in a turn that its earlier loop began."""
     earlier = store.own_loop()
-    if not earlier or earlier.live or earlier.session.tie == "released":
+    if not earlier or earlier.live or earlier.released:
         return False
     return is_loops_turn(earlier, store.caller) or earlier.halting
-
-
-def save_changes(store: Store, saved: Loop, loop: Loop, event: Event) -> None:
-    """Save what an event has made of a loop. `saved` is the loop as it was."""
-    old_file = find_old_file(store, store.host, event) if saved.live else None
-    if saved.live and not saved.session.owner:
-        store.assign(loop)
-    if loop.unlogged or loop.snapshot() != saved.snapshot():
-        store.publish(loop)
-    if old_file:  # The loop came from it, or an older tool runs a twin of the loop from it.
-        put_away(store, old_file, loop)
 
 
 # ----- Following the conversation
@@ -1249,17 +1253,15 @@ def follow_into_background(store: Store, event: Event) -> None:
     may_have_moved = isinstance(event, ConversationStart) or not (caller.turn or caller.subagent)
     if not store.host.has_background or not may_have_moved or store.own_loop():
         return
-    for seen in store.all_loops()[0]:
-        transcript = seen.session.transcript if seen.session.tie != "released" else None
+    for seen in store.active_loops() if store.at_tool_call else store.all_loops():
+        transcript = None if seen.released else seen.session.transcript
         if transcript and store.host.is_continued_in(transcript, caller.conversation or ""):
             with store.lock():
                 loop = store.loop_with_id(seen.id)
                 if loop and loop.session.conversation == seen.session.conversation:
                     loop.session.conversation, loop.session.turn = caller.conversation, None
                     loop.session.in_background = True
-                    store.assign(loop)
                     store.save(loop)
-                    store.unassign(seen)
 
 
 def observe(loop: Loop, caller: Caller, event: Event) -> None:
@@ -1332,6 +1334,7 @@ def await_message(store: Store, event: Event, now: float) -> None:
         if not loop or not loop.live or loop.current.message_id == event.message_id:
             return
         time.sleep(0.02)
+        store.active = None
 
 
 def note_turn_end(loop: Loop, event: TurnEnd) -> None:
@@ -1441,9 +1444,10 @@ def after_end(store: Store, loop: Loop, event: Event, now: float) -> Reply:
             fail_run(loop, event.error)
         else:
             loop.end(("error", event.error.reason), now)
+    if isinstance(event, ConversationEnd) and (loop.halting or loop.may_reopen):
+        loop.session.tie = "released"
     if loop.may_reopen and not caller.subagent:
-        is_other_turn = isinstance(event, TurnEnd) and caller.turn != loop.session.turn
-        if is_other_turn or isinstance(event, ConversationEnd):
+        if isinstance(event, TurnEnd) and caller.turn != loop.session.turn:
             loop.session.tie = "released"
         elif isinstance(event, Action):
             loop.current.actions = 1  # for `is_sent_back` to see at the turn's end
@@ -1747,7 +1751,7 @@ def look(store: Store, loop: Loop, iteration: Iteration | None) -> Look | None:
     files.top = project_top(loop)
     if files.problem:
         return None
-    kind = store.worktree_note("listing", files.top)
+    kind = store.listing_name(files.top)
     seen = Look(files.top, Listing(store.read_attachment(loop, kind)), store.worktrees)
     try:
         seen.walk(loop.work_folder)
@@ -1812,7 +1816,7 @@ def look_and_save(store: Store, loop: Loop) -> Loop:
             with store.lock():
                 saved = store.loop_with_id(loop.id)
                 if saved and saved.snapshot() == before:
-                    store.publish(loop)
+                    store.save(loop)
     except OSError:  # The start or the ending is saved, and must still be reported.
         pass
     return loop
@@ -3294,6 +3298,7 @@ class Run(Saved):
     failure: str | None = None  # why the last run was cut off, if it was
     waits: int = 0  # after failed runs, since one that counted as an iteration
     repeats: int = 0  # of crashed runs, likewise
+    given_up: list[str]  # the conversations of runs whose agents must stop; see `chat_digest`
 
     @property
     def was_judged(self) -> bool:
@@ -3343,8 +3348,8 @@ def run_next(store: Store, id: str | None) -> int:
             if ending:
                 loop.end(ending, time.time())
             else:
-                notice = send_run(store, loop, time.time())
-            store.publish(loop)
+                notice = send_run(loop, time.time())
+            store.save(loop)
     if not loop.live:
         say(summary(look_and_save(store, loop)), error=True)
         return 1
@@ -3384,11 +3389,9 @@ def counts_as_iteration(loop: Loop) -> bool:
     return loop.run.was_judged or (loop.run.has_failed and got_anywhere)
 
 
-def send_run(store: Store, loop: Loop, now: float) -> str:
+def send_run(loop: Loop, now: float) -> str:
     """Hand out an iteration, and leave the last run's conversation behind. Return a notice."""
     session = loop.session
-    if session.conversation:
-        store.unassign(loop)
     if counts_as_iteration(loop):
         loop.cut_short()
         loop.next_iteration(now)
@@ -3453,14 +3456,14 @@ def between_runs(store: Store, loop: Loop, event: Event, now: float) -> Reply:
     return enforce_limits(loop, store.caller, event, now)
 
 
-def refuse_second_fresh_loop(store: Store, loop: Loop) -> None:
-    """Refuse a second live loop with --fresh in a worktree, since they would share its files."""
-    for other in store.all_loops()[0]:
-        if other.live and other.settings.fresh and other.root == loop.root and other.id != loop.id:
+def refuse_second_fresh_loop(loops: list[Loop]) -> None:
+    """Refuse a loop with --fresh if one of these is such a loop, since they would share files."""
+    for loop in loops:
+        if loop.live and loop.settings.fresh:
             raise RalphError(
-                f"Loop {other.id} is already running here with --fresh.\n"
-                f"To go on with it: {script_command(likely_host(other))}\n"
-                f"To end it: {terminal_command(f'cancel {other.id}')}"
+                f"Loop {loop.id} is already running here with --fresh.\n"
+                f"To go on with it: {script_command(likely_host(loop))}\n"
+                f"To end it: {terminal_command(f'cancel {loop.id}')}"
             )
 
 
@@ -3516,24 +3519,32 @@ def give_up_run(store: Store, id: str) -> None:
             return
         catch_up(loop)
         if session.conversation and loop.run.stage in ("joined", "paused"):
-            store.write_note(store.chat_note("given-up", session), [loop.id])
+            loop.run.given_up = [*loop.run.given_up, chat_digest(session)][-KEPT_LINES:]
         error = host_named(session.host).last_error(str(session.transcript))
         if must_repeat(loop, ConversationEnd(error=error)):
             fail_run(loop, error)
-        store.publish(loop)
+        store.save(loop)
 
 
 def stop_given_up_run(store: Store, event: Event) -> Reply | None:
     """Return the reply to a run that was given up, until a person types in its conversation."""
-    note = store.chat_note("given-up", store.caller)
-    if not store.read_note(note):
+    chat = chat_digest(store.caller)
+    if not any(chat in loop.run.given_up for loop in store.active_loops()):
         return None
     if isinstance(event, Command) or (isinstance(event, Prompt) and not event.automatic):
         with store.lock():
-            store.write_note(note, [])
+            for loop in store.active_loops():
+                if chat in loop.run.given_up:
+                    loop.run.given_up = [other for other in loop.run.given_up if other != chat]
+                    store.save(loop)
         return None
     reason = "Ralph has given this run up, because `next` was called before it ended."
     return stop_agent(event, reason) if isinstance(event, ToolCall) else Reply()
+
+
+def chat_digest(chat: Caller | Session) -> str:
+    """Return a short name for a conversation."""
+    return digest(f"{chat.host}{chat.conversation}")
 
 
 # ===== The script that starts the runs ============================================================
@@ -3586,7 +3597,7 @@ def run_script(store: Store, host: Host, args: list[str]) -> None:
             again = resume_command(loop, None)
             raise RalphError(f"{headline(loop)}\nTo go on with it, first use: {again}")
         loop.run.host = host.name
-        store.publish(loop)
+        store.save(loop)
     template, quote = (POWERSHELL_SCRIPT, powershell_word) if WINDOWS else (SH_SCRIPT, shell_word)
     ralph, folder = f"{quote(sys.executable)} {quote(str(SCRIPT))}", quote(str(store.caller.cwd))
     text = template.format(id=id, ralph=ralph, folder=folder, host=" ".join(map(quote, command)))
@@ -4118,7 +4129,7 @@ def start_loop(store: Store, request: Request) -> Started | None:
     elif not store.exists():
         raise RalphError(NOTHING_TO_RESUME)
     with store.lock():
-        earlier = store.own_loop() if caller.conversation else store.terminal_loop()
+        earlier = store.own_loop()
         if earlier and is_twin(earlier, caller) and has_other_owner(earlier):
             return None
         if not loop:
@@ -4128,12 +4139,15 @@ def start_loop(store: Store, request: Request) -> Started | None:
             if loop.live and not store.is_own(loop):
                 return steer_loop(store, loop, request)
             news = resume_loop(store, loop, request)
-        started = launch_loop(store, loop, earlier)
-    started.notice = join_lines(started.notice, news)
-    look_and_save(store, started.loop)
-    if earlier and earlier.id != loop.id and not earlier.live:
-        look_and_save(store, earlier)
-    return started
+        moved = loop.iteration > 1 and not store.is_own(loop)
+        notice = launch(loop, caller, time.time())
+        replaced = make_way(store, loop)
+        store.save(loop)
+    for other in (loop, *replaced):
+        look_and_save(store, other)
+    return Started(
+        loop=loop, notice=join_lines(*map(headline, replaced), notice, news), moved=moved
+    )
 
 
 def new_loop(store: Store, request: Request, *, id: str, now: float, iteration: int = 1) -> Loop:
@@ -4215,20 +4229,6 @@ def take_plan_files(store: Store, loop: Loop, terms: Json, folder: Path) -> None
         raise RalphError(f"{settings.tasks} cannot be both the spec and the task list.")
 
 
-def launch_loop(store: Store, loop: Loop, earlier: Loop | None) -> Started:
-    """Give a new or resumed loop to the caller, in place of its earlier one, and save it."""
-    caller = store.caller
-    moved = loop.iteration > 1 and not store.is_own(loop)
-    if loop.settings.fresh and not caller.host:
-        refuse_second_fresh_loop(store, loop)
-        earlier = None
-    replaced = make_way(store, earlier) if earlier and earlier.id != loop.id else None
-    notice = join_lines(replaced, launch(loop, caller, time.time()))
-    store.assign(loop)
-    store.publish(loop)
-    return Started(loop=loop, notice=notice, moved=moved)
-
-
 def launch(loop: Loop, caller: Caller, now: float) -> str:
     """Start the clock, and give the loop to the caller. Return a notice that says so."""
     loop.resumed_at = loop.updated_at = now
@@ -4267,19 +4267,29 @@ def catch_up(loop: Loop) -> None:
         count_tokens(loop, loop.session)
 
 
-def make_way(store: Store, earlier: Loop) -> str | None:
-    """End the loop whose place a new one takes. Return a notice if the user should be told."""
-    if is_twin(earlier, store.caller):
-        store.delete(earlier)
-        return None
-    notice = None
-    catch_up(earlier)
-    if earlier.live:
-        earlier.end(("interrupted", "a new loop took its place"), time.time())
-        notice = headline(earlier)
-    earlier.session.tie = "released"
-    store.publish(earlier)
-    return notice
+def make_way(store: Store, loop: Loop) -> list[Loop]:
+    """Let a loop take the place of the caller's earlier ones. Return those that this ends."""
+    others = [other for other in store.all_loops() if other.id != loop.id and not other.released]
+    if loop.run.stage == "ready":
+        refuse_second_fresh_loop([other for other in others if other.root == loop.root])
+    earlier = list(filter(store.is_own, others))
+    waiting = store.terminal_loop() if loop.needs_conversation else None
+    earlier += [waiting] if waiting and waiting.id != loop.id else []
+    ended = []
+    for other in earlier:
+        if is_twin(other, store.caller):
+            store.delete(f"{other.id}.*")
+            continue
+        catch_up(other)
+        if other.live:
+            other.end(("interrupted", "a new loop took its place"), time.time())
+            ended.append(other)
+        other.session.tie = "released"
+        store.save(other)
+    for path, fault in store.faults.items():
+        if DAMAGED in fault and path.parent.name == ACTIVE_FOLDER:  # It may be one of those.
+            move(path, path.parent.with_name(f"{path.stem}.unread"))
+    return ended
 
 
 def is_twin(loop: Loop, caller: Caller) -> bool:
@@ -4293,7 +4303,7 @@ def is_twin(loop: Loop, caller: Caller) -> bool:
 
 def loop_to_resume(store: Store, id: str | None, request: Request) -> Loop:
     """Return the loop that `--resume` means. It is live only if it is the caller's, or to steer."""
-    caller, loops = store.caller, store.all_loops()[0]
+    caller, loops = store.caller, store.all_loops()
     here = [loop_with_id(loops, id)] if id else list(filter(store.is_here, loops))
     loop = here[0] if id else only_loop_meant(store, here)
     may_steer = not caller.is_hook and (id or not caller.host)
@@ -4368,7 +4378,7 @@ def steer_loop(store: Store, loop: Loop, request: Request) -> Started:
     )
     session.told_to_finish = session.told_to_finish if loop.out_of_time else {}
     news = reconsider_plan(loop, has_text=bool(request.text))
-    store.publish(loop)
+    store.save(loop)
     notice = f"Ralph loop {loop.id} was changed. Its agent is told at its next iteration."
     return Started(loop=loop, notice=join_lines(notice, news), steered=True)
 
@@ -4379,7 +4389,7 @@ def check_not_own_terms(store: Store, request: Request) -> None:
     resumes = "resume" in request.options
     if not caller.host or not (resumes or (caller.conversation and "fresh" not in request.options)):
         return
-    for loop in filter(store.is_here, store.all_loops()[0]):
+    for loop in filter(store.is_here, store.all_loops()):
         session = loop.session
         may_be_own = store.is_own(loop) if caller.conversation else session.host == caller.host
         # Without the prompt hook, a user who starts another loop has the agent run `setup`.
@@ -4395,36 +4405,30 @@ def check_not_own_terms(store: Store, request: Request) -> None:
 
 def cancel_loops(store: Store, target: str, *, after_turn: bool) -> str:
     """End the loops that a caller means, and say so. `target` is an id, "--all" or empty."""
-    loops: list[Loop] = []
-    chosen: list[Loop] = []
-    faults: list[str] = []
+    chosen = []
     if store.exists():
+        store.tidy()
         with store.lock():
-            loops, faults = store.all_loops()
-            chosen = loops_to_cancel(store, loops, target)
+            chosen = loops_to_cancel(store, target)
             if len(chosen) > 1 and not target:
-                raise RalphError(cancel_choices(store, loops))
-            for loop in loops:
-                if loop in chosen:
-                    cancel_loop(store, loop, after_turn=after_turn)
-                elif loop.unlogged:  # It has expired.
-                    store.publish(loop)
+                raise RalphError(cancel_choices(store))
+            for loop in chosen:
+                cancel_loop(store, loop, after_turn=after_turn)
     if target in ("", "--all"):
         chosen += cancel_old_loops(store)
     if chosen:
         chosen = [loop if loop.live else look_and_save(store, loop) for loop in chosen]
         return join_lines(*(headline(loop) if loop.live else summary(loop) for loop in chosen))
-    if target not in ("", "--all", *(loop.id for loop in loops)):
-        raise RalphError(
-            join_lines(f"There is no loop {shorten(target)}.", cancel_choices(store, loops))
-        )
-    if faults:
-        raise RalphError(join_lines(*faults))
-    return join_lines("No Ralph loop to cancel here.", cancel_choices(store, loops))
+    if target not in ("", "--all") and not store.loop_with_id(target):
+        raise RalphError(join_lines(f"There is no loop {shorten(target)}.", cancel_choices(store)))
+    if store.faults:
+        raise RalphError(join_lines(*store.faults.values()))
+    return join_lines("No Ralph loop to cancel here.", cancel_choices(store))
 
 
-def loops_to_cancel(store: Store, loops: list[Loop], target: str) -> list[Loop]:
+def loops_to_cancel(store: Store, target: str) -> list[Loop]:
     """Return the loops that a caller means, of those that are live or that "continue" revives."""
+    loops = store.all_loops()
     if target not in ("", "--all"):  # At Ctrl-C, a host may report an interruption first.
         statuses = (*LIVE, "interrupted", "error")
         return [loop for loop in loops if loop.id == target and loop.status in statuses]
@@ -4449,15 +4453,15 @@ def cancel_loop(store: Store, loop: Loop, *, after_turn: bool = False) -> None:
         if store.is_own(loop):  # so that no later turn, such as a /goal's, is taken for the loop's
             loop.session.turn = loop.session.turn or store.caller.turn
     try:
-        store.publish(loop)
+        store.save(loop)
     except OSError as error:
         raise RalphError(f"Loop {loop.id} was not stopped ({error}). Stop its host.") from None
 
 
-def cancel_choices(store: Store, loops: list[Loop]) -> str:
+def cancel_choices(store: Store) -> str:
     """List the live loops, if there are any, each with the command that cancels it."""
     cancel = command_for(store.caller.host, "cancel")
-    live = [loop for loop in loops if loop.live]
+    live = [loop for loop in store.active_loops() if loop.live]
     lines = []
     for loop in live:
         place = "Here" if store.is_here(loop) else f"In {one_line(loop.root)}"
@@ -4731,9 +4735,9 @@ def shell_word(text: str) -> str:
 # can they believe it, and what should they look at?
 
 
-def current_loops(store: Store) -> tuple[list[Loop], list[str]]:
-    """Return all loops as they stand this moment, and what could not be read. Save nothing."""
-    loops, faults = store.all_loops()
+def current_loops(store: Store) -> list[Loop]:
+    """Return all loops as they stand this moment. Save nothing."""
+    loops = store.all_loops()
     for loop in loops:
         transcript = loop.session.transcript if loop.status == "running" else None
         error = host_named(loop.session.host).last_error(str(transcript)) if transcript else None
@@ -4741,7 +4745,7 @@ def current_loops(store: Store) -> tuple[list[Loop], list[str]]:
             loop.wait(error.reason)
         if loop.live:
             catch_up(loop)
-    return loops, faults
+    return loops
 
 
 def status_text(store: Store, loops: list[Loop], id: str | None) -> str:
@@ -4980,9 +4984,9 @@ def is_success(store: Store, loops: list[Loop]) -> bool:
 
 def record_refusal(store: Store, error: Exception) -> None:
     """Make sure that an earlier loop's success does not pass for that of a refused one."""
-    if is_success(store, store.all_loops()[0]):
+    if is_success(store, store.all_loops()):
         with store.lock():
-            for latest in deciding_loops(store, store.all_loops()[0])[-1:]:
+            for latest in deciding_loops(store, store.all_loops())[-1:]:
                 if latest.status == "completed":
                     latest.later_refusal = shorten(str(error), 200)
                     store.save(latest)
@@ -5222,6 +5226,8 @@ def cancel_old_loops(store: Store) -> list[Loop]:
 
 # ----- State that earlier releases wrote
 
+OLD_INDEX = "(slot|chat|given-up|terminal|fresh|ended)-"  # A slot, of format 1, holds its loop.
+
 # Format 1 had one flat object. These are its keys, under the part of a loop that now has them.
 FORMAT_1_KEYS = {
     "loop": "id status reason iteration folder started_at resumed_at updated_at",
@@ -5275,6 +5281,18 @@ def migrate_format_3(old: Json) -> Json:
     return old
 
 
+def old_indexes(store: Store) -> list[Path]:
+    """Return the files through which hooks found their loops, before there was ACTIVE_FOLDER."""
+    paths = [path for place in store.places for path in place.glob("[!.]*")]
+    return [path for path in paths if re.match(OLD_INDEX, path.name) and not is_from_clone(path)]
+
+
+def migrate_release_2_0(loop: Loop, folder: Path) -> None:
+    """Fill in what a loop that was saved by release 2.0 or earlier held in other files."""
+    indexes = [path for path in folder.glob("given-up-*") if loop.id.encode() in read_bytes(path)]
+    loop.run.given_up = [path.name.removeprefix("given-up-") for path in indexes]
+
+
 def migrate_release_1_6(loop: Loop, saved: object) -> None:
     """Fill in what a loop that was saved by release 1.6 or earlier held in another form."""
     loop.settings.allow_test_changes = True  # It keeps the terms that it has.
@@ -5322,7 +5340,9 @@ def is_older(version: str, other: str) -> bool:
 STATE_FORMAT = 4
 GIT_STATE_FOLDER = "ralph-loop"  # in git's common folder
 LOCAL_FOLDER = ".ralph-loop"  # in the working tree
+ACTIVE_FOLDER = "active"  # in either of those
 KEPT_LOOPS = 20  # that have ended, in each worktree
+DAMAGED = "is damaged. Repair or delete it, or start a new loop."
 
 
 class Store:
@@ -5332,23 +5352,19 @@ class Store:
     Outside git, or where a sandbox protects that folder, it goes in LOCAL_FOLDER. All these
     places are read, and a loop moves to the best one when it is saved.
 
-    A loop is in ID.json, and its journal in ID.journal. It may have these attachments:
+    A loop is in ID.json. While it is `active`, that file is in ACTIVE_FOLDER, which exists only
+    as long as it holds one. So a hook at a tool call reads no other loop, and its shell command
+    can tell when there is no need to start Python. A loop may have these attachments:
 
+        ID.journal         a line for each iteration
         ID.listing-DIGEST  the files of a worktree at the last look
         ID.protected       the version that each protected file must have
         ID.copy-*          copies of the task list, and of guarded and protected files
-
-    Small files called notes hold ids, so that a hook reads only the loop that concerns it:
-
-        chat-DIGEST        a conversation's latest loop
-        given-up-DIGEST    the loop that has given a conversation's run up
-        terminal-DIGEST    the loops that wait for a conversation in a worktree
-        fresh-DIGEST       a worktree's latest loop with --fresh
-        ended-DIGEST       a worktree's ended loops, the oldest first
     """
 
-    def __init__(self, caller: Caller, root: Path) -> None:
+    def __init__(self, caller: Caller, root: Path, *, at_tool_call: bool = False) -> None:
         self.caller = caller
+        self.at_tool_call = at_tool_call
         self.host = host_named(caller.host)
         self.root = root
         self.common = common_git_folder(root)
@@ -5360,7 +5376,8 @@ class Store:
             strays = [above / ".git" / GIT_STATE_FOLDER for above in (root, *root.parents)]
             self.places += filter(os.path.isdir, strays)
         self.folder = root / LOCAL_FOLDER  # where to write; `lock` may find a better place
-        self.sources: dict[str, set[Path]] = {}  # the files that each loop was read from
+        self.active: list[Loop] | None = None  # as last read, for a hook asks several times
+        self.faults: dict[Path, str] = {}  # what is wrong with the files that could not be read
 
     @property
     def start_folder(self) -> str:
@@ -5383,7 +5400,7 @@ class Store:
 
     def lock(self) -> Lock:
         """Choose where to write. Return the lock to hold while a loop is read and changed."""
-        self.sources = {}
+        self.active = None
         try:
             self.folder = self.places[0]
             make_ignored_folder(self.folder)
@@ -5396,129 +5413,83 @@ class Store:
             return Lock([self.folder, local_lock.parent])
         return Lock([self.folder])
 
-    # ----- Notes
-
-    def chat_note(self, kind: str, chat: Caller | Session) -> str:
-        """Return the name of a conversation's note."""
-        return f"{kind}-{digest(f'{chat.host}{chat.conversation}')}"
-
-    def worktree_note(self, kind: str, root: Path) -> str:
-        """Return the name of a worktree's note. It stays the same if the worktree is moved."""
-        name = relative_name(git_folder(root), self.common) if self.common else "."
-        return f"{kind}-{digest(name)}"
-
-    def note_for(self, loop: Loop) -> str:
-        """Return the name of the note through which a hook finds a loop."""
-        if loop.session.conversation:
-            return self.chat_note("chat", loop.session)
-        return self.worktree_note("fresh" if loop.settings.fresh else "terminal", loop.root)
-
-    def read_note(self, name: str) -> list[str]:
-        """Return the ids in a note, from all the places."""
-        words = b" ".join(read_bytes(place / name) for place in self.places).split()
-        return list(dict.fromkeys(word.decode() for word in words if word.isalnum()))
-
-    def write_note(self, name: str, ids: list[str]) -> None:
-        """Replace a note. With no ids, delete it."""
-        self.put(name, "".join(f"{id}\n" for id in ids).encode())
-
-    def put(self, name: str, data: bytes) -> None:
-        """Replace a file, in all the places. With no data, delete it."""
-        if data:
-            write_bytes(self.folder / name, data)
-        for place in self.places:
-            if place != self.folder or not data:
-                discard(place / name)
-
     # ----- Reading
 
-    def files_of(self, ids: list[str]) -> list[Path]:
-        """Return the files that may hold these loops."""
-        return [place / f"{id}.json" for id in ids for place in self.places]
+    def files_of(self, name: str) -> list[Path]:
+        """Return where a loop's file may be. A kill or a sandbox can leave it in several places."""
+        folders = (ACTIVE_FOLDER, "")
+        return [place / folder / f"{name}.json" for folder in folders for place in self.places]
 
-    def own_files(self) -> list[Path]:
-        """Return the files that may hold the latest loop of the caller's conversation."""
-        if not self.caller.conversation:
-            return []
-        ids = self.read_note(self.chat_note("chat", self.caller))
-        return self.files_of([*ids, self.chat_note("slot", self.caller)])
+    def read(self, path: Path) -> Loop | None:
+        """Return the loop in a file, unless that is missing, damaged or came with a clone."""
+        place = path.parent.parent if path.parent.name == ACTIVE_FOLDER else path.parent
+        try:
+            loop = read_loop(path, self.base(place))
+        except (RalphError, OSError) as error:
+            if not is_from_clone(path):
+                self.faults[path] = str(error)
+            return None
+        return loop if loop and (self.is_own(loop) or not is_from_clone(path)) else None
+
+    def read_loops(self, names: list[str]) -> list[Loop]:
+        """Return the loops whose files have these names, the live and the newest first."""
+        paths = [path for name in dict.fromkeys(names) for path in self.files_of(name)]
+        copies = list(filter(None, map(self.read, paths)))
+        # Of two copies of a loop, the ended one wins, unless the other has been resumed since.
+        copies.sort(key=lambda loop: (loop.resumed_at, not loop.live, loop.updated_at))
+        loops = {loop.id: loop for loop in copies}.values()
+        return sorted(loops, key=lambda loop: (not loop.live, -loop.resumed_at))
+
+    def names_in(self, folder: str) -> list[str]:
+        """Return the names of the loops' files in a subfolder. macOS may add a ._ID.json."""
+        return [path.stem for place in self.places for path in (place / folder).glob("[!.]*.json")]
+
+    def all_loops(self) -> list[Loop]:
+        """Return the loops of all worktrees."""
+        return self.read_loops(self.names_in(ACTIVE_FOLDER) + self.names_in(""))
+
+    def active_loops(self) -> list[Loop]:
+        """Return those in ACTIVE_FOLDER, or all of them until the old layout has been tidied."""
+        if self.active is None:
+            names = self.names_in(ACTIVE_FOLDER) + (self.names_in("") if old_indexes(self) else [])
+            self.active = self.read_loops(names)
+        return self.active
+
+    def loop_with_id(self, id: str) -> Loop | None:
+        """Return the loop that has an id, if it can be read."""
+        loops = self.read_loops([id] if id.isalnum() else []) or self.active_loops()
+        return next((loop for loop in loops if loop.id == id), None)
 
     def is_own(self, loop: Loop) -> bool:
         """Tell whether a loop belongs to the caller's conversation."""
         theirs = (loop.session.host, loop.session.conversation)
         return bool(theirs[1]) and theirs == (self.caller.host, self.caller.conversation)
 
-    def read(self, path: Path) -> Loop | None:
-        """Return the loop in a file, unless the file is missing or came with a clone."""
-        in_working_tree = path.parent.name == LOCAL_FOLDER
-        try:
-            loop = read_loop(path, self.base(path.parent))
-        except RalphError:
-            if in_working_tree and is_tracked(path):
-                return None
-            raise
-        if not loop or (in_working_tree and not self.is_own(loop) and is_tracked(path)):
-            return None
-        self.sources.setdefault(loop.id, set()).add(path)
-        return loop
-
-    def read_all(self, paths: list[Path]) -> tuple[list[Loop], list[str]]:
-        """Return the loops in these files, live and newest first, and what could not be read."""
-        copies = []
-        faults = []
-        for path in paths:
-            try:
-                loop = self.read(path)
-            except (RalphError, OSError) as error:
-                faults.append(str(error))
-                continue
-            if loop:
-                copies.append(loop)
-        # Of two copies of a loop, the ended one wins, unless the other has been resumed since.
-        copies.sort(key=lambda loop: (loop.resumed_at, not loop.live, loop.updated_at))
-        loops = {loop.id: loop for loop in copies}.values()
-        return sorted(loops, key=lambda loop: (not loop.live, -loop.resumed_at)), faults
-
-    def own_loop(self, *, strict: bool = False) -> Loop | None:
-        """Return the latest loop of the caller's conversation. If strict, refuse a damaged one."""
-        loops, faults = self.read_all(self.own_files())
-        if faults and strict:
-            raise RalphError(faults[0])
-        return next((loop for loop in loops if self.is_own(loop)), None)
-
-    def terminal_loops(self, root: Path) -> list[Loop]:
-        """Return the loops that wait, or waited, for a conversation in a worktree."""
-        ids = self.read_note(self.worktree_note("terminal", root))
-        loops, _ = self.read_all([*self.files_of(ids), root / LOCAL_FOLDER / "slot-free.json"])
-        return [loop for loop in loops if loop.needs_conversation]
+    def own_loop(self) -> Loop | None:
+        """Return the latest loop of the caller's conversation. At a tool call it must be active."""
+        own = [loop for loop in self.active_loops() if self.is_own(loop) and not loop.released]
+        if not own and not self.at_tool_call and self.caller.conversation:
+            own = list(filter(self.is_own, self.all_loops()))
+        return max(own, key=lambda loop: (loop.live, loop.updated_at), default=None)
 
     def terminal_loop(self) -> Loop | None:
-        """Return the latest of those that was started in, above or below the caller's folder."""
-        for loop in self.terminal_loops(self.root):
-            if are_nested(self.caller.home, loop.work_folder):
+        """Return the latest loop that waits for a conversation in, above or below this folder."""
+        for loop in self.active_loops():
+            is_near = loop.root == self.root and are_nested(self.caller.home, loop.work_folder)
+            if loop.needs_conversation and is_near:
                 return loop
         return None
 
-    def loop_with_id(self, id: str) -> Loop | None:
-        """Return the loop that has an id, if it can be read."""
-        loops, _ = self.read_all(self.files_of([id]))
-        return loops[0] if loops else None
-
     def fresh_loop(self, id: str | None = None) -> Loop:
         """Return a loop with --fresh, by default this worktree's latest. Refuse if there's none."""
-        ids = [id] if id else self.read_note(self.worktree_note("fresh", self.root))
-        loops, faults = self.read_all(self.files_of(list(filter(str.isalnum, ids))))
-        for loop in loops:
-            if loop.settings.fresh:
-                return loop
-        missing = "There is no such loop with --fresh here. Start one with `setup --fresh`."
-        raise RalphError(faults[0] if faults else missing)
-
-    def all_loops(self) -> tuple[list[Loop], list[str]]:
-        """Return the loops of all worktrees, live and newest first, and what could not be read."""
-        places = [place for place in self.places if os.path.isdir(place)]
-        paths = [path for place in places for path in sorted(place.glob("[!.]*.json"))]
-        return self.read_all(paths)  # macOS may leave a ._ID.json beside a loop's file.
+        loops = [self.loop_with_id(id)] if id else self.all_loops()
+        fresh = [loop for loop in loops if loop and loop.settings.fresh]
+        here = [loop for loop in fresh if id or loop.root == self.root]
+        moved = [loop for loop in fresh if not loop.root.is_dir()]  # perhaps to here
+        if not here + moved:
+            missing = "There is no such loop with --fresh here. Start one with `setup --fresh`."
+            raise RalphError(join_lines(*self.faults.values()) or missing)
+        return (here + moved)[0]
 
     def journal(self, loop: Loop) -> list[Json]:
         """Return the record of each of a loop's iterations. A damaged line is left out."""
@@ -5530,6 +5501,11 @@ class Store:
                 records.pop()
             records.append(record)
         return sorted(records, key=lambda record: count_at(record, "iteration"))
+
+    def listing_name(self, top: Path) -> str:
+        """Return the kind of a worktree's listing. It stays the same if the worktree is moved."""
+        name = relative_name(git_folder(top), self.common) if self.common else "."
+        return f"listing-{digest(name)}"
 
     def find_attachment(self, loop: Loop, kind: str) -> Path | None:
         """Return a file that is kept beside a loop's own, or is about to be, if there is one."""
@@ -5554,79 +5530,69 @@ class Store:
 
     # ----- Writing
 
-    def assign(self, loop: Loop) -> None:
-        """Make a loop the latest of its conversation, or the one that waits for a conversation."""
-        for path in self.own_files():
-            if self.read_all([path])[1]:  # It is damaged, and would hide the new loop.
-                move(path, path.with_suffix(".unread"))
-        waiting = self.terminal_loops(loop.root) if loop.needs_conversation else []
-        others = [other.id for other in waiting if other.live and other.id != loop.id]
-        self.write_note(self.note_for(loop), [*others, loop.id])
-
-    def unassign(self, loop: Loop) -> None:
-        """Delete the note that leads to a loop, unless it leads to another by now."""
-        if self.read_note(self.note_for(loop)) == [loop.id]:
-            self.write_note(self.note_for(loop), [])
-
-    def publish(self, loop: Loop) -> None:
-        """Save a loop with its attachments, and only then record what has happened to it."""
-        for kind, data in loop.unattached.items():
-            self.put(f"{loop.id}.{kind}", data)
-        if loop.status == "completed":
-            loop.files.copied, loop.plan.copy = 0, None
-        self.save(loop)
-        if loop.status == "completed":
-            self.discard_all(f"{loop.id}.copy-*")
-        for record in loop.unjournaled:
-            append_record(self.folder / f"{loop.id}.journal", record)
-        path = log_file(loop)
-        if path:
-            for record in loop.unlogged:
-                append_record(path, record)
-        loop.unattached, loop.unjournaled, loop.unlogged = {}, [], []
-        if not loop.live:
-            self.retire(loop)
+    def path_for(self, loop: Loop) -> Path:
+        """Return where a loop's file belongs."""
+        return self.folder / (ACTIVE_FOLDER if loop.active else "") / f"{loop.id}.json"
 
     def save(self, loop: Loop) -> None:
-        """Write a loop's state file, and delete its copies in other places."""
-        path = self.folder / f"{loop.id}.json"
-        copies = self.sources.get(loop.id, set()) - {path}
-        if any(copy.name.startswith("slot-") for copy in copies):  # Format 1 had no notes.
-            self.write_note(self.note_for(loop), [loop.id])
+        """Write a loop with its attachments, and only then record what has happened to it."""
+        for kind, data in loop.unattached.items():
+            write_bytes(self.folder / f"{loop.id}.{kind}", data)
+            for place in set(self.places) - {self.folder}:
+                discard(place / f"{loop.id}.{kind}")
+        if loop.status == "completed":
+            loop.files.copied, loop.plan.copy = 0, None
+        path, source = self.path_for(loop), loop.path
+        path.parent.mkdir(exist_ok=True)
         saved = {"version": STATE_FORMAT} | loop.as_json(self.base(self.folder))
         write_text(path, json.dumps(saved) + "\n")
-        for copy in copies:
+        for copy in {*self.files_of(loop.id), source or path} - {path}:
             discard(copy)
-        self.sources[loop.id] = {path}
+        loop.path, self.active = path, None
+        for record in loop.unjournaled:
+            append_record(self.folder / f"{loop.id}.journal", record)
+        if log := log_file(loop):
+            for record in loop.unlogged:
+                append_record(log, record)
+        if not loop.live:
+            self.clean_up_after(loop)
+        loop.unattached, loop.unjournaled, loop.unlogged = {}, [], []
 
-    def delete(self, loop: Loop) -> None:
-        """Delete a loop and the files that are named after it."""
-        self.unassign(loop)
-        for path in self.sources.pop(loop.id, set()):
-            discard(path)
-        self.discard_all(f"{loop.id}.*")
-
-    def discard_all(self, pattern: str) -> None:
-        """Delete the files whose names match a pattern, in all the places."""
+    def clean_up_after(self, loop: Loop) -> None:
+        """Delete what is not needed once a loop has ended. Completed loops go before others."""
+        if loop.status == "completed":
+            self.delete(f"{loop.id}.copy-*")
+        others = latest_ended(self.all_loops()) if loop.unlogged else []
+        others = [other for other in others if other.root == loop.root and other.id != loop.id]
+        spare = [other for other in others if not (other.active and other.halting)]
+        spare.sort(key=lambda other: (other.status != "completed", other.updated_at))
+        for other in spare[: max(0, len(others) + 1 - KEPT_LOOPS)]:
+            self.delete(f"{other.id}.*")
         for place in self.places:
-            for path in list(place.glob(pattern)):
-                discard(path)
+            discard(place / ACTIVE_FOLDER)
 
-    def retire(self, loop: Loop) -> None:
-        """Add a loop to its worktree's ended loops. Of too many, delete a completed one first."""
-        note = self.worktree_note("ended", loop.root)
-        ids = [id for id in self.read_note(note) if id != loop.id]
-        while len(ids) >= KEPT_LOOPS:
-            oldest = {id: self.loop_with_id(id) for id in ids[:KEPT_LOOPS]}
-            completed = (id for id, old in oldest.items() if not old or old.status == "completed")
-            id = next(completed, ids[0])
-            old = oldest[id]
-            if old and old.halting and loop.updated_at - old.updated_at < CLAIM_SECONDS:
-                break  # Its agent may still be at work, and has to be stopped.
-            if old and not old.live:
-                self.delete(old)
-            ids.remove(id)
-        self.write_note(note, [*ids, loop.id])
+    def delete(self, pattern: str) -> None:
+        """Delete the files whose names match a pattern, in all the places."""
+        for path in [path for place in self.places for path in place.rglob(pattern)]:
+            discard(path)
+
+    def tidy(self) -> None:
+        """Move each loop's file that is not where it belongs, as time or an upgrade may cause."""
+        indexes = old_indexes(self)
+        if not indexes and all(loop.active for loop in self.active_loops()):
+            return
+        with self.lock():
+            for loop in self.all_loops():
+                if loop.path != self.path_for(loop):
+                    self.save(loop)
+            for path in indexes:
+                if not path.suffix:  # A slot has just been moved, unless it is damaged.
+                    discard(path)
+
+
+def is_from_clone(path: Path) -> bool:
+    """Tell whether a state file lies in the working tree, and git tracks it."""
+    return LOCAL_FOLDER in path.parts[-3:] and is_tracked(path)
 
 
 def read_loop(path: Path, base: Path) -> Loop | None:
@@ -5649,11 +5615,14 @@ def read_loop(path: Path, base: Path) -> Loop | None:
     except (KeyError, ValueError):
         whole = False
     if not whole:
-        raise RalphError(f"{path} is damaged. Repair or delete it, or start a new loop.")
+        raise RalphError(f"{path} {DAMAGED}")
     if version <= 2 and not value_at(saved, "release"):
         migrate_release_1_5(loop, saved)
     if version <= 2:
         migrate_release_1_6(loop, saved)
+    if version <= 3:
+        migrate_release_2_0(loop, path.parent)
+    loop.path = path
     loop.expire(time.time())
     return loop
 
@@ -5664,23 +5633,20 @@ def latest_ended(loops: list[Loop]) -> list[Loop]:
     return sorted(ended, key=lambda loop: loop.updated_at, reverse=True)
 
 
-def find_store(callers: list[Caller]) -> Store:
+def find_store(callers: list[Caller], *, at_tool_call: bool = False) -> Store:
     """Return the store that has a conversation's loop, wherever its agent has gone since.
 
     There is one caller for each folder in which the host may have been started, likeliest first.
     """
     nearest = []
     for caller in callers:
-        stores = [Store(caller, root) for root in project_roots(caller.home)]
+        roots = project_roots(caller.home)
+        stores = [Store(caller, root, at_tool_call=at_tool_call) for root in roots]
         for store in stores:
-            if any(map(os.path.exists, store.own_files())):
+            if len(callers) == len(stores) == 1 or store.own_loop():
                 return store
         nearest.append(stores[0])
-    for store in nearest[1:]:
-        waiting = store.terminal_loop()
-        if waiting and waiting.live:
-            return store
-    return nearest[0]
+    return next((store for store in nearest if store.terminal_loop()), nearest[0])
 
 
 def project_roots(folder: Path) -> list[Path]:
@@ -7477,6 +7443,7 @@ def install(hosts: list[Host], python: str | None) -> None:
     if not re.fullmatch(r"[\w.][\w ./-]*", script):
         raise RalphError(f"A hook cannot name {script} safely. Move it to a plainer path.")
     copy_script(Path(script))
+    shell_store().tidy()  # The new hooks would not look for a live loop in the old layout.
     left = [line for host in hosts for line in install_host(host, script, python)]
     if left:
         raise RalphError(join_lines(*left))
@@ -7587,9 +7554,9 @@ def run_command(store: Store, command: Command) -> Reply:
         return Reply(answer=cancel_loops(store, target, after_turn=target != command.text))
     forget_turn(store)
     if name == "status":
-        loops, faults = current_loops(store)
+        loops = current_loops(store)
         id = command.text if re.fullmatch(LOOP_ID, command.text) else None
-        return Reply(answer=join_lines(status_text(store, loops, id), *faults))
+        return Reply(answer=join_lines(status_text(store, loops, id), *store.faults.values()))
     return Reply(answer=usage(store.caller.host))
 
 
@@ -7753,7 +7720,7 @@ def run_setup(store: Store, words: list[str]) -> int:
 
 def run_status(store: Store, id: str | None, *, as_json: bool, exit_code: bool) -> int:
     """Report on one loop or on this worktree's, and change nothing."""
-    loops, faults = current_loops(store)
+    loops = current_loops(store)
     named = loop_with_id(loops, id) if id else None
     if as_json:
         if named:
@@ -7763,8 +7730,8 @@ def run_status(store: Store, id: str | None, *, as_json: bool, exit_code: bool) 
         say(format_json({"version": __version__, "loops": described}, indent=2))
     else:
         say(status_text(store, loops, id))
-    if faults and not named:
-        raise RalphError(join_lines(*faults))
+    if store.faults and not named:
+        raise RalphError(join_lines(*store.faults.values()))
     if not exit_code:
         return 0
     succeeded = named.status == "completed" if named else is_success(store, loops)
@@ -8054,9 +8021,9 @@ def append_record(path: Path, record: Json) -> None:
 
 
 def discard(path: Path) -> None:
-    """Delete a file that is no longer needed, unless it is gone or may not be deleted."""
+    """Delete a file or an empty folder, unless it is gone or may not be deleted."""
     try:
-        path.unlink()
+        (os.rmdir if os.path.isdir(path) else os.unlink)(path)
     except OSError:
         return
 

@@ -122,7 +122,7 @@ class Cases(ProjectTest):
         """The end of the first turn of another loop in the latest project."""
         chat = self.chat(Claude)
         assert not chat.start(f"Task --completion-check test {options}").refusal
-        state = self.root / STATE / f"{self.loops()[0]['id']}.json"
+        state = self.root / STATE / f"active/{self.loops()[0]['id']}.json"
         payload = chat.payload("Stop.first", last_assistant_message=message)
         return Case(HOOK, payload, state, b'"Ralph: iteration 2 of 50"')
 

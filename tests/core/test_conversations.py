@@ -174,7 +174,7 @@ class Conversations(ProjectTest):
             chat.start("Task")
             self.assert_goes_on(chat.stop(), 2)
         self.assertEqual(len(list(self.scratch.rglob("*.json"))), 4)
-        self.assertEqual(len(list(self.root.glob(f"{STATE}/*.json"))), 4)
+        self.assertEqual(len(list(self.root.glob(f"{STATE}/active/*.json"))), 4)
 
     def test_the_latest_twenty_ended_loops_are_kept(self):
         self.chat(Claude).start("Still running")

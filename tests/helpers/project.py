@@ -206,7 +206,7 @@ class ProjectTest(unittest.TestCase):
         return json.loads(self.ralph("status", id, "--json").out)["loops"][0]["iterations"]
 
     def state_file(self):
-        (path,) = (self.root / STATE).glob("*.json")
+        (path,) = (self.root / STATE).rglob("*.json")
         return path
 
     def assert_loop(self, **expected):

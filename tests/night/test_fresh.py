@@ -17,7 +17,7 @@ class Runs(FreshTest):
         self.run_to_end(DONE, type(chat))
         self.assert_shell_loop_ends("completed")
         self.assertEqual(self.ralph("status", "--exit-code").code, 0)
-        self.assertEqual(len(list(self.root.glob(f"{STATE}/chat-*"))), 1)
+        self.assertFalse((self.root / STATE / "active").exists())
 
     @on_each_cli
     def test_only_next_tells_the_ending_in_full(self, chat):

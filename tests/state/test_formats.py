@@ -9,6 +9,7 @@ import ralph
 from ..helpers.players import Claude
 from ..helpers.project import (
     DONE,
+    STATE,
     needs_git,
     posix_only,
 )
@@ -31,7 +32,7 @@ class Format1(SavedLoopTest):
         chat.turn = "turn-1"
         refeed = chat.stop(DONE).refeed
         self.assertRegex(refeed, r"(?s)iteration 4 of 9.*Port it.*Keep the API.*Exit code 2")
-        self.assertEqual(json.loads(self.state_file().read_bytes())["id"], expected[0]["id"])
+        self.assertTrue((self.root / STATE / f"active/{expected[0]['id']}.json").exists())
         self.assertEqual(len(self.loops()), len(expected))
 
     def test_the_first_releases_loops_open_and_resume_in_every_status(self):

@@ -10,7 +10,7 @@ from unittest import mock
 
 from ..helpers.inputs import old_state
 from ..helpers.players import Claude
-from ..helpers.project import DONE, REPO, ProjectTest, posix_only
+from ..helpers.project import DONE, REPO, STATE, ProjectTest, posix_only
 
 FILE_CALLS = {"open", "write", "flush", "replace", "remove", "unlink", "close", "__exit__"}
 
@@ -117,7 +117,7 @@ class Killed(ProjectTest):
         chat = self.chat(Claude)
         chat.start("Task")
         code = "from ralph import *\nwith Lock([Path(sys.argv[1])]): print(flush=True); input()"
-        command, pipe = [sys.executable, "-c", code, str(self.state_file().parent)], subprocess.PIPE
+        command, pipe = [sys.executable, "-c", code, str(self.root / STATE)], subprocess.PIPE
         with subprocess.Popen(command, cwd=REPO, stdin=pipe, stdout=pipe) as holder:
             holder.stdout.readline()
             with mock.patch("ralph.BUSY_SECONDS", 0.05):

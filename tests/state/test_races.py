@@ -84,21 +84,18 @@ class Races(ProjectTest):
         with mock.patch("os.lockf", side_effect=[PermissionError(errno.EACCES, "Denied"), None]):
             self.assert_goes_on(chat.stop(), 2)
 
-    def test_ending_a_loop_reads_no_more_files_when_there_are_many(self):
-        reads = []
-        for crowd in (25, 75):
-            self.new_project()
-            chats = [self.chat(Claude) for _ in range(crowd)]
-            for chat in chats:
-                chat.start("Task --max-iterations 1")
-            with mock.patch("ralph.read_loop", wraps=ralph.read_loop) as read_loop:
-                counts = []
-                for chat in chats:
-                    read_loop.reset_mock()
-                    chat.stop()
-                    counts.append(read_loop.call_count)
-            reads.append(max(counts))
-        self.assertEqual(reads[0], reads[1])
+    def test_a_tool_call_reads_no_ended_loop_and_nor_does_a_live_loops_turn(self):
+        for _ in range(5):
+            old = self.chat(Claude)
+            old.start("Task --max-iterations 1")
+            old.stop()
+        chat = self.chat(Claude)
+        chat.start("Task")
+        with mock.patch("ralph.read_loop", wraps=ralph.read_loop) as read_loop:
+            self.assertEqual([old.shell("ls"), chat.shell("ls")], [{}, {}])
+            self.assert_goes_on(chat.stop(), 2)
+        read = {call.args[0].name for call in read_loop.call_args_list}
+        self.assertEqual(read, {f"{self.loops()[0]['id']}.json"})
 
     def test_parallel_tool_hooks_lose_nothing(self):
         chat, names = self.chat(Claude), [f"{letter}.py" for letter in "abcdefghijkl"]
