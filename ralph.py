@@ -186,7 +186,8 @@ def advance(store: Store, loop: Loop, event: Event, now: float) -> Reply:
 def take_in(store: Store, loop: Loop, event: Event, now: float) -> None:
     """Bring a live loop up to date with what has happened, before anything is decided."""
     follow_worktree(loop, store.caller, event)
-    watch_files(store, loop)
+    if loop.files.top != project_top(loop):  # It has moved, or an earlier release saved it.
+        look(store, loop, by_agent=True)
     if isinstance(event, Action):
         count_action(store, loop, event, now)
     observe(loop, store.caller, event)
@@ -252,7 +253,7 @@ def on_turn_end(store: Store, loop: Loop, event: TurnEnd, now: float) -> Reply:
         loop.next_iteration(now)  # No prompt hook has reported the wake-up.
     apply_prompt_options(store, loop)
     if not event.agents_at_work:
-        seen = take_stock(store, loop, loop.current)
+        seen = look(store, loop, by_agent=True)
         loop.current.check = check_at_turn_end(loop, seen)
     note_turn_end(loop, event)
     if loop.current.foreign and not event.error and not session.cancel_after_turn:
@@ -484,7 +485,7 @@ def count_action(store: Store, loop: Loop, action: Action, now: float) -> None:
     attempt = judge_attempt(loop, action, folder)
     current.check = check_after(loop, action, attempt, now)
     if attempt == current.check == PASSED:
-        seen = look(store, loop, current)
+        seen = look(store, loop, by_agent=True)
         current.check_listing = seen.listing.id if seen else None
         current.check_ended_at = now
     elif is_failure(attempt):
@@ -1267,7 +1268,7 @@ def follow_into_background(store: Store, event: Event) -> None:
 def observe(loop: Loop, caller: Caller, event: Event) -> None:
     """Note what any event tells about the conversation."""
     session = loop.session
-    session.owner = SCRIPT
+    session.owner, loop.files.look_owed = SCRIPT, True
     if isinstance(event, (Prompt, Action)):
         session.watched = True
     goes_on = caller.subagent == session.dialog_for and isinstance(event, (Action, TurnEnd))
@@ -1386,9 +1387,11 @@ def on_prompt(store: Store, loop: Loop, event: Prompt, now: float) -> Reply:
     says_continue = event.text.lower().rstrip(".!") == "continue"
     may_go_on = not (loop.cap_used_up or loop.budget_spent or session.cancel_after_turn)
     if says_continue and may_go_on and (loop.live or loop.continuable):
+        if loop.files.look_owed:
+            look(store, loop, by_agent=True)
         loop.resume(now)
         news = launch(loop, caller, now)
-        look_between_turns(store, loop)
+        look(store, loop, by_agent=False)
         return announce(loop, news)
     if loop.live:
         return finish(loop, NEWER_PROMPT, now)
@@ -1735,89 +1738,77 @@ def find_check(loop: Loop, action: Action) -> tuple[str, str] | None:
 # ----- Looking
 
 
-def watch_files(store: Store, loop: Loop) -> None:
-    """Note that the agent is at work, and make sure that there is a listing to compare with."""
-    if loop.files.top != project_top(loop):  # It has moved, or an earlier release saved it.
-        look(store, loop, loop.current)
-    loop.files.look_owed = True
+def look(store: Store, loop: Loop, *, by_agent: bool) -> Look | None:
+    """Compare the files with the last listing, keep a new one, and take stock of the changes.
 
-
-def look(store: Store, loop: Loop, iteration: Iteration | None) -> Look | None:
-    """Compare the files with the last listing, and keep a new one. Return None past the limit.
-
-    What has changed is the work of `iteration`. With none, it is not the loop's work.
+    What has changed is the loop's work if `by_agent`, and otherwise the user's. Return None if
+    the project is too large to look at.
     """
     files = loop.files
-    files.top = project_top(loop)
-    if files.problem:
-        return None
+    files.top, files.look_owed = project_top(loop), files.look_owed and loop.live
+    iteration = loop.current if loop.live and not loop.run.was_judged else loop.previous
     kind = store.listing_name(files.top)
     seen = Look(files.top, Listing(store.read_attachment(loop, kind)), store.worktrees)
     try:
-        seen.walk(loop.work_folder)
+        if not files.problem:
+            seen.walk(loop.work_folder)
     except RalphError as error:
-        files.problem = f"{error}, so Ralph has stopped looking at the files"
-        files.findings = []
-        return None
-    files.output = sorted({*files.output, *seen.output})
-    follow_moved_list(loop, seen)
-    seen.changed = without_bookkeeping(loop, seen.compare())
-    if iteration:
-        seen.listing.record_work(seen.earlier, seen.changed, guarded=files.guarding)
-        note_edits(loop, iteration, seen.changed)
-        files.edited = len(seen.listing.originals)
-        files.partial = files.partial or not seen.earlier.id
-        if seen.changed or not seen.earlier.id:
-            iteration.worked = True
-    loop.unattached[kind] = json.dumps(vars(seen.listing)).encode()
-    return seen
-
-
-def take_stock(store: Store, loop: Loop, iteration: Iteration | None) -> Look | None:
-    """Look at the files as an iteration begins or ends, and note what the user should know."""
-    files = loop.files
-    seen = look(store, loop, iteration)
-    files.tampering = find_tampering(store, loop, seen.listing.files if seen else {})
+        files.problem, files.findings = f"{error}, so Ralph has stopped looking at the files", []
+    if not files.problem:
+        files.output = sorted({*files.output, *seen.output})
+        follow_moved_list(loop, seen)
+        seen.changed = without_bookkeeping(loop, seen.compare())
+        if by_agent:
+            credit_work(loop, iteration, seen)
+        else:
+            copy_tests(store, loop, seen)
+        take_stock(store, loop, seen)
+        loop.unattached[kind] = json.dumps(vars(seen.listing)).encode()
+    files.tampering = find_tampering(store, loop, seen.listing.files)
     copy_task_list(store, loop)
-    if seen:
-        changes = seen.net_changes()
-        changes = {kind: without_bookkeeping(loop, names) for kind, names in changes.items()}
-        files.changes = {kind: names[:KEPT_CHANGES] for kind, names in changes.items()}
-        files.counts = {kind: len(names) for kind, names in changes.items()}
-        files.findings = find_for_review(loop, changes)
-        files.test_changes = find_test_changes(store, loop, seen, changes)
-        files.untracked = without_bookkeeping(loop, seen.untracked_of_user()[:100])[:3]
-    if iteration:
+    if by_agent:
         review_ticks(loop, iteration)
-    elif seen:
-        copy_tests(store, loop, seen)
-    return seen
+    return None if files.problem else seen
 
 
-def look_between_turns(store: Store, loop: Loop) -> None:
-    """Look as a loop or a run starts, or after a loop is cut short. Complete the last record."""
-    edited = loop.previous.edited
-    iteration = loop.current if loop.live and loop.run.is_unjudged else loop.previous
-    take_stock(store, loop, iteration if loop.files.look_owed else None)
-    loop.files.look_owed = loop.live and loop.session.owner is not None
-    if loop.previous.number and loop.previous.edited != edited:
+def credit_work(loop: Loop, iteration: Iteration, seen: Look) -> None:
+    """Take what a look has found changed as an iteration's work."""
+    files, edited = loop.files, iteration.edited
+    seen.listing.record_work(seen.earlier, seen.changed, guarded=files.guarding)
+    note_edits(loop, iteration, seen.changed)
+    files.edited = len(seen.listing.originals)
+    files.partial = files.partial or not seen.earlier.id
+    if seen.changed or not seen.earlier.id:
+        iteration.worked = True
+    if iteration.number and iteration.edited != edited:  # It was closed before this look.
         record_iteration(loop, again=True)
 
 
+def take_stock(store: Store, loop: Loop, seen: Look) -> None:
+    """Note what the loop has changed in all, and what follows from that."""
+    files = loop.files
+    changes = {kind: without_bookkeeping(loop, names) for kind, names in seen.net_changes().items()}
+    files.changes = {kind: names[:KEPT_CHANGES] for kind, names in changes.items()}
+    files.counts = {kind: len(names) for kind, names in changes.items()}
+    files.findings = find_for_review(loop, changes)
+    files.test_changes = find_test_changes(store, loop, seen, changes)
+    files.untracked = without_bookkeeping(loop, seen.untracked_of_user()[:100])[:3]
+
+
 def look_and_save(store: Store, loop: Loop) -> Loop:
-    """Make that look for a loop that has just been saved, with no lock held. Return the loop.
+    """Look between two runs, or after a loop was cut short, with no lock held. Return the loop.
 
     If a hook changes the loop meanwhile, this look is dropped, and that hook makes its own.
     """
     before = loop.snapshot()
     try:
         if loop.live or loop.files.look_owed:
-            look_between_turns(store, loop)
+            look(store, loop, by_agent=loop.files.look_owed)
             with store.lock():
                 saved = store.loop_with_id(loop.id)
                 if saved and saved.snapshot() == before:
                     store.save(loop)
-    except OSError:  # The start or the ending is saved, and must still be reported.
+    except OSError:  # The loop's ending is saved, and must still be reported.
         pass
     return loop
 
@@ -1910,7 +1901,7 @@ def describe_guard(loop: Loop) -> str:
 def start_guarding(store: Store, loop: Loop) -> None:
     """As the check first fails, take what has changed so far as tests written with the work."""
     if not loop.files.guarding and not loop.settings.tasks:
-        look(store, loop, loop.current)
+        look(store, loop, by_agent=True)
         loop.files.guarding = True
 
 
@@ -2096,12 +2087,14 @@ def copy_tests(store: Store, loop: Loop, seen: Look) -> None:
 def copy_task_list(store: Store, loop: Loop) -> None:
     """Keep a copy of the task list as it was when it last had all of its open tasks."""
     plan = loop.plan
-    if loop.settings.tasks and plan.tasks and not plan.problem and not plan.deleted:
-        data = read_if_possible(loop_file(loop, loop.settings.tasks))
-        if data and loop.files.copied + len(data) <= MAX_LIST_BYTES:
-            if data != store.read_attachment(loop, "copy-tasks"):
-                loop.unattached["copy-tasks"] = data
-            plan.copy = store.find_attachment(loop, "copy-tasks")
+    if not loop.settings.tasks or not plan.tasks or plan.deleted:
+        return
+    data = read_if_possible(loop_file(loop, loop.settings.tasks), tail=MAX_LIST_BYTES)
+    is_as_read = digest(squeeze(decode(data))) == plan.digest
+    if is_as_read and loop.files.copied + len(data) <= MAX_LIST_BYTES:
+        if data != store.read_attachment(loop, "copy-tasks"):
+            loop.unattached["copy-tasks"] = data
+        plan.copy = store.find_attachment(loop, "copy-tasks")
 
 
 def ask_back(store: Store, loop: Loop, what: str, wanted: dict[str, Version]) -> str | None:
@@ -2522,6 +2515,7 @@ class Plan(Saved):
     tasks: dict[str, bool]  # whether each is done, by its title
     skipped: dict[str, int]  # how many open tasks do not count, by the reason
     marker: str | None = None  # what marks a task as done; None if release 1.5 read the list
+    digest: str | None = None  # of the file's words
     problem: str | None = None  # why the file could not be read the last time
     copy: Path | None = None  # of the file, which Ralph keeps
     deleted: list[str]  # tasks that were open when they left the list
@@ -2581,6 +2575,7 @@ def refresh_plan(loop: Loop, *, by_agent: bool = True) -> list[str]:
     plan.deleted = [title for title in lost if title not in by_user]
     follow_titles(plan, tasks, dict(zip(plan.tasks, titles)))
     plan.skipped, plan.marker, plan.problem = found.skipped, found.marker, None
+    plan.digest = digest(squeeze(found.text))
     choose_next(plan, found)
     return sorted(by_user)
 
@@ -4141,9 +4136,10 @@ def start_loop(store: Store, request: Request) -> Started | None:
             news = resume_loop(store, loop, request)
         moved = loop.iteration > 1 and not store.is_own(loop)
         notice = launch(loop, caller, time.time())
+        look(store, loop, by_agent=False)
         replaced = make_way(store, loop)
         store.save(loop)
-    for other in (loop, *replaced):
+    for other in replaced:
         look_and_save(store, other)
     return Started(
         loop=loop, notice=join_lines(*map(headline, replaced), notice, news), moved=moved
@@ -4351,6 +4347,8 @@ def resume_loop(store: Store, loop: Loop, request: Request) -> str | None:
         command = resume_command(loop, store.caller.host)
         raise RalphError(f"That loop has used up its {limit}. Raise it: {command}")
     news = reconsider_plan(loop, has_text=bool(request.text))
+    if loop.files.look_owed:
+        look(store, loop, by_agent=True)
     loop.resume(time.time())
     if store.caller.conversation or not loop.root.is_dir():
         loop.root = store.root
