@@ -122,15 +122,15 @@ def apply_event(store: Store, event: Event) -> Reply:
     meanwhile, that result is dropped and it runs again, this time with the lock held.
     """
     now = time.time()
-    await_message(store, event, now)
-    loop = find_loop(store, event, now)
+    await_message(store, event)
+    loop = find_loop(store, event)
     if not loop:
         return Reply()
     before, turns = loop.snapshot(), loop.totals.turns
     reply = advance(store, loop, event, now)
     try:
         with store.lock():
-            saved = find_loop(store, event, now)
+            saved = find_loop(store, event)
             if not saved or (isinstance(event, TurnEnd) and saved.totals.turns != turns):
                 return Reply()  # It is gone, or a duplicate of this hook has judged the turn.
             old_file = find_old_file(store, store.host, event) if saved.live else None
@@ -178,7 +178,7 @@ def advance(store: Store, loop: Loop, event: Event, now: float) -> Reply:
     if loop.run.is_over:
         return between_runs(store, loop, event, now)
     if not loop.session.owner:
-        return on_first_event(store, loop, event, now)
+        return take_up(store, loop, event, now)
     take_in(store, loop, event, now)
     return while_live(store, loop, event, now)
 
@@ -1163,7 +1163,7 @@ CHANGES_FOLDER = r"(?i)\b(?:cd|chdir|pushd|popd|set-location|push-location)\b"  
 # ----- Finding the loop
 
 
-def find_loop(store: Store, event: Event, now: float) -> Loop | None:
+def find_loop(store: Store, event: Event) -> Loop | None:
     """Return the loop that an event concerns: the caller's own, or one that waits to be taken."""
     run = find_run(store, event)
     if run:
@@ -1174,7 +1174,7 @@ def find_loop(store: Store, event: Event, now: float) -> Loop | None:
     waiting = store.terminal_loop()
     if waiting and may_claim(waiting, store.host, event):
         return waiting
-    old = find_old_loop(store, event, now)
+    old = find_old_loop(store, event)
     if old and not (own and own.id == old.id):
         return old
     if own and not own.live and not own.released and not has_other_owner(own):
@@ -1204,27 +1204,9 @@ def has_other_owner(loop: Loop) -> bool:
     return version is not None and not is_older(version, __version__)
 
 
-def on_first_event(store: Store, loop: Loop, event: Event, now: float) -> Reply:
-    """Apply an event to a live loop that no hook has seen yet."""
-    news = claim(store, loop, event)
-    take_in(store, loop, event, now)
-    refresh_plan(loop)
-    limit = limit_reached(loop, with_cap=False)
-    if limit and not loop.settings.fresh and (isinstance(event, Prompt) or loop.current.foreign):
-        loop.session.tie = "released"  # It has waited past its time, so its agent never begins.
-        return finish(loop, limit, now)
-    if isinstance(event, Prompt) and loop.settings.fresh:
-        return brief_run(loop, store.host, event)
-    if isinstance(event, Prompt):
-        return announce(loop, news, fresh=loop.iteration > 1)
-    reply = while_live(store, loop, event, now)
-    reply.notice = join_lines(news, reply.notice)
-    return reply
-
-
-def claim(store: Store, loop: Loop, event: Event) -> str:
-    """Give a loop that no hook has seen to the caller's conversation. Return the news of that."""
-    last = loop.session
+def take_up(store: Store, loop: Loop, event: Event, now: float) -> Reply:
+    """Give a live loop that no hook has seen to the caller's conversation, and apply the event."""
+    last, news = loop.session, ""
     if isinstance(event, (Message, TurnEnd)) and not last.host:
         loop.current.foreign = is_earlier_loops_turn(store)
         loop.current.audit = False  # Its agent was given no briefing.
@@ -1232,9 +1214,21 @@ def claim(store: Store, loop: Loop, event: Event) -> str:
     loop.session.bookmarks = last.bookmarks
     if loop.settings.fresh:
         join_run(loop, last)
-        return ""
-    origin = "a terminal" if loop.path else find_old_file(store, store.host, event)
-    return join_lines(f"Ralph loop {loop.id}, from {origin}, runs here.", refresh_prompt(loop))
+    else:
+        origin = "a terminal" if loop.path else find_old_file(store, store.host, event)
+        news = join_lines(f"Ralph loop {loop.id}, from {origin}, runs here.", refresh_prompt(loop))
+    take_in(store, loop, event, now)
+    if isinstance(event, Prompt) and loop.settings.fresh:
+        return brief_run(loop, store.host, event)
+    limit = limit_reached(loop, with_cap=False)
+    if limit and (isinstance(event, Prompt) or loop.current.foreign):
+        loop.session.tie = "released"  # It has waited past its time, so its agent never begins.
+        return finish(loop, limit, now)
+    if isinstance(event, Prompt):
+        return announce(loop, news, fresh=loop.iteration > 1)
+    reply = while_live(store, loop, event, now)
+    reply.notice = join_lines(news, reply.notice)
+    return reply
 
 
 def is_earlier_loops_turn(store: Store) -> bool:
@@ -1282,6 +1276,15 @@ def observe(loop: Loop, caller: Caller, event: Event) -> None:
         session.turn = session.turn or caller.turn
 
 
+def catch_up(loop: Loop) -> None:
+    """Outside a hook, count what a loop's agent has done since the last one."""
+    if loop.live:
+        count_commits(loop)
+        refresh_plan(loop)
+    if loop.session.tie == "working":
+        count_tokens(loop, loop.session)
+
+
 def note_dialog(session: Session, caller: Caller, event: Dialog, now: float) -> None:
     """Note that the agent is held up until the user answers."""
     if not (event.is_reminder and session.dialog):
@@ -1325,13 +1328,13 @@ def action_folder(loop: Loop, store: Store, action: Action) -> Path | None:
     return folder if is_known else None
 
 
-def await_message(store: Store, event: Event, now: float) -> None:
+def await_message(store: Store, event: Event) -> None:
     """Give the turn's last message a moment to arrive, if the host reports it separately."""
     if not isinstance(event, TurnEnd) or not event.message_id or event.error:
         return
     deadline = time.monotonic() + MESSAGE_SECONDS
     while time.monotonic() < deadline:
-        loop = find_loop(store, event, now)
+        loop = find_loop(store, event)
         if not loop or not loop.live or loop.current.message_id == event.message_id:
             return
         time.sleep(0.02)
@@ -1390,7 +1393,7 @@ def on_prompt(store: Store, loop: Loop, event: Prompt, now: float) -> Reply:
         if loop.files.look_owed:
             look(store, loop, by_agent=True)
         loop.resume(now)
-        news = launch(loop, caller, now)
+        news = begin_session(loop, caller)
         look(store, loop, by_agent=False)
         return announce(loop, news)
     if loop.live:
@@ -3451,17 +3454,6 @@ def between_runs(store: Store, loop: Loop, event: Event, now: float) -> Reply:
     return enforce_limits(loop, store.caller, event, now)
 
 
-def refuse_second_fresh_loop(loops: list[Loop]) -> None:
-    """Refuse a loop with --fresh if one of these is such a loop, since they would share files."""
-    for loop in loops:
-        if loop.live and loop.settings.fresh:
-            raise RalphError(
-                f"Loop {loop.id} is already running here with --fresh.\n"
-                f"To go on with it: {script_command(likely_host(loop))}\n"
-                f"To end it: {terminal_command(f'cancel {loop.id}')}"
-            )
-
-
 # ----- Runs that fail
 
 
@@ -4009,6 +4001,8 @@ def promise_tags(settings: Settings) -> str:
 def prompt_beside(loop: Loop) -> str:
     """Return the prompt for a briefing that goes beside one of the host's own."""
     host = host_named(loop.session.host)
+    if not loop.session.owner:  # A shell prints it.
+        return prompt_text(loop, Host.refeed_room)
     return prompt_text(loop, host.context_room, is_escaped=host.escapes_context)
 
 
@@ -4097,61 +4091,42 @@ def is_stricter(loop: Loop, name: str, value: object) -> bool:
 # ===== Starting, resuming and steering ============================================================
 
 CAP_VARIABLE = "RALPH_DEFAULT_MAX_ITERATIONS"
-NOTHING_TO_RESUME = "There is no unfinished loop to resume here."
 TWIN_SECONDS = 30  # how far apart two copies of this script may answer one prompt
 LOOP_ID = r"[0-9a-f]{8}(?!\S)"  # "e7d01f12"
 
 
-class Started:
-    """The result of the loop command."""
-
-    def __init__(
-        self, *, loop: Loop, notice: str, steered: bool = False, moved: bool = False
-    ) -> None:
-        self.loop = loop
-        self.notice = notice
-        self.steered = steered  # The loop was live already, and stays with its conversation.
-        self.moved = moved  # It was resumed in another conversation than its last.
-
-
-def start_loop(store: Store, request: Request) -> Started | None:
-    """Start, resume or steer a loop. Return None if another copy of this script has done it."""
-    caller = store.caller
-    loop = news = None
-    if "resume" not in request.options:
-        loop = new_loop(store, request, id=os.urandom(4).hex(), now=time.time())
-        check_budget(loop, caller.host)
-    elif not store.exists():
-        raise RalphError(NOTHING_TO_RESUME)
+def start_loop(store: Store, request: Request) -> Reply:
+    """Start or resume a loop for the caller, or steer one that is live elsewhere."""
+    if other_copy_has_started(store):
+        return Reply()
+    if "resume" in request.options:
+        loop = loop_to_resume(store, request)
+        if loop.live and not store.is_own(loop):
+            return steer_loop(store, loop.id, request)
+        dropped = resume_loop(store, loop, request)
+    else:
+        loop, dropped = create_loop(store, request, id=os.urandom(4).hex()), None
+    check_budget(loop, store.caller.host)
+    has_no_history = loop.iteration > 1 and not store.is_own(loop)
+    news = begin_session(loop, store.caller)
+    look(store, loop, by_agent=False)
     with store.lock():
-        earlier = store.own_loop()
-        if earlier and is_twin(earlier, caller) and has_other_owner(earlier):
-            return None
-        if not loop:
-            id = re.match(LOOP_ID, request.text)
-            request.text = request.text[id.end() :].strip() if id else request.text
-            loop = loop_to_resume(store, id[0] if id else None, request)
-            if loop.live and not store.is_own(loop):
-                return steer_loop(store, loop, request)
-            news = resume_loop(store, loop, request)
-        moved = loop.iteration > 1 and not store.is_own(loop)
-        notice = launch(loop, caller, time.time())
-        look(store, loop, by_agent=False)
+        if other_copy_has_started(store):
+            return Reply()
         replaced = make_way(store, loop)
         store.save(loop)
-    for other in replaced:
-        look_and_save(store, other)
-    return Started(
-        loop=loop, notice=join_lines(*map(headline, replaced), notice, news), moved=moved
-    )
+    endings = [headline(look_and_save(store, other)) for other in replaced]
+    is_typed = store.caller.is_hook and request.text == loop.settings.prompt
+    return announce(loop, join_lines(*endings, news, dropped), typed=is_typed, fresh=has_no_history)
 
 
-def new_loop(store: Store, request: Request, *, id: str, now: float, iteration: int = 1) -> Loop:
-    """Return a new loop, which is not saved yet."""
+def create_loop(store: Store, request: Request, *, id: str) -> Loop:
+    """Return a new loop, which has no session yet."""
     if holds_bare_repository(store.root):
         raise RalphError("This folder holds a bare repository. Start the loop in a worktree.")
-    loop = Loop(id=id, root=store.root, now=now)
-    loop.folder, loop.iteration = store.start_folder, iteration
+    loop = Loop(id=id, root=store.root, now=time.time())
+    if store.caller.home.is_relative_to(store.root):
+        loop.folder = relative_name(store.caller.home, store.root)
     configure(store, loop, request)
     loop.settings.implied_promise = imply_promise(loop.settings, request)
     refresh_plan(loop, by_agent=False)
@@ -4160,6 +4135,106 @@ def new_loop(store: Store, request: Request, *, id: str, now: float, iteration: 
     if "max_iterations" not in request.terms:
         loop.settings.max_iterations = default_cap(loop, store.host)
     return loop
+
+
+def resume_loop(store: Store, loop: Loop, request: Request) -> str | None:
+    """Take a loop to its next iteration, with the user's changes. Return news of dropped tasks."""
+    catch_up(loop)
+    if loop.files.look_owed:  # Its host died, or gave the last hook no time.
+        look(store, loop, by_agent=True)
+    configure(store, loop, request)
+    if loop.cap_used_up or loop.budget_spent:
+        limit = "cap" if loop.cap_used_up else "budget"
+        command = resume_command(loop, store.caller.host)
+        raise RalphError(f"That loop has used up its {limit}. Raise it: {command}")
+    dropped = reconsider_plan(loop, has_text=bool(request.text))
+    loop.resume(time.time())
+    if store.caller.conversation or not loop.root.is_dir():
+        loop.root = store.root
+    return dropped
+
+
+def steer_loop(store: Store, id: str, request: Request) -> Reply:
+    """Change a live loop from a terminal. Its hooks are at work, so all of this needs the lock."""
+    with store.lock():
+        loop = loop_with_id(store.all_loops(), id)
+        session, task = loop.session, loop.settings.task
+        if not loop.live:
+            raise RalphError(f"Loop {id} has just ended, and was not changed. See `status`.")
+        if "fresh" in request.options and not loop.settings.fresh:
+            raise RalphError(f"Loop {id} is running in a chat. Cancel it before you add --fresh.")
+        if not request.text and request.options.keys() == {"resume"}:
+            raise already_running(loop, "Give an instruction or an option to change it.")
+        catch_up(loop)
+        configure(store, loop, request)
+        check_budget(loop, session.host)
+        has_new_task = request.text or "completion_spec" in request.options
+        session.steered |= bool(has_new_task) or loop.settings.task != task
+        session.told_to_finish = session.told_to_finish if loop.out_of_time else {}
+        dropped = reconsider_plan(loop, has_text=bool(request.text))
+        store.save(loop)
+    news = f"Ralph loop {id} was changed. Its agent is told at its next iteration."
+    return Reply(notice=join_lines(news, dropped, *labelled(terms(loop))))
+
+
+def begin_session(loop: Loop, caller: Caller) -> str:
+    """Start the clock, and give the loop to the caller. Return news of that."""
+    loop.resumed_at = loop.updated_at = time.time()
+    loop.session = Session(caller)
+    loop.settings.fresh = loop.settings.fresh and not caller.host  # In a chat, it stays there.
+    loop.run.stage = "ready" if loop.settings.fresh else None
+    loop.run.waits = loop.run.repeats = 0
+    loop.files.problem = None
+    if caller.is_hook:
+        follow_worktree(loop, caller, Prompt())
+        observe(loop, caller, Prompt())
+    # The commits and the tokens so far are not this iteration's, so they are only marked as read.
+    read_reflog(loop)
+    count_tokens(loop, caller)
+    refresh_plan(loop, by_agent=False)
+    give_task(loop)
+    log(loop, "loop_started")
+    begun = f"resumed at {format_position(loop)}" if loop.iteration > 1 else "started"
+    return join_lines(refresh_prompt(loop), f"Ralph loop {loop.id} {begun}.")
+
+
+def make_way(store: Store, loop: Loop) -> list[Loop]:
+    """Let a loop take the place of the caller's earlier ones. Return those that this ends."""
+    others = [other for other in store.all_loops() if other.id != loop.id and not other.released]
+    for other in others:
+        if loop.run.stage == "ready" and other.live and other.run.stage and other.root == loop.root:
+            raise already_running(other, "Two loops with --fresh would share this worktree.")
+    earlier = list(filter(store.is_own, others))
+    waiting = store.terminal_loop() if loop.needs_conversation else None
+    earlier += [waiting] if waiting and waiting.id != loop.id else []
+    ended = []
+    for other in earlier:
+        if is_twin(other, store.caller):
+            store.delete(f"{other.id}.*")
+            continue
+        catch_up(other)
+        if other.live:
+            other.end(("interrupted", "a new loop took its place"), time.time())
+            ended.append(other)
+        other.session.tie = "released"
+        store.save(other)
+    for path, fault in store.faults.items():
+        if DAMAGED in fault and path.parent.name == ACTIVE_FOLDER:  # It may be one of those.
+            move(path, path.parent.with_name(f"{path.stem}.unread"))
+    return ended
+
+
+def announce(loop: Loop, news: str, *, typed: bool = False, fresh: bool = False) -> Reply:
+    """Tell the user that a loop begins, and brief its agent unless a run is going to."""
+    notice = start_notice(loop, news)
+    if loop.settings.fresh:
+        return Reply(notice=notice)
+    give_task(loop)
+    prompt = "" if typed else prompt_beside(loop)
+    return Reply(notice=notice, context=briefing(loop, prompt, fresh=fresh))
+
+
+# ----- A loop's terms
 
 
 def imply_promise(settings: Settings, request: Request) -> str | None:
@@ -4225,67 +4300,13 @@ def take_plan_files(store: Store, loop: Loop, terms: Json, folder: Path) -> None
         raise RalphError(f"{settings.tasks} cannot be both the spec and the task list.")
 
 
-def launch(loop: Loop, caller: Caller, now: float) -> str:
-    """Start the clock, and give the loop to the caller. Return a notice that says so."""
-    loop.resumed_at = loop.updated_at = now
-    loop.session = Session(caller)
-    loop.settings.fresh = loop.settings.fresh and not caller.host  # In a chat, it stays there.
-    loop.run.stage = "ready" if loop.settings.fresh else None
-    loop.run.waits = loop.run.repeats = 0
-    loop.files.problem = None
-    if caller.is_hook:
-        prompt = Prompt(text=loop.settings.prompt)
-        follow_worktree(loop, caller, prompt)
-        observe(loop, caller, prompt)
-    # The commits and the tokens so far are not this iteration's, so they are only marked as read.
-    read_reflog(loop)
-    count_tokens(loop, caller)
-    refresh_plan(loop, by_agent=False)
-    give_task(loop)
-    log(loop, "loop_started")
-    begun = f"resumed at {format_position(loop)}" if loop.iteration > 1 else "started"
-    return join_lines(refresh_prompt(loop), f"Ralph loop {loop.id} {begun}.")
+# ----- Which loop is meant
 
 
-def announce(loop: Loop, news: str, *, typed: bool = False, fresh: bool = False) -> Reply:
-    """Tell the user and the agent that a loop begins with this prompt."""
-    give_task(loop)
-    prompt = "" if typed else prompt_beside(loop)
-    return Reply(notice=start_notice(loop, news), context=briefing(loop, prompt, fresh=fresh))
-
-
-def catch_up(loop: Loop) -> None:
-    """Outside a hook, count what a loop's agent has done since the last one."""
-    if loop.live:
-        count_commits(loop)
-        refresh_plan(loop)
-    if loop.session.tie == "working":
-        count_tokens(loop, loop.session)
-
-
-def make_way(store: Store, loop: Loop) -> list[Loop]:
-    """Let a loop take the place of the caller's earlier ones. Return those that this ends."""
-    others = [other for other in store.all_loops() if other.id != loop.id and not other.released]
-    if loop.run.stage == "ready":
-        refuse_second_fresh_loop([other for other in others if other.root == loop.root])
-    earlier = list(filter(store.is_own, others))
-    waiting = store.terminal_loop() if loop.needs_conversation else None
-    earlier += [waiting] if waiting and waiting.id != loop.id else []
-    ended = []
-    for other in earlier:
-        if is_twin(other, store.caller):
-            store.delete(f"{other.id}.*")
-            continue
-        catch_up(other)
-        if other.live:
-            other.end(("interrupted", "a new loop took its place"), time.time())
-            ended.append(other)
-        other.session.tie = "released"
-        store.save(other)
-    for path, fault in store.faults.items():
-        if DAMAGED in fault and path.parent.name == ACTIVE_FOLDER:  # It may be one of those.
-            move(path, path.parent.with_name(f"{path.stem}.unread"))
-    return ended
+def other_copy_has_started(store: Store) -> bool:
+    """Tell whether a copy of this script that is no older has answered the caller's prompt."""
+    own = store.own_loop()
+    return own is not None and is_twin(own, store.caller) and has_other_owner(own)
 
 
 def is_twin(loop: Loop, caller: Caller) -> bool:
@@ -4297,8 +4318,10 @@ def is_twin(loop: Loop, caller: Caller) -> bool:
     return loop.live and untouched and time.time() - loop.resumed_at < TWIN_SECONDS
 
 
-def loop_to_resume(store: Store, id: str | None, request: Request) -> Loop:
-    """Return the loop that `--resume` means. It is live only if it is the caller's, or to steer."""
+def loop_to_resume(store: Store, request: Request) -> Loop:
+    """Return the loop that `--resume` means, and take its id out of the request's text."""
+    id = "".join(re.findall(f"^{LOOP_ID}", request.text))
+    request.text = request.text.removeprefix(id).strip()
     caller, loops = store.caller, store.all_loops()
     here = [loop_with_id(loops, id)] if id else list(filter(store.is_here, loops))
     loop = here[0] if id else only_loop_meant(store, here)
@@ -4308,7 +4331,9 @@ def loop_to_resume(store: Store, id: str | None, request: Request) -> Loop:
     if loop and not loop.live and (loop.status != "completed" or request.text):
         return loop
     unfinished = [other for other in here if other.status != "completed"]
-    lines = ["Say which loop you mean." if unfinished else NOTHING_TO_RESUME]
+    lines = [
+        "Say which loop you mean." if unfinished else "There is no unfinished loop to resume here."
+    ]
     for other in dict.fromkeys([loop, *unfinished[:5]] if loop else unfinished[:5]):
         command = resume_command(other, caller.host, by_id=True)
         if other.live:
@@ -4337,48 +4362,11 @@ def loop_with_id(loops: list[Loop], id: str) -> Loop:
     raise RalphError(f"There is no loop {shorten(id)}. `status` shows the ids.")
 
 
-def resume_loop(store: Store, loop: Loop, request: Request) -> str | None:
-    """Take a loop to its next iteration, with the user's changes. Return news of dropped tasks."""
-    catch_up(loop)
-    configure(store, loop, request)
-    check_budget(loop, store.caller.host)
-    if loop.cap_used_up or loop.budget_spent:
-        limit = "cap" if loop.cap_used_up else "budget"
-        command = resume_command(loop, store.caller.host)
-        raise RalphError(f"That loop has used up its {limit}. Raise it: {command}")
-    news = reconsider_plan(loop, has_text=bool(request.text))
-    if loop.files.look_owed:
-        look(store, loop, by_agent=True)
-    loop.resume(time.time())
-    if store.caller.conversation or not loop.root.is_dir():
-        loop.root = store.root
-    return news
-
-
-def steer_loop(store: Store, loop: Loop, request: Request) -> Started:
-    """Change a live loop from a terminal."""
-    if "fresh" in request.options and not loop.settings.fresh:
-        raise RalphError(f"Loop {loop.id} is running in a chat. Cancel it before you add --fresh.")
-    if not request.text and request.options.keys() == {"resume"}:
-        cancel = f"If its conversation is gone, first use: {terminal_command(f'cancel {loop.id}')}"
-        script = f"To go on with it: {script_command(likely_host(loop))}"
-        raise RalphError(
-            f"Loop {loop.id} is running. Give an instruction or an option to change it.\n"
-            + (script if loop.settings.fresh else cancel)
-        )
-    session = loop.session
-    task = loop.settings.task
-    catch_up(loop)
-    configure(store, loop, request)
-    check_budget(loop, session.host)
-    session.steered |= (
-        bool(request.text or "completion_spec" in request.options) or loop.settings.task != task
-    )
-    session.told_to_finish = session.told_to_finish if loop.out_of_time else {}
-    news = reconsider_plan(loop, has_text=bool(request.text))
-    store.save(loop)
-    notice = f"Ralph loop {loop.id} was changed. Its agent is told at its next iteration."
-    return Started(loop=loop, notice=join_lines(notice, news), steered=True)
+def already_running(loop: Loop, advice: str) -> RalphError:
+    """Return the refusal of a command that a live loop stands in the way of."""
+    script = f"To go on with it: {script_command(likely_host(loop))}" if loop.run.stage else None
+    cancel = f"To end it: {terminal_command(f'cancel {loop.id}')}"
+    return RalphError(join_lines(f"Loop {loop.id} is already running. {advice}", script, cancel))
 
 
 def check_not_own_terms(store: Store, request: Request) -> None:
@@ -4483,7 +4471,9 @@ def start_notice(loop: Loop, news: str) -> str:
     """Show a loop that is starting, and how to reach it while its chat is busy."""
     watch = f"Watch:   {terminal_command('status')}"
     stop = f"Stop:    {terminal_command(f'cancel {loop.id}')}"
-    return join_lines(news, *labelled(terms(loop)), watch, stop, *warnings(loop))
+    needs_script = loop.settings.fresh and not loop.files.output  # That is a script's own log.
+    run = f"Run:     {script_command(likely_host(loop))}" if needs_script else None
+    return join_lines(news, *labelled(terms(loop)), watch, stop, *warnings(loop), run)
 
 
 def terms(loop: Loop) -> dict[str, str | None]:
@@ -4980,13 +4970,13 @@ def is_success(store: Store, loops: list[Loop]) -> bool:
     )
 
 
-def record_refusal(store: Store, error: Exception) -> None:
+def record_refusal(store: Store, cause: str) -> None:
     """Make sure that an earlier loop's success does not pass for that of a refused one."""
     if is_success(store, store.all_loops()):
         with store.lock():
             for latest in deciding_loops(store, store.all_loops())[-1:]:
                 if latest.status == "completed":
-                    latest.later_refusal = shorten(str(error), 200)
+                    latest.later_refusal = shorten(cause, 200)
                     store.save(latest)
 
 
@@ -5095,13 +5085,13 @@ def log_file(loop: Loop) -> Path | None:
 OLD_KEYS = {"current_iteration": "iteration", "original_prompt": "prompt"}
 
 
-def find_old_loop(store: Store, event: Event, now: float) -> Loop | None:
+def find_old_loop(store: Store, event: Event) -> Loop | None:
     """Return the older tool's loop that this conversation should take over."""
     host = store.host
     is_turn_end = isinstance(event, TurnEnd)  # Only then is a broken file worth a notice.
     path = find_old_file(store, host, event, strict=is_turn_end)
     try:
-        loop = convert_old_state(store, path, now) if path else None
+        loop = convert_old_state(store, path) if path else None
     except FileNotFoundError:
         return None
     except RalphError as error:
@@ -5159,7 +5149,7 @@ def may_have_come_with_clone(store: Store, path: Path, event: Event | None) -> b
     return is_tracked(path)
 
 
-def convert_old_state(store: Store, path: Path, now: float) -> Loop:
+def convert_old_state(store: Store, path: Path) -> Loop:
     """Return the loop in an older tool's file. It has the same id each time the file is read."""
     number = int(digest(f"{path} {path.stat().st_mtime_ns}"), 16)
     fields = parse_old_state(read_text(path))
@@ -5170,10 +5160,11 @@ def convert_old_state(store: Store, path: Path, now: float) -> Loop:
             request.add(option.flag, value)
     if fields.get("promise_case_insensitive", "").lower() == "true":
         request.add("--promise-case-insensitive")
-    iteration = max(1, parse_count("iteration", fields.get("iteration", "1")))
-    id = f"{number % (2**32 - 5):08x}"
-    loop = new_loop(store, request, id=id, now=now, iteration=iteration)
-    launch(loop, Caller(home=store.caller.home, cwd=store.caller.cwd, host=store.caller.host), now)
+    loop = create_loop(store, request, id=f"{number % (2**32 - 5):08x}")
+    loop.iteration = max(1, parse_count("iteration", fields.get("iteration", "1")))
+    begin_session(
+        loop, Caller(home=store.caller.home, cwd=store.caller.cwd, host=store.caller.host)
+    )
     return loop
 
 
@@ -5214,7 +5205,7 @@ def cancel_old_loops(store: Store) -> list[Loop]:
     for host in HOSTS.values():
         path = find_old_file(store, host, None) if store.caller.host in (None, host.name) else None
         if path:
-            loop = convert_old_state(store, path, time.time())
+            loop = convert_old_state(store, path)
             with store.lock():
                 cancel_loop(store, loop)
                 put_away(store, path, loop)
@@ -5376,12 +5367,6 @@ class Store:
         self.folder = root / LOCAL_FOLDER  # where to write; `lock` may find a better place
         self.active: list[Loop] | None = None  # as last read, for a hook asks several times
         self.faults: dict[Path, str] = {}  # what is wrong with the files that could not be read
-
-    @property
-    def start_folder(self) -> str:
-        """The caller's folder, from the root."""
-        home = self.caller.home
-        return relative_name(home, self.root) if home.is_relative_to(self.root) else "."
 
     def top_of(self, folder: Path) -> Path:
         """Return the top of the project, in the worktree that holds a folder."""
@@ -7474,18 +7459,33 @@ COMMAND_AS_TASK = r"""(?xi)
 """
 
 
-def interpret(store: Store, request: Request) -> Request | Command:
-    """Return a request with its prompt file read, or the command that stands in place of a task."""
-    request = expand_prompt_file(store, request)
+def run_loop_command(store: Store, typed: str | list[str]) -> Reply | Command:
+    """Carry out the loop command, unless another command stands in place of its task."""
+    try:
+        request = parse_text(typed, store.host) if isinstance(typed, str) else parse_words(typed)
+        request = expand_prompt_file(store, request)
+        if command := command_as_task(request):
+            return command
+        if not store.caller.is_hook:
+            check_not_own_terms(store, request)
+        if "fresh" in request.options:  # It belongs to no conversation, even in an agent's shell.
+            store = Store(Caller(home=store.caller.home, cwd=store.caller.cwd), store.root)
+        return start_loop(store, request)
+    except (RalphError, OSError) as error:
+        record_refusal(store, str(error))
+        raise
+
+
+def command_as_task(request: Request) -> Command | None:
+    """Return the command that stands in place of a task. The word "resume" becomes that option."""
     word = re.fullmatch(COMMAND_AS_TASK, request.text)
     if not word or (request.file and request.file.text) or "resume" in request.options:
-        return request
-    name = word["name"].lower()
+        return None
+    name, rest = word["name"].lower(), word["rest"].strip()
     if name == "resume":
-        request.text = word["rest"].strip()
-        request.options["resume"] = True
-        return request
-    return Command(name=name if name in ("status", "help") else "cancel", text=word["rest"].strip())
+        request.text, request.options["resume"] = rest, True
+        return None
+    return Command(name=name if name in ("status", "help") else "cancel", text=rest)
 
 
 def expand_prompt_file(store: Store, request: Request) -> Request:
@@ -7545,8 +7545,12 @@ def answer_command(store: Store, command: Command) -> Reply:
 def run_command(store: Store, command: Command) -> Reply:
     """Carry out one of Ralph's commands. Only a loop that starts costs a model request."""
     name = "help" if command.text in ("-h", "--help") else command.name
+    if command.refusal:
+        record_refusal(store, command.refusal)
+        return Reply(answer=f"Ralph: {command.refusal}")
     if name == "loop":
-        return run_loop_command(store, command)
+        result = run_loop_command(store, command.text)
+        return run_command(store, result) if isinstance(result, Command) else result
     if name == "cancel":
         target = command.text.replace("--after-turn", "").strip()
         return Reply(answer=cancel_loops(store, target, after_turn=target != command.text))
@@ -7556,24 +7560,6 @@ def run_command(store: Store, command: Command) -> Reply:
         id = command.text if re.fullmatch(LOOP_ID, command.text) else None
         return Reply(answer=join_lines(status_text(store, loops, id), *store.faults.values()))
     return Reply(answer=usage(store.caller.host))
-
-
-def run_loop_command(store: Store, command: Command) -> Reply:
-    """Start or resume a loop from a chat."""
-    try:
-        if command.refusal:
-            raise RalphError(command.refusal)
-        request = interpret(store, parse_text(command.text, store.host))
-        if isinstance(request, Command):
-            return run_command(store, request)
-        started = start_loop(store, request)
-    except (RalphError, OSError) as error:
-        record_refusal(store, error)
-        raise
-    if not started:
-        return Reply()
-    typed = request.text == started.loop.settings.prompt
-    return announce(started.loop, started.notice, typed=typed, fresh=started.moved)
 
 
 def forget_turn(store: Store) -> None:
@@ -7686,33 +7672,16 @@ def shell_store() -> Store:
 
 
 def run_setup(store: Store, words: list[str]) -> int:
-    """Start or resume a loop from a shell."""
-    if words in (["-h"], ["--help"]):
-        say(usage(store.caller.host))
-        return 0
-    try:
-        request = interpret(store, parse_words(words))
-        if isinstance(request, Command):
-            return run_mode([request.name, *request.text.split()])
-        check_not_own_terms(store, request)
-        if "fresh" in request.options:  # It belongs to no conversation, even in an agent's shell.
-            store = Store(Caller(home=store.caller.home, cwd=store.caller.cwd), store.root)
-        started = start_loop(store, request)
-    except (RalphError, OSError) as error:
-        record_refusal(store, error)
-        raise
-    if started and started.steered:
-        say(join_lines(started.notice, *labelled(terms(started.loop))))
-    elif started and started.loop.settings.fresh:
-        say(start_notice(started.loop, started.notice))
-        if not started.loop.files.output:  # Otherwise this goes to a script's log.
-            say(f"Run:     {script_command(likely_host(started.loop))}")
-    elif started:
-        loop = started.loop
-        say(start_notice(loop, started.notice))
-        say("\n" + briefing(loop, prompt_text(loop, Host.refeed_room)))
-        if not store.caller.host:
-            say("\nWithin an hour, send your agent any message in this project to set it going.")
+    """Start, resume or steer a loop from a shell."""
+    is_help = words in (["-h"], ["--help"])
+    result = Command(name="help") if is_help else run_loop_command(store, words)
+    if isinstance(result, Command):
+        return run_mode([result.name, *result.text.split()])
+    say(result.notice)
+    if result.context:
+        say(f"\n{result.context}")
+    if result.context and not store.caller.host:
+        say("\nWithin an hour, send your agent any message in this project to set it going.")
     return 0
 
 
