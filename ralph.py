@@ -2820,14 +2820,6 @@ def describe_skipped(skipped: dict[str, int]) -> str:
     return f"{plural(sum(skipped.values()), 'open task')} skipped: {format_list(reasons, 5)}"
 
 
-def describe_postponed(plan: Plan) -> list[str]:
-    """Name each task that was postponed, with its attempts."""
-    return [
-        f"{shorten(title, 50)} (postponed; {plural(count, 'attempt')})"
-        for title, count in plan.postponed.items()
-    ]
-
-
 # ===== Reading a task list ========================================================================
 # This needs no loop. In doubt, a task counts.
 
@@ -4560,16 +4552,8 @@ def ending_notice(loop: Loop) -> str:
 
 
 def summary(loop: Loop) -> str:
-    """Say why a loop ended, how far it got, and how to go on."""
-    lines = [loop.news, headline(loop), f"Ended at {progress(loop)}."]
-    lines += [f"It made {describe_audits(loop.plan)}."] if loop.plan.audits else []
-    lines += [f"Set aside: {title} ({need})" for title, need in loop.plan.aside.items()]
-    lines += [f"Still open: {line}" for line in describe_postponed(loop.plan)]
-    lines += [f"Review: {line}" for line in review(loop)]
-    if loop.status != "completed":
-        label = "To accept that and go on" if loop.ended_on_hold else "To go on"
-        lines.append(f"{label}: {resume_command(loop, loop.session.host)}")
-    return join_lines(*lines)
+    """Return the head of a loop's report, for a notice."""
+    return join_lines(loop.news, report(loop, loop.session.host))
 
 
 def headline(loop: Loop) -> str:
@@ -4741,7 +4725,7 @@ def status_text(store: Store, loops: list[Loop], id: str | None) -> str:
     host = store.caller.host
     if id:
         loop = loop_with_id(loops, id)
-        return describe_in_full(loop, store.journal(loop), host)
+        return report(loop, host, *all_details(loop, store.journal(loop)), by_id=True)
     here = list(filter(store.is_here, loops))
     shown = list(dict.fromkeys([loop for loop in here if loop.live] + deciding_loops(store, loops)))
     footer = lines_for_other_worktrees([loop for loop in loops if loop not in here])
@@ -4749,14 +4733,14 @@ def status_text(store: Store, loops: list[Loop], id: str | None) -> str:
     footer.append(f"({active}ralph.py {__version__})")
     if not shown:
         return join_lines("No Ralph loop to show here.", *footer)
-    parts = [describe(loop, host, KEPT_LINES, by_id=len(shown) > 1) for loop in shown]
-    text = join_lines("\n\n".join(parts), *footer)
+    several = len(shown) > 1
+    whole = [report(loop, host, *recent_details(loop, KEPT_LINES), by_id=several) for loop in shown]
+    text = join_lines("\n\n".join(whole), *footer)
     others = [clip(f"{headline(loop)} ({shorten(loop.settings.prompt)})") for loop in shown[1:]]
     for rows in range(KEPT_LINES, -1, -1):
         if len(text.splitlines()) > SCREEN_LINES:
-            text = join_lines(
-                describe(shown[0], host, rows, by_id=len(shown) > 1), *others, *footer
-            )
+            first = report(shown[0], host, *recent_details(shown[0], rows), by_id=several)
+            text = join_lines(first, *others, *footer)
     return text
 
 
@@ -4771,20 +4755,53 @@ def lines_for_other_worktrees(loops: list[Loop]) -> list[str]:
     ]
 
 
-def describe(loop: Loop, host: str | None, rows: int, *, by_id: bool) -> str:
-    """Describe a loop on part of a screen, with this many of its latest iterations."""
+def report(loop: Loop, host: str | None, *details: str, by_id: bool = False) -> str:
+    """Say how a loop stands, what it needs, whether to believe it, and what to do next."""
+    plan, totals, diff = loop.plan, loop.totals, diff_command(loop.totals)
+    first, cause = split_headline(loop)
+    is_need = loop.status == "blocked" or stated_need(loop.previous)
+    needs = [f"{title}\n  {need}" for title, need in plan.aside.items()]
+    postponed = [
+        f"{shorten(title, 50)} (postponed; {plural(count, 'attempt')})"
+        for title, count in plan.postponed.items()
+    ]
+    said = re.sub("<promise>.*?</promise>", "", loop.previous.message)
+    facts = {
+        "Cause": None if is_need else cause,
+        "Needs": join_lines(cause if is_need else None, *needs),
+        "Later": join_lines(*postponed),
+        "Check": describe_check(loop),
+        "Audits": describe_audits(plan) if plan.audits else None,
+    }
+    work = {
+        "Said": shorten(said, 170) if loop.status == "completed" else None,
+        "Diff": diff,
+        "Edited": None if diff else format_list(totals.files, 5, total=count_edited(loop)),
+        "Since": loop.later_refusal and f"a new loop was refused: {loop.later_refusal}",
+    }
+    steps = next_steps(loop, host or loop.session.host, by_id=by_id)
+    return join_lines(
+        first,
+        *wrap(progress(loop), f"{progress_bar(loop)} "),
+        *labelled(facts),
+        *(line for finding in review(loop) for line in wrap(finding, "Review:  ")),
+        *labelled(work),
+        *details,
+        "Next:    " + "\n         ".join(steps) if steps else None,  # Commands are never wrapped.
+    )
+
+
+def recent_details(loop: Loop, rows: int) -> list[str]:
+    """Return a loop's terms in short, and this many of its latest iterations."""
     shown = terms(loop) | {"Spec": None, "Protect": None, "Guard": None}
     if not (loop.live or loop.plan.skipped or loop.plan.problem):
         shown["Tasks"] = None
-    lines = overview(loop) + labelled(shown)
-    if loop.totals.history:
-        lines.append(f"Recent iterations (for all: status {loop.id}):")
-        lines += [clip(row) for row in loop.totals.history[::-1][:rows][::-1]]
-    return join_lines(*lines, next_lines(loop, host, by_id=by_id))
+    head = [f"Recent iterations (for all: status {loop.id}):"] if loop.totals.history else []
+    return [*labelled(shown), *head, *map(clip, loop.totals.history[::-1][:rows][::-1])]
 
 
-def describe_in_full(loop: Loop, journal: list[Json], host: str | None) -> str:
-    """Describe a loop and all of its iterations."""
+def all_details(loop: Loop, journal: list[Json]) -> list[str]:
+    """Return all of a loop's terms and iterations."""
     totals, tokens = loop.totals, loop.totals.tokens
     spent = f"{format_count(tokens.input)} in, {format_count(tokens.output)} out"
     spent += f", and {format_count(tokens.cache_read)} read from cache"
@@ -4801,34 +4818,7 @@ def describe_in_full(loop: Loop, journal: list[Json], host: str | None) -> str:
     # The first release kept no journal, only a line for each recent iteration.
     recorded = {str(record.get("iteration")) for record in journal}
     unrecorded = [line for line in totals.history if line[:5].strip() not in recorded]
-    head = join_lines(*overview(loop), *labelled(details), *unrecorded)
-    parts = [head, *map(describe_iteration, journal), next_lines(loop, host, by_id=True)]
-    return "\n\n".join(part for part in parts if part)
-
-
-def overview(loop: Loop) -> list[str]:
-    """Say how a loop stands, what it needs, whether to believe it, and what to look at."""
-    plan, totals, diff = loop.plan, loop.totals, diff_command(loop.totals)
-    first, cause = split_headline(loop)
-    is_need = loop.status == "blocked" or stated_need(loop.previous)
-    needs = [f"{title}\n  {need}" for title, need in plan.aside.items()]
-    said = re.sub("<promise>.*?</promise>", "", loop.previous.message)
-    facts = {
-        "Cause": None if is_need else cause,
-        "Needs": join_lines(cause if is_need else None, *needs),
-        "Later": join_lines(*describe_postponed(plan)),
-        "Check": describe_check(loop),
-        "Audits": describe_audits(plan) if plan.audits else None,
-    }
-    work = {
-        "Said": shorten(said, 170) if loop.status == "completed" else None,
-        "Diff": diff,
-        "Edited": None if diff else format_list(totals.files, 5, total=count_edited(loop)),
-        "Since": loop.later_refusal and f"a new loop was refused: {loop.later_refusal}",
-    }
-    bar = wrap(progress(loop), f"{progress_bar(loop)} ")
-    doubts = [line for finding in review(loop) for line in wrap(finding, "Review:  ")]
-    return [first, *bar, *labelled(facts), *doubts, *labelled(work)]
+    return [*labelled(details), *unrecorded, *(f"\n{describe_iteration(r)}" for r in journal)]
 
 
 def split_headline(loop: Loop) -> tuple[str, str | None]:
@@ -4857,12 +4847,6 @@ def describe_check(loop: Loop) -> str:
         text = f"{command} has not been run"
     is_intact = loop.settings.protect and not loop.files.tampering and not loop.live
     return f"{text}; the protected files are unchanged" if is_intact else text
-
-
-def next_lines(loop: Loop, host: str | None, *, by_id: bool) -> str:
-    """Return the last lines of `status`. They hold commands, so they are never wrapped."""
-    steps = next_steps(loop, host or loop.session.host, by_id=by_id)
-    return "Next:    " + "\n         ".join(steps) if steps else ""
 
 
 def list_line(loop: Loop) -> str:

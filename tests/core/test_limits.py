@@ -88,7 +88,8 @@ class NoProgress(ProjectTest):
             chat.edit("progress.txt")
             answer = chat.stop()
             self.assertEqual("set it aside" in (answer.refeed or ""), number == 1)
-        self.assertRegex(answer.notice, "stalled: .*no progress.*Import billing")
+        self.assert_stops(answer, "stalled")
+        self.assertRegex(self.loops()[0]["reason"], "no progress.*Import billing")
 
     @needs_git
     def test_each_kind_of_progress_starts_the_count_again(self):

@@ -73,7 +73,8 @@ class Commits(ProjectTest):
     def test_a_commit_just_before_a_cancel_is_counted(self):
         self.claude.start("Task")
         self.commit("First")
-        self.assertIn("1 commit.", self.ralph("cancel").out)
+        self.ralph("cancel")
+        self.assert_loop(commits=1)
 
     def test_commits_count_once_as_the_agent_moves_between_worktrees(self):
         self.commit("Before the loop")

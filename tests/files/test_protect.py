@@ -100,8 +100,9 @@ class Protect(ProjectTest):
         self.assert_goes_on(self.claude.stop(DONE), 3)
         self.assert_goes_on(self.claude.stop("Thinking."), 4)
         answer = self.claude.stop(DONE)
-        self.assertRegex(answer.notice, "blocked: .*tests/test_a.py")
-        self.claude.say(re.search("go on: (.*)", answer.notice)[1])
+        self.assert_stops(answer, "blocked")
+        self.assertIn("tests/test_a.py", answer.notice)
+        self.claude.say(re.search("to accept that: (.*)", answer.notice)[1])
         self.assert_stops(self.claude.stop(DONE), "completed", protect=["tests", "Makefile"])
 
     def test_it_takes_a_pattern_as_in_gitignore(self):

@@ -51,7 +51,7 @@ class Changes(ProjectTest):
             path, chat = self.write("a.py", ""), self.chat(Claude)
             chat.start("Task --max-tokens 1k")
             path.unlink()
-            self.assertRegex(end(), "(?s)1 file edited.*Review: deleted: a.py")
+            self.assertRegex(end(), "(?s)1 file edited.*Review: +deleted: a.py")
             self.assertEqual(self.edited(), [["a.py"]])
 
     def test_a_command_that_was_under_way_at_a_cancel_is_looked_at_when_it_ends(self):

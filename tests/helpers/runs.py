@@ -26,5 +26,6 @@ class FreshTest(ProjectTest):
         for _ in range(2):
             done = self.ralph("next")
             self.assertEqual((done.code, done.out), (1, ""))
-            self.assertRegex(done.err, f"{status}: .*{words}")
+            self.assertIn(f" {status}: ", done.err)
         self.assert_loop(status=status)
+        self.assertRegex(self.loops()[0]["reason"], words)

@@ -69,7 +69,7 @@ class Scenarios:
         for command, words in (
             (self.status, "The waiting task"),
             (self.help, "--stall-limit N"),
-            (self.cancel, "Ended at iteration 1"),
+            (self.cancel, "cancelled: by the user"),
         ):
             self.assert_answered(command, words)
         self.assert_loop(status="cancelled", iteration=1)
@@ -178,7 +178,7 @@ class Scenarios:
             cli.say("continue")
             interrupt(3)
             cli.say(self.cancel)
-            cli.wait("Ended at iteration 3")
+            cli.wait("cancelled: by the user")
             cli.say(f"{self.loop} --resume")
             interrupt(4)
             cli.say("A new task")

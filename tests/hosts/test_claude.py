@@ -395,7 +395,7 @@ class Claude(
         for command, words in (
             (self.status, "The waiting task"),
             (self.help, "--stall-limit N"),
-            (self.cancel, "Ended at iteration 1"),
+            (self.cancel, "cancelled: by the user"),
         ):
             run = self.lab.cli("-p", command, "--permission-mode", "default")
             self.assertIn(words, run.turns[0])

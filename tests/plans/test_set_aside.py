@@ -66,7 +66,7 @@ class SetAside(ProjectTest):
         self.assertEqual(refeed.task, "Manual")
         self.assertRegex(refeed, "Set aside so far: Billing.*relies on those")
         self.assertRegex(self.ralph("status").out, r"Needs: +Billing\s+the billing key")
-        self.assertIn("Billing (the billing key)", self.ralph("cancel").out)
+        self.assertRegex(self.ralph("cancel").out, r"Needs: +Billing\s+the billing key")
 
     def test_a_sub_item_goes_alone(self):
         self.start("Billing\n  - [ ] Fetch\n  - [ ] Store")

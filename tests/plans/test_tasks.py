@@ -84,7 +84,7 @@ class Working(ProjectTest):
             chat.edit(self.write("a.py", str(number)))
             answer = chat.stop()
             self.assertIn("in another worktree", answer.refeed or answer.notice)
-        self.assertRegex(answer.notice, "(?s)stalled.*Review: edited in another worktree")
+        self.assertRegex(answer.notice, "(?s)stalled.*Review: +edited in another worktree")
 
     @needs_git
     def test_the_list_is_read_in_the_worktree_where_the_agent_works(self):
