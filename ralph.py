@@ -6929,22 +6929,12 @@ class Request:
         elif self.options.setdefault(option.field, value) != value:
             raise RalphError(f"{flag} has two values. {IF_PROSE}")
 
-    def add_group(self, group: list[tuple[str, str]], before: str, after: str) -> None:
-        """Add adjacent flags with their values, given the prose around them on their line."""
-        words = before.lower().split()
-        follows_article = len(words) > 1 and words[-1] in ("a", "an", "the")  # "add a --tasks flag"
-        for flag, text in group:
-            option = OPTION_NAMED[flag]
-            in_sentence = (words and after.strip()) or (follows_article and option.value)
-            if in_sentence and not option.anywhere:
-                raise misplaced(flag)
-            self.add(flag, text)
-
 
 # ===== Typed text =================================================================================
-# What a user types in a chat is prose with options in it. No shell reads it, and everything
-# except the options reaches the agent unchanged. But people paste lines that were written for a
-# shell, so around the options, quotes and backslashes mean what they would there.
+# The loop command is prose with options in it, and everything but the options reaches the agent
+# unchanged. `match_flag` says what a flag is, and `add_options` where it counts, both in a chat's
+# text and in a shell's words. People paste lines that were written for a shell into a chat, so
+# around the options, quotes and backslashes mean there what they would in one.
 
 QUOTES = {'"': '"', "'": "'", "\u201c": "\u201d", "\u2018": "\u2019"}
 FLAG = r"[-\u2013\u2014]{1,3}[A-Za-z][A-Za-z0-9_-]*"  # Editors turn -- into a long dash.
@@ -6954,6 +6944,7 @@ WORD_END = rf"(?=\s|$|{CONTINUATION})"
 BARE_WORD = rf"(?:{CONTINUATION}(?=[^\s-])|(?!{CONTINUATION})\S)+"  # A continuation may split it.
 GAP = rf"(?:[^\S\n]|{CONTINUATION})*"  # between two words of one line
 LINE_END = r"[^\S\n]*\\?[^\S\n]*(?:\n|$)"
+Typed = tuple[str, str, bool]  # a flag, its value, and whether that is one word with no quotes
 OTHER_FLAGS = ("--project", "--all", "--allow", "--run")  # common, and only look like near misses
 
 # The next flag, or the next piece of code, in which flags are prose: `solve --max-iterations 9`.
@@ -7022,13 +7013,22 @@ def misplaced(flag: str) -> RalphError:
     )
 
 
-def loose_words(flag: str) -> RalphError:
-    """Return the refusal of words that may be either the rest of a value or part of the prompt."""
-    paths = " Join several paths with commas." if flag == "--protect" else ""
-    return RalphError(
-        f"It is unclear where the value of {flag} ends. Put it in quotes, and put the prompt "
-        f"before the options.{paths} {IF_PROSE}"
-    )
+def add_options(request: Request, group: list[Typed], before: str, after: str) -> None:
+    """Add adjacent options if they count there, given the prose around them on their line."""
+    words, after = before.lower().split(), after.strip()
+    follows_article = len(words) > 1 and words[-1] in ("a", "an", "the")  # "add a --tasks flag"
+    for number, (flag, value, is_bare) in enumerate(group, 1):
+        option = OPTION_NAMED[flag]
+        may_go_on = is_bare and option.value in ("TEXT", "ERE", "CMD", "PATH")
+        if may_go_on and number == len(group) and after and after[0] not in QUOTES:
+            paths = " Join several paths with commas." if option.value == "PATH" else ""
+            raise RalphError(
+                f"It is unclear where the value of {flag} ends. Put it in quotes, and put the "
+                f"prompt before the options.{paths} {IF_PROSE}"
+            )
+        if ((words and after) or (follows_article and option.value)) and not option.anywhere:
+            raise misplaced(flag)
+        request.add(flag, value)
 
 
 def refuse_unknown_options(prompt: str, after_quotes: str) -> None:
@@ -7131,39 +7131,37 @@ class TextParser:
 
     def read_options(self, start: int) -> int:
         """Read the adjacent options at `start`. Return their end, or `start` if there is prose."""
-        group: list[tuple[str, str]] = []
+        group: list[Typed] = []
         end = start
         while word := self.match(rf"{GAP}({FLAG})", end):
             flag = match_flag(word[1], first=end == 0, after_option=bool(group))
             if not flag:
                 return start
-            value, end = self.read_value(flag, word.end())
-            group.append((flag, value))
+            value, is_bare, end = self.read_value(flag, word.end())
+            group.append((flag, value, is_bare))
         before = self.text[max(0, start - 200) : start].rpartition("\n")[2]
         after = "" if self.match(LINE_END, end) else self.text[end : end + 200]
         if start and after and len(group) == 1 and not OPTION_NAMED[group[0][0]].value:
             raise misplaced(group[0][0])  # Only a line break may have put it at a line's start.
-        self.request.add_group(group, before, after)
+        add_options(self.request, group, before, after)
         return end
 
-    def read_value(self, flag: str, start: int) -> tuple[str, int]:
-        """Return the value after a flag, and where it ends. A missing value is empty."""
+    def read_value(self, flag: str, start: int) -> tuple[str, bool, int]:
+        """Return the value after a flag, whether it is bare, and where it ends. It may be empty."""
         option = OPTION_NAMED[flag]
         if not option.value and not self.match(WORD_END, start):
             raise misplaced(flag)
         space = r"\s" if option.anywhere else r"[^\S\n]"
         word = self.match(rf"(?:=|(?:{space}|{CONTINUATION})+)({BARE_WORD})", start)
         if not option.value or not word or re.match(r"(--|\u2014)[a-z]", word[1]):
-            return "", start
-        if word[1][0] in (*QUOTES, "`"):
-            return self.read_quoted_value(flag, word.start(1))
-        ends_clearly = self.match(rf"{LINE_END}|{GAP}(?:{FLAG}|[{''.join(QUOTES)}])", word.end())
-        if option.value in ("TEXT", "ERE", "CMD", "PATH") and not ends_clearly:
-            raise loose_words(flag)
-        return re.sub(CONTINUATION, "", word[1]), word.end()
+            return "", False, start
+        if word[1][0] not in (*QUOTES, "`"):
+            return re.sub(CONTINUATION, "", word[1]), True, word.end()
+        quoted = self.read_quoted_value(flag, word.start(1))
+        return unquote(quoted), False, word.start(1) + len(quoted)
 
-    def read_quoted_value(self, flag: str, start: int) -> tuple[str, int]:
-        """Return the value whose opening quote is at `start`, and where it ends."""
+    def read_quoted_value(self, flag: str, start: int) -> str:
+        """Return the value whose opening quote is at `start`, with its quotes."""
         closer = QUOTES.get(self.text[start], "`")
         # As in a shell, a backslash escapes the next character only between double quotes.
         character = r"\\.|[^\\\n]" if closer == '"' else r"'\\''|(?!'\\'')."
@@ -7176,7 +7174,7 @@ class TextParser:
                 f"It is unclear where the value of {flag} ends. Put all of it in one pair of "
                 "quotes, and use the other kind of quote inside."
             )
-        return unquote(quoted[0]), quoted.end()
+        return quoted[0]
 
 
 def parse_text(text: str, host: Host = DEFAULT_HOST) -> Request:
@@ -7195,12 +7193,12 @@ def parse_text(text: str, host: Host = DEFAULT_HOST) -> Request:
 
 def parse_words(words: list[str]) -> Request:
     """Return the prompt and the options in words that a shell has already split."""
-    request = Request()
+    request, rest = Request(), list(words)
     prose: list[str] = []
-    rest = list(words)
     while rest:
         group = take_options(rest, first=len(rest) == len(words))
-        request.add_group(group, " ".join(prose[-2:]), "".join(rest[:1]))
+        after = " ".join(f'"{word}"' if len(word.split()) > 1 else word for word in rest[:1])
+        add_options(request, group, " ".join(prose[-2:]), after)
         if rest:
             prose.append(rest.pop(0))
     request.text = " ".join(prose).replace("\r\n", "\n").strip()
@@ -7210,9 +7208,9 @@ def parse_words(words: list[str]) -> Request:
     return request
 
 
-def take_options(words: list[str], *, first: bool) -> list[tuple[str, str]]:
-    """Remove the options at the head of a shell's words. Return each flag with its value."""
-    group: list[tuple[str, str]] = []
+def take_options(words: list[str], *, first: bool) -> list[Typed]:
+    """Remove the options at the head of a shell's words, and return them."""
+    group: list[Typed] = []
     while word := words and re.fullmatch(rf"(?s)({FLAG})(?:[=\xa0](.*)|([,.:;]\S*))?", words[0]):
         flag = match_flag(word[1], first=first and not group, after_option=bool(group))
         if not flag:
@@ -7223,10 +7221,9 @@ def take_options(words: list[str], *, first: bool) -> list[tuple[str, str]]:
             raise misplaced(flag)
         if kind and value is None and words and not re.fullmatch(r"--[a-z]\S*", words[0]):
             value = words.pop(0)
-        may_go_on = kind == "PATH" or (kind == "CMD" and len((value or "").split()) == 1)
-        if may_go_on and words and len(words[0].split()) == 1 and not re.match(FLAG, words[0]):
-            raise loose_words(flag)  # A word with a space in it was quoted, so it is the prompt.
-        group.append((flag, value or ""))
+        # A shell leaves no trace of quotes. A promise or a pattern is usually one word.
+        is_bare = kind == "PATH" or (kind == "CMD" and len((value or "").split()) == 1)
+        group.append((flag, value or "", is_bare))
     return group
 
 
