@@ -215,7 +215,9 @@ def while_live(store: Store, loop: Loop, event: Event, now: float) -> Reply:
     if isinstance(event, Question):
         return turn_back(loop, event, now)
     if isinstance(event, ConversationStart) and event.compacted and loop.status == "running":
-        return Reply() if caller.subagent else brief_again(loop)
+        if not loop.current.audit and not caller.subagent:  # An audit stays one.
+            give_task(loop)
+        return Reply(context="" if caller.subagent else briefing(loop))
     if isinstance(event, Interrupt):
         return finish(loop, ("interrupted", "the user stopped the turn"), now)
     if isinstance(event, ConversationEnd) and loop.run.stage == "paused":
@@ -251,7 +253,7 @@ def on_turn_end(store: Store, loop: Loop, event: TurnEnd, now: float) -> Reply:
     session = loop.session
     if loop.status == "waiting" and not limit_reached(loop):
         loop.next_iteration(now)  # No prompt hook has reported the wake-up.
-    apply_prompt_options(store, loop)
+    follow_prompt_file(store, loop)
     if not event.agents_at_work:
         seen = look(store, loop, by_agent=True)
         loop.current.check = check_at_turn_end(loop, seen)
@@ -273,8 +275,6 @@ def judge_message(store: Store, loop: Loop, event: TurnEnd) -> Verdict:
     session = loop.session
     set_aside(loop)
     promised = gives_promise(loop.settings, loop.current.message)
-    if promised and task_was_edited(loop):
-        session.steered = True
     hold_promise(loop, promised and not event.agents_at_work and not session.steered)
     if loop.settings.goal and "</promise>" in loop.current.message:
         loop.current.refusal = "; ".join(unmet_conditions(loop, event, promised)) or None
@@ -354,13 +354,10 @@ def limit_reached(loop: Loop, *, with_cap: bool = True) -> Verdict | None:
 
 def refeed(loop: Loop, event: TurnEnd) -> Reply:
     """Give the agent its briefing in place of stopping. Nothing else keeps an agent going."""
-    host = host_named(loop.session.host)
     loop.session.followups = 0 if event.followups is None else event.followups + 1
-    problem = refresh_prompt(loop)
-    give_task(loop)
-    prompt = prompt_text(loop, host.refeed_room, is_escaped=host.escapes_refeed)
-    text = briefing(loop, prompt, hints=advice(loop, event), fresh=host.clears_context)
-    return Reply(notice=iteration_notice(loop, problem), briefing=text)
+    give_work(loop)
+    text = briefing(loop, event, fresh=host_named(loop.session.host).clears_context)
+    return Reply(notice=iteration_notice(loop), briefing=text)
 
 
 def wake(loop: Loop, now: float) -> Reply:
@@ -369,10 +366,8 @@ def wake(loop: Loop, now: float) -> Reply:
     if limit:
         return finish(loop, limit, now)
     loop.next_iteration(now)
-    problem = refresh_prompt(loop)
-    give_task(loop)
-    text = briefing(loop, prompt_beside(loop), hints=advice(loop, None))
-    return Reply(notice=iteration_notice(loop, problem), context=text)
+    give_work(loop)
+    return Reply(notice=iteration_notice(loop), context=briefing(loop))
 
 
 def enforce_limits(loop: Loop, caller: Caller, event: Event, now: float) -> Reply:
@@ -667,7 +662,7 @@ class Loop(Saved):
     folder: str = "."  # where it was started, from the root
     held: list[str]  # what the agent was told to put back when it last promised
     prompt_options: dict[str, str] | None = None  # in the prompt file when last read, as JSON
-    news: str | None = None  # what became of the options added there, until the user is told
+    news: str | None = None  # of that file, until the user is told
     shell_has_moved: bool = False  # to another folder, on a host that does not say to which
     later_refusal: str | None = None  # why a later loop did not start, after this one completed
     started_at: float
@@ -841,7 +836,7 @@ class Loop(Saved):
         self.go_on()
         self.iteration += 1
         self.current = Iteration(started_at=now)
-        self.held, self.later_refusal = [], None
+        self.held, self.later_refusal, self.previous.refusal = [], None, None
 
     def reopen(self, now: float) -> None:
         """Go back to the iteration in which the loop ended, since that was not the end."""
@@ -1216,7 +1211,7 @@ def take_up(store: Store, loop: Loop, event: Event, now: float) -> Reply:
         join_run(loop, last)
     else:
         origin = "a terminal" if loop.path else find_old_file(store, store.host, event)
-        news = join_lines(f"Ralph loop {loop.id}, from {origin}, runs here.", refresh_prompt(loop))
+        news = f"Ralph loop {loop.id}, from {origin}, runs here."
     take_in(store, loop, event, now)
     if isinstance(event, Prompt) and loop.settings.fresh:
         return brief_run(loop, store.host, event)
@@ -1225,6 +1220,7 @@ def take_up(store: Store, loop: Loop, event: Event, now: float) -> Reply:
         loop.session.tie = "released"  # It has waited past its time, so its agent never begins.
         return finish(loop, limit, now)
     if isinstance(event, Prompt):
+        give_work(loop)
         return announce(loop, news, fresh=loop.iteration > 1)
     reply = while_live(store, loop, event, now)
     reply.notice = join_lines(news, reply.notice)
@@ -3257,7 +3253,7 @@ def check_budget(loop: Loop, host: str | None) -> None:
 # ===== Fresh runs =================================================================================
 # Ralph starts no process, so the user's shell starts each run, with the prompt that `next` prints.
 
-COMMAND_LINE_ROOM = 20_000  # the longest prompt that `next` prints; Windows allows 32,000 in all
+COMMAND_LINE_ROOM = 20_000  # the longest prompt that is printed; Windows allows 32,000 in all
 CRASH_WAITS = (10, 60, 600)  # the seconds before each repeat of a crashed run; the last one stays
 RETRY_SECONDS = 600  # how long `next` waits after a usage limit or a server error
 GIVE_UP_SECONDS = 6 * 3600  # and how long it goes on doing so
@@ -3332,7 +3328,7 @@ def run_next(store: Store, id: str | None) -> int:
         loop = store.fresh_loop(id)
         if loop.live:
             catch_up(loop)
-            apply_prompt_options(store, loop)
+            follow_prompt_file(store, loop)
             loop.touch(time.time())
             ending = ending or decide_next(loop)
             if ending:
@@ -3344,8 +3340,7 @@ def run_next(store: Store, id: str | None) -> int:
         say(summary(look_and_save(store, loop)), error=True)
         return 1
     say(f"{time.strftime('%H:%M:%S')} {notice}", error=True)
-    prompt = prompt_text(loop, COMMAND_LINE_ROOM)
-    text = briefing(loop, prompt, hints=advice(loop, None), fresh=True)
+    text = briefing(loop)
     if likely_host(loop).rewrites_at_signs and "@" in text:
         text = f"{briefing_head(loop)}\n\n{BRIEFING_FOLLOWS}"
     print_exactly(f"{text}\n".encode("utf-8", "replace"))
@@ -3394,8 +3389,8 @@ def send_run(loop: Loop, now: float) -> str:
     loop.current.started_at = now
     loop.current.check = None
     session.conversation = session.owner = session.dialog = session.transcript = None
-    give_task(loop)
-    return iteration_notice(loop, refresh_prompt(loop))
+    give_work(loop)
+    return iteration_notice(loop)
 
 
 def find_run(store: Store, event: Event) -> Loop | None:
@@ -3411,7 +3406,7 @@ def brief_run(loop: Loop, host: Host, event: Prompt) -> Reply:
     """Answer a run's prompt, which is its briefing, unless the host could have rewritten that."""
     if BRIEFING_FOLLOWS not in event.text and not (host.rewrites_at_signs and "@" in event.text):
         return Reply()
-    return Reply(context=briefing(loop, prompt_beside(loop), hints=advice(loop, None), fresh=True))
+    return Reply(context=briefing(loop))
 
 
 def join_run(loop: Loop, last: Session) -> None:
@@ -3831,16 +3826,21 @@ NOTHING_TO_WAIT_FOR = (
 )
 
 
-def briefing(loop: Loop, prompt: str, *, hints: str = "", fresh: bool = False) -> str:
-    """Return all that the agent needs for an iteration."""
+def briefing(
+    loop: Loop, ended: Event | None = None, *, fresh: bool = False, typed: bool = False
+) -> str:
+    """Return all that the agent needs, after a turn has `ended` or else beside a prompt.
+
+    A `fresh` agent has no history. A prompt that the user has just `typed` is not repeated.
+    """
     has_task = loop.plan.next and not loop.plan.problem
     steps = audit_steps if loop.current.audit else task_steps if has_task else rules
     parts = [
         briefing_head(loop),
-        prompt,
-        recap(loop) if fresh else check_news(loop),
+        None if typed else prompt_text(loop, is_refeed=ended is not None),
+        recap(loop) if fresh or loop.settings.fresh else check_news(loop),
         join_lines(
-            hints,
+            advice(loop, ended),
             hold_news(loop),
             protection(loop),
             plan_news(loop),
@@ -3861,13 +3861,6 @@ def briefing_head(loop: Loop) -> str:
 def numbered(steps: list[str]) -> str:
     """Return some steps as a numbered list."""
     return join_lines(*(f"{number}. {step}" for number, step in enumerate(steps, 1)))
-
-
-def brief_again(loop: Loop) -> Reply:
-    """Repeat the briefing, which the host has dropped from the conversation's history."""
-    if not loop.current.audit:  # which stays one, whatever it has added so far
-        give_task(loop)
-    return Reply(context=briefing(loop, prompt_beside(loop)))
 
 
 def recap(loop: Loop) -> str:
@@ -3990,18 +3983,13 @@ def promise_tags(settings: Settings) -> str:
 # ----- The user's prompt
 
 
-def prompt_beside(loop: Loop) -> str:
-    """Return the prompt for a briefing that goes beside one of the host's own."""
-    host = host_named(loop.session.host)
-    if not loop.session.owner:  # A shell prints it.
-        return prompt_text(loop, Host.refeed_room)
-    return prompt_text(loop, host.context_room, is_escaped=host.escapes_context)
-
-
-def prompt_text(loop: Loop, room: int, *, is_escaped: bool = False) -> str:
+def prompt_text(loop: Loop, *, is_refeed: bool) -> str:
     """Return the prompt. If the host would cut or alter it, write it to a file and name that."""
-    prompt = loop.settings.prompt
-    fits = host_named(loop.session.host).size(prompt) <= room
+    prompt, host = loop.settings.prompt, host_named(loop.session.host)
+    room, is_escaped = host.refeed_form if is_refeed else host.context_form
+    if not loop.session.owner:  # A shell prints it.
+        room, is_escaped = COMMAND_LINE_ROOM, False
+    fits = host.size(prompt) <= room
     if fits and not (is_escaped and re.search("[<>&]", prompt)):
         return prompt
     path = loop.root / LOCAL_FOLDER / f"{loop.id}.md"  # A sandboxed agent can read it there.
@@ -4015,46 +4003,39 @@ def prompt_text(loop: Loop, room: int, *, is_escaped: bool = False) -> str:
     return f"{pointer}\n\n{prompt}" if fits else pointer
 
 
-def refresh_prompt(loop: Loop) -> str | None:
-    """Take the prompt file's latest text, as the agent is briefed. Return news for the user."""
-    request, problem = reread_prompt_file(loop)
+def give_work(loop: Loop) -> None:
+    """Note what the agent is about to be briefed on: the prompt's latest text, and its task."""
+    request = reread_prompt_file(loop)
     loop.settings.task = (request and request.text) or loop.settings.task
     loop.session.steered = False
-    news, loop.news = loop.news, None
-    return problem or news
+    give_task(loop)
 
 
-def reread_prompt_file(loop: Loop) -> tuple[Request | None, str | None]:
-    """Return what the prompt file now holds, or else what is wrong with it, if there is one."""
+def reread_prompt_file(loop: Loop) -> Request | None:
+    """Return what the prompt file now holds. If something is wrong with it, that is news."""
     name = loop.settings.prompt_file
     path = resolve(loop.root, name or "")
-    if not name or not path.is_relative_to(loop.root) or not path.exists():
-        return None, None
     try:
-        return read_prompt_file(path), None
+        is_usable = name and path.is_relative_to(loop.root) and path.exists()
+        return read_prompt_file(path) if is_usable else None
     except (RalphError, OSError) as error:
-        return None, f"{name} was not read again: {error}"
+        loop.news = f"{name} was not read again: {error}"
+        return None
 
 
-def task_was_edited(loop: Loop) -> bool:
-    """Tell whether the prompt file has changed since the agent was given it, ticks aside."""
-    request, given = reread_prompt_file(loop)[0], loop.settings.task
-    latest = (request and request.text) or given
-    return re.sub(r"\[[ xX]\]", "", given).split() != re.sub(r"\[[ xX]\]", "", latest).split()
-
-
-def apply_prompt_options(store: Store, loop: Loop) -> None:
-    """Apply the options that were added to the prompt file, if they make the loop stricter.
+def follow_prompt_file(store: Store, loop: Loop) -> None:
+    """Note an edit to the prompt file, and apply added options if they make the loop stricter.
 
     The agent can edit that file too, so it can never relax anything.
     """
-    request = reread_prompt_file(loop)[0]
+    request = reread_prompt_file(loop)
     if not request:
         return
-    known, texts = loop.prompt_options, as_texts(request.options)
+    given, latest = (re.sub(r"\[[ xX]\]", "", text) for text in (loop.settings.task, request.text))
+    loop.session.steered |= bool(latest) and given.split() != latest.split()  # A tick is no edit.
+    known, options, texts = loop.prompt_options, request.options, as_texts(request.options)
     loop.prompt_options = texts
     added = [] if known is None else [name for name in texts if texts[name] != known.get(name)]
-    options = request.options
     stricter = {name: options[name] for name in added if is_stricter(loop, name, options[name])}
     others = [flag_of(name) for name in added if name not in stricter]
     news = [f"use --resume to change {', '.join(others)}"] if others else []
@@ -4184,10 +4165,10 @@ def begin_session(loop: Loop, caller: Caller) -> str:
     read_reflog(loop)
     count_tokens(loop, caller)
     refresh_plan(loop, by_agent=False)
-    give_task(loop)
+    give_work(loop)
     log(loop, "loop_started")
     begun = f"resumed at {format_position(loop)}" if loop.iteration > 1 else "started"
-    return join_lines(refresh_prompt(loop), f"Ralph loop {loop.id} {begun}.")
+    return f"Ralph loop {loop.id} {begun}."
 
 
 def make_way(store: Store, loop: Loop) -> list[Loop]:
@@ -4218,12 +4199,8 @@ def make_way(store: Store, loop: Loop) -> list[Loop]:
 
 def announce(loop: Loop, news: str, *, typed: bool = False, fresh: bool = False) -> Reply:
     """Tell the user that a loop begins, and brief its agent unless a run is going to."""
-    notice = start_notice(loop, news)
-    if loop.settings.fresh:
-        return Reply(notice=notice)
-    give_task(loop)
-    prompt = "" if typed else prompt_beside(loop)
-    return Reply(notice=notice, context=briefing(loop, prompt, fresh=fresh))
+    context = "" if loop.settings.fresh else briefing(loop, fresh=fresh, typed=typed)
+    return Reply(notice=start_notice(loop, join_lines(loop.news, news)), context=context)
 
 
 # ----- A loop's terms
@@ -4523,7 +4500,7 @@ def warnings(loop: Loop) -> list[str]:
     return [f"Note:    {line}" for line in lines]
 
 
-def iteration_notice(loop: Loop, problem: str | None) -> str:
+def iteration_notice(loop: Loop) -> str:
     """Tell the user, on one line, that the next iteration begins."""
     line = f"Ralph: {format_position(loop)}"
     if loop.totals.tokens_known:
@@ -4538,7 +4515,8 @@ def iteration_notice(loop: Loop, problem: str | None) -> str:
         line += f"; promise refused: {loop.previous.refusal}"
     elif loop.totals.check:
         line += f"; the last check {loop.totals.check}"
-    return "; ".join(filter(None, [line, problem, loop.files.problem]))
+    news, loop.news = loop.news, None
+    return "; ".join(filter(None, [line, news, loop.files.problem]))
 
 
 def waiting_notice(loop: Loop) -> Reply:
@@ -5630,6 +5608,7 @@ def project_roots(folder: Path) -> list[Path]:
 # Each host is one class, and all of its quirks are in that class. plugin/README.md has the facts.
 
 SIGNATURE = "# Written by ralph.py. Delete this line to keep your edits."
+USER_ONLY = "disable-model-invocation: true"  # in a command file
 MAX_PAYLOAD_BYTES = 50_000_000
 PYTHONS = ("python3", "python", "py -3")  # On Windows, `python3` is often a stub that fails.
 
@@ -5685,6 +5664,12 @@ def last_agent_text(transcript: str) -> str:
     return ""
 
 
+def add_specific(output: Json, payload: Json, **fields: object) -> None:
+    """Add fields to the part of a reply that is particular to its event."""
+    named: Json = {"hookEventName": text_at(payload, "hook_event_name")}
+    output["hookSpecificOutput"] = object_at(output, "hookSpecificOutput") | named | fields
+
+
 def name_command(command: str) -> str:
     """Return enough of a command to recognise it, such as "git push". The rest may be secret."""
     return "".join(re.findall(r"^(?:[a-z./][a-z./_-]*[0-9]?(?: |$)){1,2}", command))
@@ -5703,13 +5688,11 @@ class Host:
 
     name: str
     default_cap = DEFAULT_CAP
-    refeed_room = 40_000  # the longest prompt that a re-feed holds; a longer one goes in a file
-    context_room = 3_000  # the same, for a briefing that goes beside a prompt
+    refeed_form = (40_000, False)  # the longest prompt that a re-feed holds; whether < is escaped
+    context_form = (3_000, False)  # the same, for a briefing that goes beside a prompt
     counts_tokens = False
     clears_context = False  # A re-feed starts with no history.
     hides_folder = False  # Its shell keeps its folder, but a call reports one only if it names it.
-    escapes_refeed = False  # The agent reads a re-feed's < as &lt;.
-    escapes_context = False  # The same, for a briefing that goes beside a prompt.
     rewrites_at_signs = False  # In the prompt on its command line, "@word" may become a path.
     can_commit = True  # in the sandbox that the agent usually has
     has_background = False  # It can move a running turn to a new conversation.
@@ -5720,6 +5703,7 @@ class Host:
     shell_variable: str | None = None  # is set in the agent's shell
     conversation_variable: str | None = None  # names the conversation there
 
+    turn_key = ""  # under which a payload names its turn
     shell_tools: tuple[str, ...]
     edit_tools: tuple[str, ...]
     mcp_prefix: str
@@ -5766,7 +5750,7 @@ class Host:
 
     def read_turn(self, payload: Json) -> str | None:
         """Return the host's name for the prompt that the agent is answering."""
-        return None
+        return text_at(payload, self.turn_key)
 
     def read(self, payload: Json) -> Event | None:
         """Return the event in a payload, or None if it does not concern Ralph."""
@@ -5840,8 +5824,18 @@ class Host:
         return len(text.encode("utf-16-le", "replace")) // 2
 
     def write(self, payload: Json, reply: Reply) -> Json:
-        """Return the reply to a payload in this host's JSON format."""
-        raise NotImplementedError
+        """Return the reply to a payload. This is the format that most hosts share."""
+        output: Json = {"systemMessage": reply.notice} if reply.notice else {}
+        if reply.answer or reply.briefing:
+            output.update(decision="block", reason=reply.answer or reply.briefing)
+        if reply.halt:
+            output.update({"continue": False, "stopReason": reply.halt})
+        if reply.context:
+            add_specific(output, payload, additionalContext=reply.context)
+        if reply.denial:
+            denial = {"permissionDecision": "deny", "permissionDecisionReason": reply.denial}
+            add_specific(output, payload, **denial)
+        return output
 
     def check_command(self, check: str) -> str:
         """Return what the agent must run, so that the host's report proves the check's result."""
@@ -5874,13 +5868,11 @@ class Host:
         """Return the commands that may start a script, in the order to try them."""
         return [f"{name} -IS {script}" for name in ([python] if python else PYTHONS)]
 
-    def hook_calls(self, script: str, python: str | None) -> list[str]:
-        """Return the commands that may run the hook, in the order to try them."""
-        return [f"{run} hook --host {self.name}" for run in self.launchers(script, python)]
-
     def hook_command(self, script: str, python: str | None) -> str:
         """Return a shell command that tries each interpreter in turn."""
-        return " || ".join(self.hook_calls(script, python))
+        return " || ".join(
+            f"{run} hook --host {self.name}" for run in self.launchers(script, python)
+        )
 
     def hooks(self, script: str, python: str | None = None) -> dict[str, Json]:
         """Return Ralph's entry in the host's settings for each event."""
@@ -5901,6 +5893,7 @@ class Claude(Host):
     halts_at_turn_end = True
     old_state_file = ".claude/ralph-loop.local.md"
     shell_variable = conversation_variable = "CLAUDE_CODE_SESSION_ID"
+    turn_key = "prompt_id"
     shell_tools = ("Bash", "PowerShell", "Monitor")
     edit_tools = ("Edit", "MultiEdit", "Write", "NotebookEdit")
     mcp_prefix = "mcp__"
@@ -5928,9 +5921,6 @@ class Claude(Host):
 
     def folders(self, payload: Json) -> list[str]:
         return [os.environ.get("CLAUDE_PROJECT_DIR", ""), text_at(payload, "cwd")]
-
-    def read_turn(self, payload: Json) -> str | None:
-        return text_at(payload, "prompt_id")
 
     def read(self, payload: Json) -> Event | None:
         name = text_at(payload, "hook_event_name") or "Stop"
@@ -6084,28 +6074,14 @@ class Claude(Host):
         )
 
     def write(self, payload: Json, reply: Reply) -> Json:
-        name = text_at(payload, "hook_event_name")
-        output: Json = {}
-        specific: Json = {}
-        if reply.notice:
-            output["systemMessage"] = reply.notice
-        if reply.answer or reply.briefing:
-            output.update(decision="block", reason=reply.answer or reply.briefing)
+        # Claude ignores a halt after a failed call, where the context must do.
+        output = super().write(payload, reply)
         if reply.answer and not self.other_host(payload):  # Codex fails on an unknown key.
-            specific["suppressOriginalPrompt"] = True
-        if reply.halt:  # Claude ignores this after a failed call, where the context must do.
-            output.update({"continue": False, "stopReason": reply.halt})
-        if reply.context:
-            specific["additionalContext"] = reply.context
-        if reply.denial and name == "PermissionRequest":
-            specific["decision"] = {"behavior": "deny", "message": reply.denial}
-        elif reply.denial:
-            specific.update(permissionDecision="deny", permissionDecisionReason=reply.denial)
-        if reply.bell:
-            output["terminalSequence"] = "\a"
-        if specific:
-            output["hookSpecificOutput"] = {"hookEventName": name} | specific
-        return output
+            add_specific(output, payload, suppressOriginalPrompt=True)
+        if reply.denial and payload.get("hook_event_name") == "PermissionRequest":
+            output = {}
+            add_specific(output, payload, decision={"behavior": "deny", "message": reply.denial})
+        return output | ({"terminalSequence": "\a"} if reply.bell else {})
 
     def hooks(self, script: str, python: str | None = None) -> dict[str, Json]:
         # Python exits 2 for a missing script, which would block a prompt or continue a turn.
@@ -6160,20 +6136,11 @@ class Claude(Host):
             if enabled
         ]
 
-    def allowed_tools(self, calls: list[str]) -> str:
-        """Return the front matter that lets a command run these, as formatters would write it."""
-        return join_lines("allowed-tools:", *(f"  - Bash({call})" for call in calls))
-
     def loop_file(self, name: str, run: str) -> str:
         """Return the loop command, which starts the loop itself if the prompt hook has not."""
         setup = f"{run} setup --prompt-file {ARGUMENTS_FILE}"
-        head = front_matter(
-            name,
-            "loop",
-            "disable-model-invocation: true",
-            'argument-hint: "PROMPT [--max-iterations N] [--completion-promise TEXT]"',
-            self.allowed_tools([setup]),
-        )
+        hint = 'argument-hint: "PROMPT [--max-iterations N] [--completion-promise TEXT]"'
+        head = front_matter(name, "loop", USER_ONLY, hint, f"allowed-tools:\n  - Bash({setup})")
         return f"""\
 {head}
 
@@ -6192,13 +6159,10 @@ to start Claude Code in the folder above this one that holds ralph.py.
     def relay_file(self, name: str, command: str, launchers: list[str]) -> str:
         """Return a command that runs this script itself, in case the hooks are not loaded."""
         calls = [f"{run} {command}" for run in launchers]
-        return f"""\
-{front_matter(name, command, "disable-model-invocation: true", self.allowed_tools(calls))}
-
-Show the user this output as it is, and do nothing else.
-
-!`{" || ".join(calls)}`
-"""
+        tools = [f"  - Bash({call})" for call in calls]
+        head = front_matter(name, command, USER_ONLY, "allowed-tools:", *tools)
+        order = "Show the user this output as it is, and do nothing else."
+        return f"{head}\n\n{order}\n\n!`{' || '.join(calls)}`\n"
 
 
 class Gemini(Host):
@@ -6207,7 +6171,7 @@ class Gemini(Host):
     name = "gemini"
     counts_tokens = True
     clears_context = True
-    escapes_context = True
+    context_form = (3_000, True)
     rewrites_at_signs = True
     approval = (
         "and you must start `gemini` here once and trust the folder. A CI job can set "
@@ -6323,21 +6287,12 @@ class Gemini(Host):
         )
 
     def write(self, payload: Json, reply: Reply) -> Json:
-        name = text_at(payload, "hook_event_name")
-        output: Json = {}
-        if reply.notice:
-            output["systemMessage"] = reply.notice
-        reason = reply.answer or reply.briefing or reply.denial
-        if reason:
+        # A halt does not stop a subagent, where the context must do.
+        shared = Reply(notice=reply.notice, halt=reply.halt, context=reply.context)
+        output = super().write(payload, shared)
+        if reason := reply.answer or reply.briefing or reply.denial:
             output.update(decision="deny", reason=reason)
-        if reply.briefing:
-            output["hookSpecificOutput"] = {"clearContext": True}
-        if reply.halt:  # This does not stop a subagent, where the context must do.
-            output.update({"continue": False, "stopReason": reply.halt})
-        if reply.context:
-            context = {"hookEventName": name, "additionalContext": reply.context}
-            output["hookSpecificOutput"] = context
-        return output
+        return output | ({"hookSpecificOutput": {"clearContext": True}} if reply.briefing else {})
 
     def headless(self, args: list[str], *, piped: bool) -> list[str]:
         mode = [] if matching("^(--approval-mode|--yolo|-y$)", args) else ["--approval-mode=yolo"]
@@ -6514,8 +6469,7 @@ The task, in the user's own words.
             if command == "loop":
                 text = f"{front_matter(name, command)}\n\n{LOOP_COMMAND_TEXT}\n\n{self.LOOP_SKILL}"
             else:
-                head = front_matter(name, command, "disable-model-invocation: true")
-                text = f"{head}\n\n{command_text(command)}\n"
+                text = f"{front_matter(name, command, USER_ONLY)}\n\n{command_text(command)}\n"
             files[f".cursor/skills/{name}/SKILL.md"] = text
         return files
 
@@ -6524,9 +6478,8 @@ class Codex(Host):
     """Codex CLI."""
 
     name = "codex"
-    refeed_room = 5_000  # Codex cuts a whole re-feed near 10,000 bytes.
+    refeed_form = (5_000, True)  # Codex cuts a whole re-feed near 10,000 bytes.
     counts_tokens = True
-    escapes_refeed = True
     can_commit = False
     answer_ends_turn = True
     approval = (
@@ -6534,6 +6487,7 @@ class Codex(Host):
         "--dangerously-bypass-hook-trust` to `script`, which runs all of the project's hooks"
     )
     shell_variable = conversation_variable = "CODEX_SESSION_ID"
+    turn_key = "turn_id"
     shell_tools = ("Bash",)
     edit_tools = ("apply_patch",)
     mcp_prefix = "mcp__"
@@ -6547,9 +6501,6 @@ class Codex(Host):
     TEMPORARY_ERROR = r'_limit|internal_server_error|overloaded|"http_status_code": (429|5)'
     # Hooks run in the folder where Codex was started, and no variable names the project's top.
     GO_TO_TOP = 'until [ -f {} -a -d .codex ] || [ "$PWD" = / ]; do cd .. || exit 1; done; '
-
-    def read_turn(self, payload: Json) -> str | None:
-        return text_at(payload, "turn_id")
 
     def read_caller(self, payload: Json, home: Path) -> Caller:
         transcript = payload.get("agent_transcript_path") or payload.get("transcript_path")
@@ -6610,9 +6561,8 @@ class Codex(Host):
     def path_of_url(self, url: str) -> str:
         """Return the path in a URL such as file:///my%20project."""
         path = url.removeprefix("file://").encode("utf-8", "replace")
-        return os.fsdecode(
-            re.sub(rb"%([0-9A-Fa-f]{2})", lambda code: bytes([int(code[1], 16)]), path)
-        )
+        path = re.sub(rb"%([0-9A-Fa-f]{2})", lambda code: bytes([int(code[1], 16)]), path)
+        return os.fsdecode(path)
 
     def read_usage(self, entry: Json) -> tuple[str, Tokens] | None:
         if entry.get("type") != "token_usage_record":
@@ -6638,21 +6588,10 @@ class Codex(Host):
         return len(text.encode("utf-8", "replace"))
 
     def write(self, payload: Json, reply: Reply) -> Json:
-        # Codex ignores the whole of a reply that has a key which it does not know.
-        name = text_at(payload, "hook_event_name")
-        output: Json = {}
-        specific: Json = {}
-        if (reply.notice or reply.halt) and name != "SessionEnd":
-            output["systemMessage"] = reply.notice or reply.halt  # No hook can halt Codex.
-        if reply.answer or reply.briefing:
-            output.update(decision="block", reason=reply.answer or reply.briefing)
-        if reply.context:
-            specific["additionalContext"] = reply.context
-        if reply.denial:
-            specific.update(permissionDecision="deny", permissionDecisionReason=reply.denial)
-        if specific:
-            output["hookSpecificOutput"] = {"hookEventName": name} | specific
-        return output
+        # No hook can halt Codex, and it ignores a reply that has a key which it does not know.
+        is_shown = payload.get("hook_event_name") != "SessionEnd"
+        reply.notice, reply.halt = (reply.notice or reply.halt) if is_shown else "", ""
+        return super().write(payload, reply)
 
     def headless(self, args: list[str], *, piped: bool) -> list[str]:
         has_sandbox = matching("^(-s|--sandbox|--full-auto|--yolo|--dangerously-bypass-appr)", args)
@@ -6671,10 +6610,9 @@ class Codex(Host):
         # Python exits 2 for a missing script, which would block a prompt or continue a turn.
         command = self.hook_command(script, python) + " || exit 1"
         go_to_top = self.GO_TO_TOP.format(script) if script != self.plugin_script else ""
-        # On Windows the shell may be PowerShell 5.1, which has no ||.
-        tries = [f"{call}; if ($?) {{ exit 0 }}; " for call in self.hook_calls(script, python)]
         handler = {"type": "command", "command": go_to_top + command}
-        handler["commandWindows"] = "".join(tries) + "exit 1"
+        # On Windows the shell may be PowerShell 5.1, which has no ||.
+        handler["commandWindows"] = command.replace(" || ", "; if ($?) { exit 0 }; ")
         always: Json = {"hooks": [handler | {"timeout": 30}]}
         briefly: Json = {"hooks": [handler | {"timeout": 3}]}  # Codex allows these no more.
         return {
@@ -7293,11 +7231,6 @@ def merge_hooks(settings: Json, ours: dict[str, Json]) -> Json:
     return merged
 
 
-def hooks_document(host: Host, ours: dict[str, Json]) -> Json:
-    """Return a settings file that holds these entries and nothing else."""
-    return merge_hooks(host.required_settings, ours)
-
-
 def put_file(path: Path, text: str) -> None:
     """Write a file of the project. If it is a link, write the file that it points to."""
     target = resolve(path)
@@ -7314,11 +7247,6 @@ def remove_file(path: Path) -> None:
         if folder.is_symlink() or any(folder.iterdir()):
             return
         folder.rmdir()
-
-
-def may_replace(path: Path) -> bool:
-    """Tell whether a command file is missing, or is one that this script wrote."""
-    return not os.path.lexists(path) or SIGNATURE in decode(read_bytes(path))
 
 
 def change_hooks(host: Host, ours: dict[str, Json]) -> None:
@@ -7339,34 +7267,25 @@ def change_hooks(host: Host, ours: dict[str, Json]) -> None:
     put_file(path, json.dumps(merged, indent=indent, ensure_ascii=False) + "\n")
 
 
-def install_host(host: Host, script: str, python: str | None) -> list[str]:
-    """Wire a host to a script in the current folder. Return what is left for the user to do."""
-    left = []
-    ours = host.hooks(host.project_script(script), python)
+def wire(host: Host, script: str | None, python: str | None = None) -> list[str]:
+    """Wire a host to a script in the current folder, or to none. Return what is left to do."""
+    named = host.project_script(script or "")
+    ours, left = host.hooks(named, python) if script else {}, []
     try:
         change_hooks(host, ours)
     except RalphError as error:
-        lines = json.dumps(hooks_document(host, ours), indent=2)
-        left.append(f"{host.settings_file} was left untouched. {error} Paste this in:\n{lines}")
-    for name, text in host.command_files(host.project_script(script), python).items():
-        if may_replace(Path(name)):
+        lines = json.dumps(merge_hooks(host.required_settings, ours), indent=2)
+        remedy = f"Paste this in:\n{lines}" if script else "Delete the hooks that run ralph.py."
+        left.append(f"{host.settings_file} was left untouched. {error} {remedy}")
+    for name, text in host.command_files(named, python).items():
+        is_ours = not os.path.lexists(name) or SIGNATURE in decode(read_bytes(Path(name)))
+        if is_ours and script:
             put_file(Path(name), text)
-        else:
+        elif is_ours:
+            remove_file(Path(name))
+        elif script:
             left.append(f"{name} is not Ralph's, and was kept. Rename it and install again.")
     return left
-
-
-def remove_host(host: Host) -> list[str]:
-    """Unwire a host from the current folder. Return what is left for the user to do."""
-    for name in host.command_files(""):
-        if may_replace(Path(name)):
-            remove_file(Path(name))
-    try:
-        change_hooks(host, {})
-    except RalphError as error:
-        remedy = "Delete the hooks that run ralph.py."
-        return [f"{host.settings_file} was left untouched. {error} {remedy}"]
-    return []
 
 
 def place_for_script() -> str:
@@ -7408,7 +7327,7 @@ def install(hosts: list[Host], python: str | None) -> None:
         raise RalphError(f"A hook cannot name {script} safely. Move it to a plainer path.")
     copy_script(Path(script))
     shell_store().tidy()  # The new hooks would not look for a live loop in the old layout.
-    left = [line for host in hosts for line in install_host(host, script, python)]
+    left = [line for host in hosts for line in wire(host, script, python)]
     if left:
         raise RalphError(join_lines(*left))
     for host in hosts:
@@ -7424,7 +7343,7 @@ def install(hosts: list[Host], python: str | None) -> None:
 
 def uninstall(hosts: list[Host]) -> None:
     """Unwire hosts from the current folder."""
-    left = [line for host in hosts for line in remove_host(host)]
+    left = [line for host in hosts for line in wire(host, None)]
     if left:
         raise RalphError(join_lines(*left))
     for host in hosts:

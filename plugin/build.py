@@ -66,7 +66,7 @@ def generated() -> dict[str, str]:
     """Return the text of each generated file, by its path in the repository."""
     documents, files = {**MANIFESTS, RELEASE: release()}, {}
     for name, host in ralph.HOSTS.items():
-        hooks = ralph.hooks_document(host, host.hooks(host.plugin_script))
+        hooks = ralph.merge_hooks(host.required_settings, host.hooks(host.plugin_script))
         documents[f"plugin/{name}/hooks/hooks.json"] = hooks
         for path, text in host.command_files(host.plugin_script).items():
             files[f"plugin/{name}/{path.partition('/')[2]}"] = text

@@ -22,7 +22,7 @@ class FreshTest(ProjectTest):
         self.assertIsNone(chat.stop(message).refeed)
         chat.close()
 
-    def assert_shell_loop_ends(self, status, words=""):
+    def assert_shell_loop_ends(self, status, words="."):
         for _ in range(2):
             done = self.ralph("next")
             self.assertEqual((done.code, done.out), (1, ""))
