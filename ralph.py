@@ -175,7 +175,7 @@ def advance(store: Store, loop: Loop, event: Event, now: float) -> Reply:
         loop.reopen(now)
     if not loop.live:
         return after_end(store, loop, event, now)
-    if loop.run.is_over:
+    if loop.run.stage == "judged" or loop.run.has_failed:
         return between_runs(store, loop, event, now)
     if not loop.session.owner:
         return take_up(store, loop, event, now)
@@ -1207,8 +1207,10 @@ def take_up(store: Store, loop: Loop, event: Event, now: float) -> Reply:
         loop.current.audit = False  # Its agent was given no briefing.
     loop.session = Session(store.caller)
     loop.session.bookmarks = last.bookmarks
-    if loop.settings.fresh:
-        join_run(loop, last)
+    if loop.settings.fresh:  # These outlast a run.
+        loop.session.idle, loop.session.steered = last.idle, last.steered
+        loop.session.cancel_after_turn = last.cancel_after_turn
+        loop.run.move_to("joined")
     else:
         origin = "a terminal" if loop.path else find_old_file(store, store.host, event)
         news = f"Ralph loop {loop.id}, from {origin}, runs here."
@@ -1773,7 +1775,10 @@ def look(store: Store, loop: Loop, *, by_agent: bool) -> Look | None:
 def credit_work(loop: Loop, iteration: Iteration, seen: Look) -> None:
     """Take what a look has found changed as an iteration's work."""
     files, edited = loop.files, iteration.edited
-    seen.listing.record_work(seen.earlier, seen.changed, guarded=files.guarding)
+    for name in seen.changed:
+        if files.guarding and name not in seen.listing.originals:
+            seen.listing.guarded.append(name)
+        seen.listing.originals.setdefault(name, seen.earlier.files.get(name))
     note_edits(loop, iteration, seen.changed)
     files.edited = len(seen.listing.originals)
     files.partial = files.partial or not seen.earlier.id
@@ -2156,21 +2161,15 @@ def changes_json(loop: Loop) -> Changes | None:
 def find_for_review(loop: Loop, changes: Changes) -> list[str]:
     """Return the lines of the review that follow from what a loop has changed."""
     added, changed = changes["added"], changes["changed"]
+    kinds = [matching(pattern, changed) for pattern in (RUNNER_FILE, MAKEFILE, MANIFEST)]
+    defining = sorted(set(scripts_of_check(loop, changed)).union(*kinds))
     found = {
         "deleted": changes["deleted"],
         "existing tests changed": matching(TEST_FILE, changed),
-        "files that define the check changed": files_of_check(loop, changed),
+        "files that define the check changed": defining if loop.settings.completion_check else [],
         "files that say how tests run were added": matching(RUNNER_FILE, added),
     }
     return [f"{label}: {format_list(names, 5)}" for label, names in found.items() if names]
-
-
-def files_of_check(loop: Loop, names: list[str]) -> list[str]:
-    """Return those of these files that may say what the check does."""
-    if not loop.settings.completion_check:
-        return []
-    kinds = [matching(pattern, names) for pattern in (RUNNER_FILE, MAKEFILE, MANIFEST)]
-    return sorted(set(scripts_of_check(loop, names)).union(*kinds))
 
 
 # ===== Listing the project's files ================================================================
@@ -2240,22 +2239,6 @@ class Listing:
         self.guarded: list[str] = []  # those that it first changed after the check had failed
         vars(self).update(parse_object(decode(saved)) or {})
 
-    def begin_next(self) -> Listing:
-        """Return a new listing, with no files yet, that knows what the loop has done so far."""
-        listing = Listing()
-        listing.id = os.urandom(8).hex()
-        listing.taken_at = time.time_ns()
-        listing.originals = self.originals
-        listing.guarded = self.guarded
-        return listing
-
-    def record_work(self, earlier: Listing, changed: list[str], *, guarded: bool) -> None:
-        """Note that the loop has changed some files since an earlier listing."""
-        for name in changed:
-            if guarded and name not in self.originals:
-                self.guarded.append(name)
-            self.originals.setdefault(name, earlier.files.get(name))
-
 
 class Look:
     """One walk through the project, which reads only the files that may have changed.
@@ -2271,12 +2254,15 @@ class Look:
         self.settled_by = earlier.taken_at - CLOCK_TICK_NS  # A later time may have hidden a write.
         self.deadline = time.monotonic() + LOOK_SECONDS
         self.seconds_to_read = float(READ_SECONDS)
-        self.listing = earlier.begin_next()
+        self.listing = Listing()
+        self.listing.id, self.listing.taken_at = os.urandom(8).hex(), time.time_ns()
+        self.listing.originals, self.listing.guarded = earlier.originals, earlier.guarded
         self.changed: list[str] = []  # since the earlier listing, bookkeeping aside
         self.tracked: set[str] = set()
         self.repositories: set[str] = set()  # by their prefixes
-        self.streams = output_streams()
-        self.output: list[str] = []  # the files that those streams lead to
+        streams = [os.fstat(file.fileno()) for file in (sys.__stdout__, sys.__stderr__) if file]
+        self.streams = {(info.st_dev, info.st_ino) for info in streams if info.st_ino}
+        self.output: list[str] = []  # the files that this process's own output goes to
 
     def walk(self, own_folder: Path) -> None:
         """List the project. Raise RalphError if it is too large."""
@@ -2402,12 +2388,6 @@ class Look:
         """Return the untracked files that the loop has not changed, unless git tracks none yet."""
         names = self.listing.files if self.tracked else {}
         return sorted(n for n in names if n not in self.tracked and n not in self.listing.originals)
-
-
-def output_streams() -> set[tuple[int, int]]:
-    """Return the device and the inode of this process's output and error streams."""
-    streams = [os.fstat(stream.fileno()) for stream in (sys.__stdout__, sys.__stderr__) if stream]
-    return {(info.st_dev, info.st_ino) for info in streams if info.st_ino}
 
 
 # ----- Git's ignore files
@@ -3130,6 +3110,9 @@ KEPT_REQUESTS = 50  # whose ids are remembered, since a transcript has several l
 KEPT_TRANSCRIPTS = 50  # that are still read although the conversation no longer names them
 
 
+Usage = tuple[str, int, int, int]  # a request's id, and its input, output and cache reads
+
+
 class Tokens(Saved):
     """A count of tokens."""
 
@@ -3137,12 +3120,11 @@ class Tokens(Saved):
     output: int = 0
     cache_read: int = 0
 
-    def __add__(self, other: Tokens) -> Tokens:
-        return Tokens(
-            input=self.input + other.input,
-            output=self.output + other.output,
-            cache_read=self.cache_read + other.cache_read,
-        )
+    def add(self, counts: list[int]) -> None:
+        """Add a request's input, output and cache reads."""
+        self.input += counts[0]
+        self.output += counts[1]
+        self.cache_read += counts[2]
 
     @property
     def spent(self) -> int:
@@ -3174,9 +3156,7 @@ def count_tokens(loop: Loop, source: Caller | Session) -> None:
         try:
             size = os.path.getsize(name)
             if counting and size > offset:
-                tokens = count_new_lines(host, Path(name), offset, bookmarks)
-                loop.totals.tokens += tokens
-                loop.current.tokens += tokens
+                count_new_lines(loop, host, name, offset)
             else:
                 bookmarks.offsets[name] = size
         except (OSError, ValueError):  # It is not there yet, or cannot be read just now.
@@ -3200,34 +3180,24 @@ def transcript_offsets(session: Session, transcript: Path, others: list[Path]) -
     return {name: offsets[name] for name in unnamed[-KEPT_TRANSCRIPTS:]} | named
 
 
-def count_new_lines(host: Host, path: Path, offset: int, bookmarks: Bookmarks) -> Tokens:
-    """Return the tokens in a transcript after an offset, and move its bookmark to the end."""
-    total = Tokens()
-    with path.open("rb") as file:
+def count_new_lines(loop: Loop, host: Host, path: str, offset: int) -> None:
+    """Count the tokens in a transcript after an offset, and move its bookmark to the end."""
+    bookmarks = loop.session.bookmarks
+    with open(path, "rb") as file:
         file.seek(offset)
         for line in file:
             is_whole = line.endswith(b"\n")
             entry = parse_object(decode(line)) if b"tokens" in line or not is_whole else None
             if not is_whole and entry is None:
                 break  # The host is still writing it.
-            offset += len(line)
-            request = host.read_usage(entry) if entry else None
-            if request:
-                request_id, tokens = request
-                total += uncounted(request_id or f"{path.name} {offset}", tokens, bookmarks)
-    bookmarks.offsets[str(path)] = offset
-    return total
-
-
-def uncounted(request_id: str, tokens: Tokens, bookmarks: Bookmarks) -> Tokens:
-    """Return what a line adds to the earlier lines for its request, and remember the new count."""
-    before = bookmarks.counted.pop(request_id, [0, 0, 0])
-    after = list(map(max, before, (tokens.input, tokens.output, tokens.cache_read)))
-    bookmarks.counted[request_id] = after
-    if len(bookmarks.counted) > KEPT_REQUESTS:
-        del bookmarks.counted[next(iter(bookmarks.counted))]
-    added = [new - old for new, old in zip(after, before)]
-    return Tokens(input=added[0], output=added[1], cache_read=added[2])
+            offset = bookmarks.offsets[path] = offset + len(line)
+            if usage := entry and host.read_usage(entry):
+                request_id = usage[0] or f"{Path(path).name} {offset}"
+                before = bookmarks.counted.pop(request_id, [0, 0, 0])
+                after = bookmarks.counted[request_id] = list(map(max, before, usage[1:]))
+                for tokens in (loop.totals.tokens, loop.current.tokens):
+                    tokens.add([new - old for new, old in zip(after, before)])
+    bookmarks.counted = dict(list(bookmarks.counted.items())[-KEPT_REQUESTS:])
 
 
 def tokens_spent(loop: Loop) -> str:
@@ -3236,9 +3206,9 @@ def tokens_spent(loop: Loop) -> str:
     return f"{format_count(loop.totals.tokens.spent)}{budget} tokens"
 
 
-def tokens_json(loop: Loop) -> Json | None:
-    """Return a loop's tokens for a program, or None if they are unknown."""
-    return loop.totals.tokens.as_json(loop.root) if loop.totals.tokens_known else None
+def tokens_json(loop: Loop, tokens: Tokens) -> Json | None:
+    """Return some of a loop's tokens for a program, or None if they are unknown."""
+    return tokens.as_json(loop.root) if loop.totals.tokens_known else None
 
 
 def check_budget(loop: Loop, host: str | None) -> None:
@@ -3295,16 +3265,6 @@ class Run(Saved):
     def has_failed(self) -> bool:
         """Whether it was cut off, and `next` may try again."""
         return self.stage in ("failed", "crashed")
-
-    @property
-    def is_unjudged(self) -> bool:
-        """Whether its agent has been at work, and its turn has not reached its end."""
-        return self.stage == "joined" or self.has_failed
-
-    @property
-    def is_over(self) -> bool:
-        """Whether nothing more is expected of its conversation."""
-        return self.stage == "judged" or self.has_failed
 
     def move_to(self, stage: str) -> None:
         """Go on to another stage, if the loop has runs."""
@@ -3409,14 +3369,6 @@ def brief_run(loop: Loop, host: Host, event: Prompt) -> Reply:
     return Reply(context=briefing(loop))
 
 
-def join_run(loop: Loop, last: Session) -> None:
-    """Note that a conversation has received the run. It inherits what outlasts a run."""
-    loop.run.move_to("joined")
-    loop.session.idle = last.idle
-    loop.session.steered = last.steered
-    loop.session.cancel_after_turn = last.cancel_after_turn
-
-
 def await_next_run(loop: Loop) -> None:
     """Note that a run has been judged, and that the loop goes on."""
     loop.wait("it is between two runs")
@@ -3478,9 +3430,8 @@ def wait_to_retry(store: Store, id: str) -> None:
         if not loop.live or not loop.run.has_failed or decide_next(loop):
             return
         if number == 0:
-            say(
-                f"{headline(loop)}. Waiting {format_duration(seconds)}; Ctrl-C ends it.", error=True
-            )
+            wait = f"Waiting {format_duration(seconds)}; Ctrl-C ends it."
+            say(f"{headline(loop)}. {wait}", error=True)
         time.sleep(pause)
 
 
@@ -3735,13 +3686,6 @@ def parse_index(index: bytes, hash_size: int) -> list[str]:
     return names
 
 
-def current_branch(folder: Path) -> str | None:
-    """Return the branch of a folder's worktree, if it is on one that its HEAD file names."""
-    head = read_git_file(git_folder(folder) / "HEAD")
-    branch = re.match(r"ref: refs/heads/([^.\s]\S*)", head)
-    return branch[1] if branch else None
-
-
 def keeps_reflog(folder: Path) -> bool:
     """Tell whether a commit in this worktree shows in a reflog that Ralph can read."""
     common = common_git_folder(folder)
@@ -3787,7 +3731,8 @@ def read_reflog(loop: Loop) -> list[re.Match[str]]:
     others = [mark for mark in totals.reflog_marks if mark != newest]
     totals.reflog_marks = [*others, newest][-KEPT_LINES:]
     totals.commits_known = keeps_reflog(folder)
-    totals.branch = current_branch(folder)
+    branch = re.match(r"ref: refs/heads/([^.\s]\S*)", read_git_file(git_folder(folder) / "HEAD"))
+    totals.branch = branch[1] if branch else None
     return [entry for entry in reversed(entries) if entry and int(entry["time"]) >= since]
 
 
@@ -4684,6 +4629,11 @@ def shell_word(text: str) -> str:
 # It answers four questions, in this order: how did the loop end, what does it need from the user,
 # can they believe it, and what should they look at?
 
+SHOWN_SETTINGS = (  # in `status --json`, under their own names
+    "prompt prompt_file max_iterations max_duration max_tokens stall_limit completion_check "
+    "completion_regex promise_case_insensitive protect fresh"
+)
+
 
 def current_loops(store: Store) -> list[Loop]:
     """Return all loops as they stand this moment. Save nothing."""
@@ -4876,30 +4826,20 @@ def status_json(loop: Loop) -> Json:
         "status": status,
         "reason": reason,
         "iteration": loop.iteration,
-        "max_iterations": settings.max_iterations,
-        "max_duration": settings.max_duration,
-        "max_tokens": settings.max_tokens,
-        "stall_limit": settings.stall_limit,
+        **{name: getattr(settings, name) for name in SHOWN_SETTINGS.split()},
         "completion_promise": settings.promise,
-        "completion_regex": settings.completion_regex,
-        "promise_case_insensitive": settings.promise_case_insensitive,
-        "completion_check": settings.completion_check,
-        "prompt": settings.prompt,
-        "prompt_file": settings.prompt_file,
         "seconds": loop.totals.seconds,
-        "tokens": tokens_json(loop),
+        "tokens": tokens_json(loop, loop.totals.tokens),
         "tasks": tasks if settings.tasks else None,
         "set_aside": [{"task": task, "reason": why} for task, why in loop.plan.aside.items()],
         "postponed": [{"task": task, "attempts": n} for task, n in loop.plan.postponed.items()],
         "spec": settings.completion_spec,
         "audits": loop.plan.audits,
-        "fresh": settings.fresh,
         "commits": loop.totals.commits,
         "recent_commits": loop.totals.recent_commits,
         "files": loop.totals.files,
         "changes": changes_json(loop),
         "review": review(loop),
-        "protect": settings.protect,
         "started_at": format_time(loop.started_at),
         "updated_at": format_time(loop.updated_at),
     }
@@ -4965,7 +4905,7 @@ def record_iteration(loop: Loop, *, again: bool = False) -> None:
         "files": closed.edited[:KEPT_FILES],
         "check": closed.check,
         "refusal": closed.refusal,
-        "tokens": closed.tokens.as_json(loop.root) if loop.totals.tokens_known else None,
+        "tokens": tokens_json(loop, closed.tokens),
         "message": closed.message,
     }
     if closed.task:
@@ -5030,7 +4970,7 @@ def log(loop: Loop, event: str) -> None:
     if event == "loop_ended":
         record.update(status=loop.status, summary=summary(loop))
     if event != "loop_started":
-        record["tokens"] = tokens_json(loop)
+        record["tokens"] = tokens_json(loop, loop.totals.tokens)
     loop.unlogged.append(record | {"time": format_time(time.time())})
 
 
@@ -5222,13 +5162,15 @@ def migrate_format_2(old: Json) -> Json:
     return old | {"run": old | {"stage": old.get("run"), "waits": waits, "failure": failure}}
 
 
-def migrate_format_3(old: Json) -> Json:
-    """Return a state file of format 3 in format 4."""
-    settings = object_at(old, "settings")
+def migrate_format_3(old: Json, folder: Path) -> Json:
+    """Return a state file of format 3 in format 4. An index named the runs that were given up."""
+    settings, files = object_at(old, "settings"), object_at(old, "files")
     if settings.get("run_retries") is None:  # It had two defaults.
         settings["run_retries"] = DEFAULT_RETRIES
-    files, spec = object_at(old, "files"), text_at(settings, "completion_spec")
+    spec = text_at(settings, "completion_spec")
     files["spec"] = {spec: text_at(files, "spec")} if spec else {}
+    indexes = [p for p in folder.glob("given-up-*") if text_at(old, "id") in decode(read_bytes(p))]
+    object_at(old, "run")["given_up"] = [path.name.removeprefix("given-up-") for path in indexes]
     return old
 
 
@@ -5236,12 +5178,6 @@ def old_indexes(store: Store) -> list[Path]:
     """Return the files through which hooks found their loops, before there was ACTIVE_FOLDER."""
     paths = [path for place in store.places for path in place.glob("[!.]*")]
     return [path for path in paths if re.match(OLD_INDEX, path.name) and not is_from_clone(path)]
-
-
-def migrate_release_2_0(loop: Loop, folder: Path) -> None:
-    """Fill in what a loop that was saved by release 2.0 or earlier held in other files."""
-    indexes = [path for path in folder.glob("given-up-*") if loop.id.encode() in read_bytes(path)]
-    loop.run.given_up = [path.name.removeprefix("given-up-") for path in indexes]
 
 
 def migrate_release_1_6(loop: Loop, saved: object) -> None:
@@ -5420,8 +5356,9 @@ class Store:
     def terminal_loop(self) -> Loop | None:
         """Return the latest loop that waits for a conversation in, above or below this folder."""
         for loop in self.active_loops():
-            is_near = loop.root == self.root and are_nested(self.caller.home, loop.work_folder)
-            if loop.needs_conversation and is_near:
+            home, folder = self.caller.home, loop.work_folder
+            is_near = home.is_relative_to(folder) or folder.is_relative_to(home)
+            if loop.needs_conversation and loop.root == self.root and is_near:
                 return loop
         return None
 
@@ -5554,19 +5491,16 @@ def read_loop(path: Path, base: Path) -> Loop | None:
     try:
         saved = migrate_format_1(saved) if saved and version == 1 else saved
         saved = migrate_format_2(saved) if saved and version <= 2 else saved
-        saved = migrate_format_3(saved) if saved and version <= 3 else saved
+        saved = migrate_format_3(saved, path.parent) if saved and version <= 3 else saved
         loop.load(saved, base)
-        whole = version > 0 and loop.id.isalnum() and loop.status in LIVE + ENDED
+        if not (version and loop.id.isalnum() and loop.status in LIVE + ENDED):
+            raise ValueError("a field has no such value")
     except (KeyError, ValueError):
-        whole = False
-    if not whole:
-        raise RalphError(f"{path} {DAMAGED}")
+        raise RalphError(f"{path} {DAMAGED}") from None
     if version <= 2 and not value_at(saved, "release"):
         migrate_release_1_5(loop, saved)
     if version <= 2:
         migrate_release_1_6(loop, saved)
-    if version <= 3:
-        migrate_release_2_0(loop, path.parent)
     loop.path = path
     loop.expire(time.time())
     return loop
@@ -5662,6 +5596,11 @@ def last_agent_text(transcript: str) -> str:
             if texts:
                 return "" if speaker == "user" else texts[-1]
     return ""
+
+
+def hook_entry(command: str, **fields: object) -> Json:
+    """Return an entry of a host's settings that runs a command."""
+    return {"hooks": [{"command": command, "type": "command", **fields}]}
 
 
 def add_specific(output: Json, payload: Json, **fields: object) -> None:
@@ -5809,7 +5748,7 @@ class Host:
         """Return the transcripts of a conversation's subagents."""
         return []
 
-    def read_usage(self, entry: Json) -> tuple[str, Tokens] | None:
+    def read_usage(self, entry: Json) -> Usage | None:
         """Return the id and the tokens of the model request in a transcript's entry, if any."""
         return None
 
@@ -5867,6 +5806,12 @@ class Host:
     def launchers(self, script: str, python: str | None = None) -> list[str]:
         """Return the commands that may start a script, in the order to try them."""
         return [f"{name} -IS {script}" for name in ([python] if python else PYTHONS)]
+
+    def unless_idle(self, command: str, *conditions: str) -> str:
+        """Return a tool hook's command behind a test that passes only if no loop can be active."""
+        paths = [f".git/{GIT_STATE_FOLDER}/{ACTIVE_FOLDER}", LOCAL_FOLDER, self.old_state_file]
+        absent = [f"! -e {path}" for path in paths if path]
+        return f"test {' -a '.join(['-f .git/HEAD', *conditions, *absent])} || {command}"
 
     def hook_command(self, script: str, python: str | None) -> str:
         """Return a shell command that tries each interpreter in turn."""
@@ -6053,7 +5998,7 @@ class Claude(Host):
     def subagent_transcripts(self, transcript: Path, conversation: str) -> list[Path]:
         return sorted((transcript.parent / transcript.stem).glob("subagents/**/*.jsonl*"))
 
-    def read_usage(self, entry: Json) -> tuple[str, Tokens] | None:
+    def read_usage(self, entry: Json) -> Usage | None:
         if entry.get("type") == "attachment":  # a request of Claude's own, such as a compaction
             request = value_at(entry, "attachment", "came")
             request_id = text_at(request, "requestId")
@@ -6067,11 +6012,9 @@ class Claude(Host):
         else:
             return None
         used = value_at(request, "usage")
-        return request_id, Tokens(
-            input=count_at(used, "input_tokens") + count_at(used, "cache_creation_input_tokens"),
-            output=count_at(used, "output_tokens"),
-            cache_read=count_at(used, "cache_read_input_tokens"),
-        )
+        new = count_at(used, "input_tokens") + count_at(used, "cache_creation_input_tokens")
+        cached = count_at(used, "cache_read_input_tokens")
+        return request_id, new, count_at(used, "output_tokens"), cached
 
     def write(self, payload: Json, reply: Reply) -> Json:
         # Claude ignores a halt after a failed call, where the context must do.
@@ -6087,18 +6030,19 @@ class Claude(Host):
         # Python exits 2 for a missing script, which would block a prompt or continue a turn.
         guard = "; exit 0" if python else " || exit 1"  # PowerShell 5.1 has no ||.
         command = self.hook_command(script, python) + guard
-        always: Json = {"hooks": [{"command": command, "type": "command", "timeout": 30}]}
-        actions = {"matcher": self.action_matcher} | always
+        at_top = f'. -ef "{self.project_folder}"'  # A hook runs in the agent's current folder.
+        always = hook_entry(command, timeout=30)
+        tools = always if python else hook_entry(self.unless_idle(command, at_top), timeout=30)
         return {
             "UserPromptSubmit": always,
             "SessionStart": {"matcher": "compact|fork"} | always,
-            "PreToolUse": {"matcher": "^EnterPlanMode$"} | always,
-            "PostToolUse": actions,
-            "PostToolUseFailure": actions,
+            "PreToolUse": {"matcher": "^EnterPlanMode$"} | tools,
+            "PostToolUse": {"matcher": self.action_matcher} | tools,
+            "PostToolUseFailure": {"matcher": self.action_matcher} | tools,
             "Stop": always,
             "StopFailure": always,
-            "PermissionRequest": always,
-            "Notification": {"matcher": "|".join(self.DIALOGS)} | always,
+            "PermissionRequest": tools,
+            "Notification": {"matcher": "|".join(self.DIALOGS)} | tools,
             "Interrupt": always,
             "SessionEnd": always,
         }
@@ -6276,15 +6220,12 @@ class Gemini(Host):
             return []
         return sorted((transcript.parent / conversation).glob("*.jsonl"))
 
-    def read_usage(self, entry: Json) -> tuple[str, Tokens] | None:
+    def read_usage(self, entry: Json) -> Usage | None:
         if entry.get("type") != "gemini":
             return None
-        tokens = entry.get("tokens")
-        return text_at(entry, "id"), Tokens(
-            input=count_at(tokens, "input") - count_at(tokens, "cached"),
-            output=count_at(tokens, "output") + count_at(tokens, "thoughts"),
-            cache_read=count_at(tokens, "cached"),
-        )
+        used, cached = entry.get("tokens"), count_at(entry, "tokens", "cached")
+        output = count_at(used, "output") + count_at(used, "thoughts")
+        return text_at(entry, "id"), count_at(used, "input") - cached, output, cached
 
     def write(self, payload: Json, reply: Reply) -> Json:
         # A halt does not stop a subagent, where the context must do.
@@ -6303,12 +6244,13 @@ class Gemini(Host):
         python = python and re.sub(r'^"([\w./]+)', r'\1"', python)
         # Any exit code but 0 and 1 continues the turn, and Gemini has no cap on that.
         command = self.hook_command(script, python) + "; exit 0"
-        handler = {"command": command, "name": "ralph", "type": "command", "timeout": 30_000}
-        always: Json = {"hooks": [handler]}
+        tools = always = hook_entry(command, name="ralph", timeout=30_000)
+        if not python and script != self.plugin_script:  # The test would slow PowerShell down.
+            tools = hook_entry(self.unless_idle(command), name="ralph", timeout=30_000)
         return {
             "BeforeAgent": always,
-            "BeforeTool": {"matcher": "^(run_shell_command|ask_user)$"} | always,
-            "AfterTool": {"matcher": self.action_matcher} | always,
+            "BeforeTool": {"matcher": "^(run_shell_command|ask_user)$"} | tools,
+            "AfterTool": {"matcher": self.action_matcher} | tools,
             "Notification": always,
             "AfterAgent": always,
             "SessionEnd": always,
@@ -6564,15 +6506,13 @@ class Codex(Host):
         path = re.sub(rb"%([0-9A-Fa-f]{2})", lambda code: bytes([int(code[1], 16)]), path)
         return os.fsdecode(path)
 
-    def read_usage(self, entry: Json) -> tuple[str, Tokens] | None:
+    def read_usage(self, entry: Json) -> Usage | None:
         if entry.get("type") != "token_usage_record":
             return None
         used = value_at(entry, "payload", "usage")
-        return text_at(entry, "payload", "response_id"), Tokens(
-            input=count_at(used, "input_tokens") - count_at(used, "cached_input_tokens"),
-            output=count_at(used, "output_tokens"),
-            cache_read=count_at(used, "cached_input_tokens"),
-        )
+        cached = count_at(used, "cached_input_tokens")
+        new, output = count_at(used, "input_tokens") - cached, count_at(used, "output_tokens")
+        return text_at(entry, "payload", "response_id"), new, output, cached
 
     def last_error(self, transcript: str) -> HostError | None:
         for entry in last_entries(transcript):
@@ -6609,18 +6549,19 @@ class Codex(Host):
     def hooks(self, script: str, python: str | None = None) -> dict[str, Json]:
         # Python exits 2 for a missing script, which would block a prompt or continue a turn.
         command = self.hook_command(script, python) + " || exit 1"
-        go_to_top = self.GO_TO_TOP.format(script) if script != self.plugin_script else ""
-        handler = {"type": "command", "command": go_to_top + command}
-        # On Windows the shell may be PowerShell 5.1, which has no ||.
-        handler["commandWindows"] = command.replace(" || ", "; if ($?) { exit 0 }; ")
-        always: Json = {"hooks": [handler | {"timeout": 30}]}
-        briefly: Json = {"hooks": [handler | {"timeout": 3}]}  # Codex allows these no more.
+        windows = command.replace(" || ", "; if ($?) { exit 0 }; ")  # PowerShell 5.1 has no ||.
+        command = (self.GO_TO_TOP.format(script) if script != self.plugin_script else "") + command
+        always = hook_entry(command, commandWindows=windows, timeout=30)
+        briefly = hook_entry(command, commandWindows=windows, timeout=3)  # Codex allows no more.
+        tools = hook_entry(
+            self.unless_idle(f"{{ {command}; }}"), commandWindows=windows, timeout=30
+        )
         return {
             "UserPromptSubmit": always,
             "SessionStart": {"matcher": "compact"} | always,
-            "PreToolUse": {"matcher": f"{self.action_matcher}|^{self.QUESTION_TOOL}$"} | always,
-            "PostToolUse": {"matcher": self.action_matcher} | always,
-            "PermissionRequest": always,
+            "PreToolUse": {"matcher": f"{self.action_matcher}|^{self.QUESTION_TOOL}$"} | tools,
+            "PostToolUse": {"matcher": self.action_matcher} | tools,
+            "PermissionRequest": tools,
             "Stop": always,
             "SubagentStop": always,
             "Interrupt": briefly,
@@ -7187,7 +7128,10 @@ RALPH_HOOK = r"""(?<![\w.-])ralph\.py["']? (stop-)?hook\b"""  # python3 ralph.py
 WIRED_SCRIPT = r'-IS (?:\\"(?:\$\{CLAUDE_PROJECT_DIR\}/)?)?([\w ./-]*ralph\.py)(?:\\")? hook'
 
 # The parts of a hook's command that serve only to run Ralph: "exit 1", or "cd ..".
-HOOK_PLUMBING = r"(?:do +)?cd .*|exit \d|true|done|until \[ -f .*|\[ \"\$PWD\" = / \]|"
+HOOK_PLUMBING = r"""(?x:
+    (?: do [ ]+ )? cd [ ] .* | exit [ ] \d | true | done | \} |
+  | (?: \{ [ ] )? until [ ] \[ [ ] -f [ ] .* | \[ [ ] "\$PWD" .* | test [ ] -f [ ] \.git/HEAD .*
+)"""
 
 
 def without_ralph(entries: list[object]) -> list[object]:
@@ -7202,7 +7146,7 @@ def without_ralph(entries: list[object]) -> list[object]:
                 kept.append(entry | {"hooks": others})
         elif not re.search(RALPH_HOOK, command):
             kept.append(entry)
-        elif not all(re.match(rf"(?!\w+=).*{RALPH_HOOK}|(?:{HOOK_PLUMBING})$", p) for p in parts):
+        elif not all(re.match(rf"(?!\w+=).*{RALPH_HOOK}|{HOOK_PLUMBING}$", p) for p in parts):
             raise RalphError(f"The hook `{shorten(command)}` does more than run Ralph. Split it.")
     return kept
 
@@ -7476,10 +7420,8 @@ def forget_turn(store: Store) -> None:
 # ----- In a shell
 
 
-def main(args: list[str] | None = None) -> int:
+def main(args: list[str]) -> int:
     """Run one mode, and return the exit code."""
-    if args is None:
-        args = sys.argv[1:]
     if args[:1] in (["hook"], ["stop-hook"]):
         return run_hook(args[1:])
     try:
@@ -7502,9 +7444,7 @@ def run_mode(args: list[str]) -> int:
     except SystemExit as stop:
         return 1 if stop.code else 0  # A host would take argparse's 2 to mean "keep going".
     if parsed.mode == "status":
-        return run_status(
-            shell_store(), parsed.id, as_json=parsed.as_json, exit_code=parsed.exit_code
-        )
+        return run_status(shell_store(), parsed)
     if parsed.mode == "next":
         return run_next(shell_store(), parsed.id)
     if parsed.mode == "script":
@@ -7544,12 +7484,8 @@ def make_parser() -> argparse.ArgumentParser:
 
     status = modes.add_parser("status", help="show the live loops, and how the latest one ended")
     status.add_argument("id", nargs="?", help="show this loop, with all of its iterations")
-    status.add_argument(
-        "--json", action="store_true", dest="as_json", help="describe every loop, as JSON"
-    )
-    status.add_argument(
-        "--exit-code", action="store_true", help="exit 0 only if the latest loop completed"
-    )
+    status.add_argument("--json", action="store_true", help="describe every loop, as JSON")
+    status.add_argument("--exit-code", action="store_true", help="exit 1 unless it completed")
 
     cancel = modes.add_parser("cancel", help="end a loop, and stop its agent")
     cancel.add_argument("id", nargs="?", help="the loop, if there are several")
@@ -7585,24 +7521,20 @@ def run_setup(store: Store, words: list[str]) -> int:
     return 0
 
 
-def run_status(store: Store, id: str | None, *, as_json: bool, exit_code: bool) -> int:
+def run_status(store: Store, options: argparse.Namespace) -> int:
     """Report on one loop or on this worktree's, and change nothing."""
     loops = current_loops(store)
-    named = loop_with_id(loops, id) if id else None
-    if as_json:
-        if named:
-            described = [full_status_json(named, store.journal(named))]
-        else:
-            described = [status_json(loop) for loop in loops if store.is_here(loop)]
+    named = loop_with_id(loops, options.id) if options.id else None
+    if options.json:
+        here = [status_json(loop) for loop in loops if store.is_here(loop)]
+        described = [full_status_json(named, store.journal(named))] if named else here
         say(format_json({"version": __version__, "loops": described}, indent=2))
     else:
-        say(status_text(store, loops, id))
+        say(status_text(store, loops, options.id))
     if store.faults and not named:
         raise RalphError(join_lines(*store.faults.values()))
-    if not exit_code:
-        return 0
     succeeded = named.status == "completed" if named else is_success(store, loops)
-    return 0 if succeeded else 1
+    return int(options.exit_code and not succeeded)
 
 
 # ===== Helpers ====================================================================================
@@ -7789,11 +7721,6 @@ def relative_name(path: Path, folder: Path) -> str:
     return path.relative_to(folder).as_posix() if path.is_relative_to(folder) else str(path)
 
 
-def are_nested(one: Path, other: Path) -> bool:
-    """Tell whether two paths are the same, or one lies inside the other."""
-    return one.is_relative_to(other) or other.is_relative_to(one)
-
-
 def decode(data: bytes, errors: str = "replace") -> str:
     """Return the text in UTF-8 or UTF-16 bytes, with no BOM and with Unix line ends."""
     text = data.decode(json.detect_encoding(data), errors).lstrip("\ufeff")
@@ -7927,26 +7854,19 @@ class Lock:
         self.descriptors: list[int] = []
 
     def __enter__(self) -> None:
-        try:
-            for folder in self.folders:
-                self.descriptors.append(self.wait_for(folder / "lock"))
-        except OSError:
-            self.__exit__()
-            raise
+        since = time.monotonic()
+        while not self.descriptors:
+            try:
+                for folder in self.folders:
+                    self.descriptors.append(try_lock(folder / "lock"))
+            except OSError as error:
+                self.__exit__()
+                wait_if_busy(error, since)
 
     def __exit__(self, *error: object) -> None:
-        for descriptor in self.descriptors:
-            os.close(descriptor)
-
-    def wait_for(self, path: Path) -> int:
-        """Take one lock as soon as it is free. Return its file descriptor."""
-        since = time.monotonic()
-        while True:
-            try:
-                return try_lock(path)
-            except OSError as error:
-                wait_if_busy(error, since)
+        while self.descriptors:
+            os.close(self.descriptors.pop())
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(sys.argv[1:]))

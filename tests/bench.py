@@ -14,11 +14,13 @@ import timeit
 
 import ralph
 
+from .helpers import wiring
 from .helpers.inputs import HOSTILE, repeated
-from .helpers.players import Claude
-from .helpers.project import SCRIPT, STATE, ProjectTest
+from .helpers.players import Claude, Codex
+from .helpers.project import REPO, SCRIPT, STATE, ProjectTest
 
 PAIRS = int(os.environ.get("PAIRS", "101"))
+RELEASE = "66241d4"  # 2.0.0
 MAX_MEGABYTES, MAX_MEGABYTES_TO_LOOK = 35, 150
 FLOOR = [sys.executable, "-IS", "-c", "import json"]
 HOOK = [sys.executable, "-IS", str(SCRIPT), "hook", "--host", "claude"]
@@ -39,15 +41,18 @@ def reply(text, id="earlier"):
 class Case:
     """One command, with its input and the state that it must find."""
 
-    def __init__(self, command, payload=None, state=None, expect=b""):
+    def __init__(self, command, payload=None, state=None, expect=b"", **where):
         self.command, self.data, self.expect = command, json.dumps(payload).encode(), expect
+        self.where = where
         self.state, self.saved = state, state and state.read_bytes()
 
     def run(self, *prefix):
         if self.state:
             self.state.write_bytes(self.saved)
         began = time.perf_counter()
-        done = subprocess.run([*prefix, *self.command], input=self.data, capture_output=True)
+        done = subprocess.run(
+            [*prefix, *self.command], input=self.data, capture_output=True, **self.where
+        )
         seconds = time.perf_counter() - began
         assert self.expect in done.stdout and not done.stderr, done
         return seconds, done.stdout
@@ -58,16 +63,29 @@ class Case:
 
 
 class Cases(ProjectTest):
-    def no_loop(self):
-        """A shell call in a project that holds 20 ended loops."""
+    def no_loop(self, player):
+        """The installed hook command for a shell call, in a project that holds 20 ended loops."""
         self.new_project()
+        self.ralph("install", player.name)
         for _ in range(20):
-            chat = self.chat(Claude)
+            chat = self.chat(player)
             chat.start("Task --max-iterations 1")
             chat.stop()
-        return Case(HOOK, chat.payload("PostToolUse.passed"), expect=b"{}")
+        settings = json.loads(self.read(wiring.SETTINGS[player.name]))
+        payload = chat.payload("PostToolUse.passed" if player is Claude else "PostToolUse-exit-3")
+        (command,) = wiring.commands(settings, payload)
+        env = {**os.environ, "CLAUDE_PROJECT_DIR": str(self.root)}
+        return Case([*wiring.SHELL, command], payload, cwd=self.root, env=env)
 
-    def iteration(self, number, transcript_megabytes=1):
+    def iteration_in_last_release(self):
+        """The same as `iteration(5)`, with the script of release 2.0.0 from git's history."""
+        script = self.write("../2.0.0/ralph.py", self.git("show", f"{RELEASE}:ralph.py", cwd=REPO))
+        hook = [*HOOK[:2], str(script), *HOOK[3:]]
+        return self.iteration(
+            5, hook=hook, deliver=lambda _, data: json.loads(Case(hook, data).run()[1])
+        )
+
+    def iteration(self, number, transcript_megabytes=1, hook=HOOK, deliver=None):
         """A turn's end after this many real iterations, each with an edit and a reflog entry.
 
         The transcript has this size when the loop starts, and gains a request in each iteration.
@@ -75,6 +93,7 @@ class Cases(ProjectTest):
         """
         self.new_project()
         chat, reflog = self.chat(Claude), self.write(".git/logs/HEAD", "")
+        chat.deliver = deliver or chat.deliver
         line = json.dumps(reply("word " * 160)).ljust(999)
         self.write(chat.transcript, (line + "\n") * 1000 * transcript_megabytes)
         chat.start("Task --unlimited --promise DONE --max-tokens 100M")
@@ -89,7 +108,7 @@ class Cases(ProjectTest):
                 chat.stop()
         expect = f"{number + 1} of unlimited, {ralph.format_count(1000 * number)} of 100M".encode()
         payload = chat.payload("Stop.first", last_assistant_message=None)
-        return Case(HOOK, payload, self.state_file(), expect)
+        return Case(hook, payload, self.state_file(), expect)
 
     def project(self, files, ignored=0):
         """A loop in a repository of committed files, 20 to a folder, with a common ignore file.
@@ -207,13 +226,14 @@ def main():
     try:
         fifth = cases.iteration(5)
         rows = [
-            ("no loop / floor", cases.no_loop(), floor, 6.5),
-            ("iteration / floor", fifth, floor, 6.5),
+            ("no loop on Claude / floor", cases.no_loop(Claude), floor, 1),
+            ("no loop on Codex / floor", cases.no_loop(Codex), floor, 1),
+            ("iteration / release 2.0.0", fifth, cases.iteration_in_last_release(), 1),
             ("200 MB transcript / 1 MB", cases.iteration(5, 200), fifth, 1.15),
             ("iteration 5,000 / iteration 5", cases.iteration(5000), fifth, 1.15),
         ]
         results = [*(compare(*row) for row in rows), parser_growth(), plan_growth(cases)]
-        peak = max(case.megabytes() for _, case, _, _ in rows)
+        peak = max(case.megabytes() for _, case, _, _ in rows[2:])
         results.append(report("peak memory", peak, MAX_MEGABYTES, " MB"))
         for name, case, limit in (
             ("peak memory, 400 MB protected", cases.large_protected_file(), 60),

@@ -32,26 +32,28 @@ def commands(settings, payload, windows=os.name == "nt"):
     ]
 
 
-def run_command(command, root, payload, shell=SHELL, **env):
+def run_command(command, root, payload, shell=SHELL, cwd=None, **env):
     """Run one hook command in the project."""
     if shell[0] != "/bin/sh":  # Claude Code spells its variable out for Windows' shells
         command = command.replace("${CLAUDE_PROJECT_DIR}", str(root))
     line = [*shell, command] if os.name != "nt" else f'{shell[0]} /s /c "{command}"'
     env = {**plain_environment(), "CLAUDE_PROJECT_DIR": str(root), **env}
     data = json.dumps(payload, ensure_ascii=False).encode()
-    return subprocess.run(line, cwd=root, env=env, input=data, capture_output=True, timeout=60)
+    return subprocess.run(
+        line, cwd=cwd or root, env=env, input=data, capture_output=True, timeout=60
+    )
 
 
-def installed(root):
+def installed(root, cwd=None, **env):
     """Return a player's `deliver` that goes through the hooks installed in a project."""
 
     def deliver(host, payload):
         settings = json.loads((root / SETTINGS[host]).read_text("utf-8"))
         output = {}
         for command in commands(settings, payload):
-            done = run_command(command, root, payload)
+            done = run_command(command, root, payload, cwd=cwd, **env)
             assert done.returncode == 0, done.stderr
-            output.update(json.loads(done.stdout))
+            output.update(json.loads(done.stdout or "{}"))
         return output
 
     return deliver

@@ -17,6 +17,7 @@ from .fresh import Fresh
 from .plans import Plans
 from .scenarios import OlderTools, Scenarios, TypingInMidTurn
 from .several_loops import SeveralLoops
+from .skipping import Skipping
 
 PWSH = REPO / ".tools/powershell/powershell/pwsh"
 
@@ -30,6 +31,7 @@ class Claude(
     Plans,
     Fresh,
     SeveralLoops,
+    Skipping,
     HostTest,
 ):
     host, reopen = "claude", ("--continue",)

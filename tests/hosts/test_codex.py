@@ -11,6 +11,7 @@ from .fresh import PLAN, Fresh
 from .plans import Plans
 from .scenarios import Scenarios, TypingInMidTurn
 from .several_loops import SeveralLoops
+from .skipping import Skipping
 
 TRUST = "--dangerously-bypass-hook-trust"
 
@@ -84,6 +85,7 @@ class Installed(
     Plans,
     Fresh,
     SeveralLoops,
+    Skipping,
     CodexTest,
 ):
     script_arguments, headless_words = f"-- {TRUST}", ("exec", TRUST)

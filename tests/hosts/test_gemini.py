@@ -12,9 +12,12 @@ from .fresh import Fresh
 from .plans import Plans
 from .scenarios import OlderTools, Scenarios
 from .several_loops import SeveralLoops
+from .skipping import Skipping
 
 
-class Gemini(Scenarios, OlderTools, BudgetsAndDialogs, Files, Plans, Fresh, SeveralLoops, HostTest):
+class Gemini(
+    Scenarios, OlderTools, BudgetsAndDialogs, Files, Plans, Fresh, SeveralLoops, Skipping, HostTest
+):
     host, permissions, reopen = "gemini", ("--yolo",), ("--resume", "latest")
     loop, status, cancel, help = "/ralph:loop", "/ralph:status", "/ralph:cancel", "/ralph:help"
     stop_event, json_output, asking = "AfterAgent", ("--output-format", "json"), ()

@@ -29,16 +29,16 @@ HARMLESS_CODES = {"claude": (0, 1), "gemini": (0,), "codex": (0, 1)}
 @posix_only
 class Launchers(ProjectTest):
     def run_hook(self, chat, settings, shell, programs):
-        """Start a loop with the one command that a host has for all its events."""
+        """Start a loop with a host's command for tool calls, which holds that for the others."""
         shutil.rmtree(self.root / "bin", ignore_errors=True)
         for name, text in programs.items():
             self.write(f"bin/{name}", text).chmod(0o755)
         events = [{"hook_event_name": name} for name in settings["hooks"]]
         tools = [{"tool_name": name} for name in ("Bash", "run_shell_command", "Shell")]
         payloads, windows = [event | tool for event in events for tool in tools], shell[0] == PWSH
-        (command,) = {
-            c for payload in payloads for c in wiring.commands(settings, payload, windows)
-        }
+        commands = {c for payload in payloads for c in wiring.commands(settings, payload, windows)}
+        command = max(commands, key=len)
+        self.assertEqual([other for other in commands if other not in command], [])
         for variable in (
             "CLAUDE_PLUGIN_ROOT",
             "extensionPath",
@@ -47,6 +47,7 @@ class Launchers(ProjectTest):
         ):
             command = command.replace("${" + variable + "}", str(self.root / "a plugin"))
         runs = []
+        self.write(".ralph-loop/lock", "")  # so that the test before Python does not skip it
 
         def deliver(host, payload):
             env = {"PATH": str(self.root / "bin"), "POWERSHELL_TELEMETRY_OPTOUT": "1"}

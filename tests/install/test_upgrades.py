@@ -70,22 +70,24 @@ class InstalledFiles(ProjectTest):
     @posix_only
     @on_each_host
     def test_the_hooks_of_an_earlier_release_still_run_a_loop(self, chat):
-        unpack("1.5.2", "installed", self.root)
-        shutil.copy(SCRIPT, self.root)
-        chat.deliver = wiring.installed(self.root)
-        chat.start("Task --completion-check test")
-        self.assert_goes_on(chat.stop(DONE), 2)
-        chat.check("test")
-        self.assert_stops(chat.stop(DONE), "completed")
+        for release in ("1.5.2", "2.0.0"):
+            unpack(release, "installed", self.root)
+            shutil.copy(SCRIPT, self.root)
+            chat.deliver = wiring.installed(self.root)
+            chat.start("Task --completion-check test")
+            self.assert_goes_on(chat.stop(DONE), 2)
+            chat.check("test")
+            self.assert_stops(chat.stop(DONE), "completed")
 
     @posix_only
     def test_install_replaces_earlier_hooks_with_those_of_this_release(self):
         self.ralph("install", *wiring.SETTINGS)
         expected = [json.loads(self.read(name)) for name in wiring.SETTINGS.values()]
-        unpack("1.5.2", "installed", self.root)
-        self.ralph("install", *wiring.SETTINGS)
-        for name, settings in zip(wiring.SETTINGS.values(), expected):
-            self.assertEqual(json.loads(self.read(name)), settings)
+        for release in ("1.5.2", "2.0.0"):
+            unpack(release, "installed", self.root)
+            self.ralph("install", *wiring.SETTINGS)
+            for name, settings in zip(wiring.SETTINGS.values(), expected):
+                self.assertEqual(json.loads(self.read(name)), settings)
 
 
 class TwoVersions(ProjectTest):

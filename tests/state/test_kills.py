@@ -8,9 +8,12 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import ralph
+
 from ..helpers.inputs import old_state
 from ..helpers.players import Claude
 from ..helpers.project import DONE, REPO, STATE, ProjectTest, posix_only
+from ..helpers.releases import unpack
 
 FILE_CALLS = {"open", "write", "flush", "replace", "remove", "unlink", "close", "__exit__"}
 
@@ -48,7 +51,17 @@ class Killed(ProjectTest):
             shutil.rmtree(self.root)
             for path, (content, mtime) in state.items():
                 os.utime(self.write(path, content), ns=(mtime, mtime))
+            self.assert_hooks_would_run()
             yield number, copy.copy(chat)
+
+    def assert_hooks_would_run(self):
+        """See that the shell's test does not skip a live loop, and that a tool hook finds it."""
+        live = {loop["id"] for loop in self.loops() if loop["status"] in ralph.LIVE}
+        store = ralph.Store(ralph.Caller(home=self.root, cwd=self.root), self.root)
+        self.assertLessEqual(live, {loop.id for loop in store.active_loops()})
+        if live and not ralph.old_indexes(store):  # The next prompt or turn moves that layout.
+            command = ralph.HOSTS["codex"].unless_idle("exit 7")
+            self.assertEqual(subprocess.call(command, shell=True, cwd=self.root), 7)
 
     def check(self, prepare, action):
         """Die at each point in turn. The loop of "Fix the build." is at iteration 3 before."""
@@ -90,6 +103,29 @@ class Killed(ProjectTest):
         )
         self.check(self.waiting_for_a_conversation, lambda chat: chat.say("Go"))
         self.check(self.left_by_an_older_tool, lambda chat: chat.stop())
+
+    @posix_only
+    def test_a_kill_as_a_loop_enters_or_leaves_the_active_folder_hides_no_live_loop(self):
+        def start_block_and_resume(chat):
+            chat.start("Fix the build. --max-iterations 5")
+            chat.stop("<blocked>a key</blocked>")
+            chat.start("--resume")
+            chat.escape()
+            chat.say("continue")
+
+        for _, chat in self.each_kill(self.chat(Claude), start_block_and_resume):
+            self.assertLessEqual(len(self.loops()), 1)
+            was_live = [loop["status"] for loop in self.loops()] == ["running"]
+            chat.edit("a.py")
+            self.assertEqual([loop["files"] for loop in self.loops()] == [["a.py"]], was_live)
+
+    @posix_only
+    def test_a_kill_as_the_earlier_layout_is_moved_loses_nothing(self):
+        unpack("2.0.0", "states/fresh-given-up/ralph-loop", self.root / STATE)
+        for _, chat in self.each_kill(self.chat(Claude, "chat-1"), lambda chat: chat.shell("ls")):
+            self.assertTrue(chat.shell("ls").halted)
+            self.assert_loop(status="running", iteration=2)
+            self.assertEqual(self.state_file().parent.name, "active")
 
     def check_look(self, action, after):
         """Die at each point in turn, when a pass is out of date. Then the agent promises."""
