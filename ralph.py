@@ -3300,7 +3300,7 @@ def run_next(store: Store, id: str | None) -> int:
         say(summary(look_and_save(store, loop)), error=True)
         return 1
     say(f"{time.strftime('%H:%M:%S')} {notice}", error=True)
-    text = briefing(loop)
+    text = briefing(loop, fresh=True)
     if likely_host(loop).rewrites_at_signs and "@" in text:
         text = f"{briefing_head(loop)}\n\n{BRIEFING_FOLLOWS}"
     print_exactly(f"{text}\n".encode("utf-8", "replace"))
@@ -3366,7 +3366,7 @@ def brief_run(loop: Loop, host: Host, event: Prompt) -> Reply:
     """Answer a run's prompt, which is its briefing, unless the host could have rewritten that."""
     if BRIEFING_FOLLOWS not in event.text and not (host.rewrites_at_signs and "@" in event.text):
         return Reply()
-    return Reply(context=briefing(loop))
+    return Reply(context=briefing(loop, fresh=True))
 
 
 def await_next_run(loop: Loop) -> None:
@@ -3783,7 +3783,7 @@ def briefing(
     parts = [
         briefing_head(loop),
         None if typed else prompt_text(loop, is_refeed=ended is not None),
-        recap(loop) if fresh or loop.settings.fresh else check_news(loop),
+        recap(loop) if fresh else check_news(loop),
         join_lines(
             advice(loop, ended),
             hold_news(loop),
