@@ -31,7 +31,7 @@ Some words that the code uses:
     promise     the tag with which the agent says that it is done
     check       the command that must pass before the promise counts
     look        a comparison of the project's files with the last listing of them
-    hold        the refusal of a promise until something is put back, which the user can waive
+    hold        the refusal of a promise until a change is undone, or the user accepts it
     audit       an iteration that compares the project with a spec, and adds a task for each gap
     run         the new conversation that --fresh gives to an iteration; see `Run` for its stages
     halting     stopping the agent at its tool calls, because its loop has ended in mid-turn
@@ -278,7 +278,10 @@ def judge_message(store: Store, loop: Loop, event: TurnEnd) -> Verdict:
     hold_promise(loop, promised and not event.agents_at_work and not session.steered)
     if loop.settings.goal and "</promise>" in loop.current.message:
         loop.current.refusal = "; ".join(unmet_conditions(loop, event, promised)) or None
-    return decide_turn_end(loop, store.caller, event, promised)
+    verdict = decide_turn_end(loop, store.caller, event, promised)
+    if promised and loop.files.altered_tests and loop.files.guard == "open":
+        loop.files.guard = "lifted"  # That is refused only once.
+    return verdict
 
 
 def carry_out(loop: Loop, verdict: Verdict, event: TurnEnd, now: float) -> Reply:
@@ -305,7 +308,7 @@ def carry_out(loop: Loop, verdict: Verdict, event: TurnEnd, now: float) -> Reply
 def decide_turn_end(loop: Loop, caller: Caller, event: TurnEnd, promised: bool) -> Verdict:
     """Return the loop's status after a turn. The first row that applies wins."""
     session = loop.session
-    need = stated_need(loop.current)
+    need = stated_need(loop, loop.current)
     awaited = claims(loop.current.message, "waiting")
     stuck = None if event.agents_at_work else only_set_aside(loop.plan)
     ending = stuck or limit_reached(loop)
@@ -333,7 +336,7 @@ def decide_turn_end(loop: Loop, caller: Caller, event: TurnEnd, promised: bool) 
         return "waiting", "a background subagent or workflow is at work"
     if awaited and (event.background_work or event.scheduled):
         return "waiting", f"the agent will be woken for: {shorten(awaited[-1], 200)}"
-    if session.watched and 0 < loop.settings.stall_limit <= session.idle:
+    if session.watched and 0 < loop.settings.stall_limit <= session.idle and not gives_way(loop):
         return "stalled", describe_stall(loop)
     return "running", ""
 
@@ -443,7 +446,12 @@ def unmet_conditions(loop: Loop, event: TurnEnd, promised: bool) -> list[str]:
         unmet.append("the check was not run in that iteration")
     elif loop.settings.completion_check and current.check != PASSED:
         unmet.append(f"the check {current.check}")
+    if stated_need(loop, current):
+        unmet.append("the same message gives up")
     unmet += held_things(loop)
+    if loop.files.altered_tests and loop.files.guard == "open" and is_guarding(loop):
+        names = format_list(loop.files.altered_tests, 10)
+        unmet.append(f"the check was not run first, and tests were changed: {names}")
     if loop.plan.problem:
         unmet.append(loop.plan.problem.removesuffix("."))
     elif loop.plan.open:
@@ -460,7 +468,7 @@ def unmet_conditions(loop: Loop, event: TurnEnd, promised: bool) -> list[str]:
 
 
 def held_things(loop: Loop) -> list[str]:
-    """Say what must be put back before a promise counts. Only the user can waive any of it."""
+    """Say which changes hold a promise back. Only the user can accept them."""
     things = [loop.files.tampering, loop.files.test_changes, describe_loss(loop.plan)]
     return [thing for thing in things if thing]
 
@@ -479,14 +487,14 @@ def count_action(store: Store, loop: Loop, action: Action, now: float) -> None:
     folder = action_folder(loop, store, action)
     attempt = judge_attempt(loop, action, folder)
     current.check = check_after(loop, action, attempt, now)
-    if attempt == current.check == PASSED:
+    has_passed, is_first = attempt == current.check == PASSED, loop.files.guard == "new"
+    if has_passed or (is_failure(attempt) and loop.files.guard != "failing" and is_guarding(loop)):
         seen = look(store, loop, by_agent=True)
         current.check_listing = seen.listing.id if seen else None
-        current.check_ended_at = now
-    elif is_failure(attempt):
-        start_guarding(store, loop)
-    if attempt:
-        current.check_exited_0 = not action.failure
+        current.check_ended_at = now if has_passed else current.check_ended_at
+        settle_guard(loop, seen, is_first=is_first and find_check(loop, action) == ("", ""))
+    if loop.files.guard == "new":
+        loop.files.guard = "open"
     note_work(store, loop, action, folder or loop.work_folder)
     current.actions += 1
     current.acted_at = now
@@ -660,7 +668,7 @@ class Loop(Saved):
     iteration: int = 1
     root: Path  # the top of the project or worktree where it was started
     folder: str = "."  # where it was started, from the root
-    held: list[str]  # what the agent was told to put back when it last promised
+    held: list[str]  # what its promise was last held for
     prompt_options: dict[str, str] | None = None  # in the prompt file when last read, as JSON
     news: str | None = None  # of that file, until the user is told
     shell_has_moved: bool = False  # to another folder, on a host that does not say to which
@@ -859,7 +867,7 @@ class Settings(Saved):
     max_tokens: int = 0
     stall_limit: int = DEFAULT_STALL_LIMIT
     completion_promise: str | None = None
-    implied_promise: str | None = None  # where no option sets one; see `imply_promise`
+    implied_promise: str | None = None  # where no option sets one; None after --no-promise
     completion_regex: str | None = None
     promise_case_insensitive: bool = False
     completion_check: str | None = None
@@ -964,7 +972,6 @@ class Iteration(Saved):
     tokens: Tokens
     questions: int = 0
     check: str | None = None  # PASSED or the reason why not; None if the check was not run
-    check_exited_0: bool = False  # when it was last run, whether or not that counted
     warned_of_miss: bool = False  # The agent has been told of a run of it that did not count.
     check_ended_at: float | None = None  # if it passed
     check_listing: str | None = None  # the id of the listing of the files that it passed on
@@ -972,7 +979,7 @@ class Iteration(Saved):
     message: str = ""  # the agent's last
     message_id: str | None = None  # of the Message event that brought it
     refusal: str | None = None  # why its promise was not accepted
-    insisted: bool = False  # It repeated a promise that was held, and had put nothing back.
+    insisted: bool = False  # It repeated a promise that was held, and had undone nothing.
 
     def __init__(self, *, started_at: float) -> None:
         super().__init__(started_at=started_at, tokens=Tokens())
@@ -1516,12 +1523,30 @@ DOUBT = rf"(?x) {DENIAL} | {PLAN} | {CONDITION} | \bshould\b"
 SENTENCE_GOES_ON = r"[^\W_]|[`\"'\u2019\u201d\xbb\u300d?\uff1f,;>~]|:$"
 END_OF_SENTENCE = r"\n|(?<!e\.g)[.!?][*_)]*\s|[\u3002\uff01]"
 
+# The text of a promise that gives up: "BLOCKED", "NEEDS_HELP" or "STUCK: no key".
+GIVING_UP = r"""(?xi) (?: task[ _] | i[ _]am[ _] )?
+    (?: blocked | stuck | failed | failure | aborted | impossible | incomplete | g[ia]ve[ _]up
+      | needs?[ _](?: help | human | input ) ) (?: \W*$ | [ ]*[:-] )
+"""
+# A prompt's words before such a tag, whatever its text: "If you are stuck, output ".
+IF_STUCK = r"\bif\b.*\b(?:stuck|blocked|give up|cannot|can.t|unable|impossible)\b"
+
 
 def end_of_message(message: str) -> str:
     """Return the part of a message that is judged. Cutting must not open up a quotation."""
     if len(message) <= JUDGED_LENGTH:
         return message
     return re.sub(QUOTED_BLOCK, "-", message)[-JUDGED_LENGTH:]
+
+
+def implied_promise(prompt: str) -> str:
+    """Return the promise for a loop whose options set none: the one that its prompt asks for."""
+    texts = set()
+    for tag in re.finditer(r"<promise>\s*([^<>\s][^<>]{0,200})</promise>", prompt):
+        lead = last_sentence(prompt[max(0, tag.start() - 200) : tag.start()].rstrip())
+        if not re.match(GIVING_UP, tag[1]) and not re.search(IF_STUCK, lead):
+            texts.add(squeeze(tag[1]))
+    return texts.pop() if len(texts) == 1 else DEFAULT_PROMISE
 
 
 def gives_promise(settings: Settings, message: str) -> bool:
@@ -1552,9 +1577,11 @@ def claims(message: str, tag: str) -> list[str]:
     return texts
 
 
-def stated_need(iteration: Iteration) -> str | None:
-    """Say what the agent needs from the user, if it ended an iteration with <blocked>."""
-    needs = claims(iteration.message, "blocked")
+def stated_need(loop: Loop, iteration: Iteration) -> str | None:
+    """Say what the agent needs from the user, if it gave up with <blocked> or with a promise."""
+    others = set(claims(iteration.message, "promise")) - {loop.settings.completion_promise}
+    needs = [text for text in sorted(others) if re.match(GIVING_UP, text)]
+    needs += claims(iteration.message, "blocked")
     return f"the agent needs you: {one_line(needs[-1])}" if needs else None
 
 
@@ -1608,8 +1635,11 @@ class Files(Saved):
     protected: str | None = None  # the digest of the record of the protected files
     spec: dict[str, str]  # the version that each file of the spec must have
     tampering: str | None = None  # what is wrong with those files
-    guarding: bool = False  # The check has failed, so a test that changes from now on is guarded.
-    test_changes: str | None = None  # what is wrong with the guarded tests
+    guard: str = "new"  # see "Guarded tests"
+    written_by_check: list[str]  # at its first run, so they are not guarded
+    altered_tests: list[str]  # a few of those that have changed, until the guard is lifted
+    test_changes: str | None = None  # which tests a promise is held for
+    copies: list[str]  # where the agent can see each held file as it was
     untracked: list[str]  # a few of the user's files that are in no commit, and must stay out
     strays: list[str]  # files in other worktrees that an edit tool has changed
     copied: int = 0  # how many bytes of the user's files Ralph has kept a copy of
@@ -1685,11 +1715,10 @@ ALWAYS_PASSES = r"""(?x)
     (?: true | : | exit [ ] 0 | (?: echo | printf ) \b (?: [^&|] | >& )* ) [\s)}]* $
   | (?<! & ) & $
 """
-# A pipe that ends in a command which passes whatever it is given: "| tail -20".
-LAST_FILTER = r"""(?x)
-    (?<! \| ) \| &? \s* (?: \S*/ )?
-    (?: tail | head | tee | cat | sed | sort | uniq | wc | cut | tr | less | more | grep [ ] -v )
-    (?! [\w.-] ) [^|]*? (?: && | \|\| | ; | $ )
+# The last command of a pipe, unless it passes only on finding something: "| tail", not "| grep -q".
+END_OF_PIPE = r"""(?x)
+    (?<! \| ) \| (?! \| ) (?! &? \s* grep (?! [^|&;]* [ ]-\w*v ) [^|&;]* [ ](?: -\w*q | --quiet ) )
+    [^|]*? (?: && | \|\| | ; | $ )
 """
 
 
@@ -1711,8 +1740,11 @@ def refuse_hidden_result(check: str) -> None:
         cause = "its last command always passes. Leave that out"
     elif re.search("[;\n]", code) and not re.search(r"\bset +-\w*e", code):
         cause = "only the last of its commands counts. Join them with && in place of ;"
-    elif re.search(LAST_FILTER, code) and "pipefail" not in code:
-        cause = "only the end of its pipe counts. Leave the pipe out, or use `set -o pipefail &&`"
+    elif re.search(END_OF_PIPE, code) and "pipefail" not in code:
+        cause = (
+            "only the end of its pipe counts. Leave the pipe out, begin with `set -o pipefail &&`"
+        )
+        cause += ", or put the check in a script that fails when the work is broken"
     else:
         return
     raise RalphError(f"The check could pass while the work is broken, because {cause}.")
@@ -1762,10 +1794,9 @@ def look(store: Store, loop: Loop, *, by_agent: bool) -> Look | None:
         if by_agent:
             credit_work(loop, iteration, seen)
         else:
-            copy_tests(store, loop, seen)
-        take_stock(store, loop, seen)
+            start_guard(store, loop, seen)
         loop.unattached[kind] = json.dumps(vars(seen.listing)).encode()
-    files.tampering = find_tampering(store, loop, seen.listing.files)
+    take_stock(store, loop, seen)
     copy_task_list(store, loop)
     if by_agent:
         review_ticks(loop, iteration)
@@ -1776,9 +1807,10 @@ def credit_work(loop: Loop, iteration: Iteration, seen: Look) -> None:
     """Take what a look has found changed as an iteration's work."""
     files, edited = loop.files, iteration.edited
     for name in seen.changed:
-        if files.guarding and name not in seen.listing.originals:
-            seen.listing.guarded.append(name)
         seen.listing.originals.setdefault(name, seen.earlier.files.get(name))
+        seen.listing.baseline.setdefault(name, seen.earlier.files.get(name))
+    if seen.changed and files.guard == "new":
+        files.guard = "open"
     note_edits(loop, iteration, seen.changed)
     files.edited = len(seen.listing.originals)
     files.partial = files.partial or not seen.earlier.id
@@ -1789,14 +1821,20 @@ def credit_work(loop: Loop, iteration: Iteration, seen: Look) -> None:
 
 
 def take_stock(store: Store, loop: Loop, seen: Look) -> None:
-    """Note what the loop has changed in all, and what follows from that."""
+    """Note what the loop has changed in all, what holds its promise, and what needs a review."""
     files = loop.files
-    changes = {kind: without_bookkeeping(loop, names) for kind, names in seen.net_changes().items()}
-    files.changes = {kind: names[:KEPT_CHANGES] for kind, names in changes.items()}
-    files.counts = {kind: len(names) for kind, names in changes.items()}
-    files.findings = find_for_review(loop, changes)
-    files.test_changes = find_test_changes(store, loop, seen, changes)
-    files.untracked = without_bookkeeping(loop, seen.untracked_of_user()[:100])[:3]
+    protected = find_changed_protected(store, loop, seen.listing.files)
+    tests = {} if files.problem else find_held_tests(loop, seen)
+    files.tampering = describe_files("protected files have changed", list(protected))
+    files.test_changes = describe_files("tests were changed or deleted", list(tests))
+    files.copies = name_copies(store, loop, {**tests, **protected})
+    if not files.problem:
+        changes = seen.net_changes(seen.listing.originals)
+        changes = {kind: without_bookkeeping(loop, names) for kind, names in changes.items()}
+        files.changes = {kind: names[:KEPT_CHANGES] for kind, names in changes.items()}
+        files.counts = {kind: len(names) for kind, names in changes.items()}
+        files.findings = find_for_review(loop, seen, changes, named=set(protected))
+        files.untracked = without_bookkeeping(loop, seen.untracked_of_user()[:100])[:3]
 
 
 def look_and_save(store: Store, loop: Loop) -> Loop:
@@ -1855,18 +1893,21 @@ def stall_warning(loop: Loop) -> str | None:
 
 
 # ===== Guarded tests and protected files ==========================================================
-# A promise is held while these are not as they were. Ralph guards the tests of its own accord,
-# and --protect adds whatever the user names.
+# A promise is held while these are not as they were. Ralph guards the tests of its own accord, and
+# --protect adds whatever the user names. It cannot tell who has changed a file.
 
 MAX_PROTECTED_BYTES = 10**9  # which a hook must be able to read in its 30 seconds
 MAX_COPIED_BYTES = 9_000_000  # of guarded and protected files; a task list may add 1 MB
 MAX_COPIES = 200  # made at one time
 
-# A test, by its name: "test_a.py", "a_test.go", "a.spec.ts" or "ATest.java".
-TEST_NAME = r"(?:(?:^|[/._-])tests?|[._]spec|[a-z]Tests?)\.\w+$|(?:^|/)test_[^/]*$"
+# A test, by its name: "test_a.py", "a_test.go", "a.spec.ts" or "ATest.java", but not "test.yml".
+TEST_NAME = r"""(?x:
+    (?: (?: (?: ^ | [/._-] ) (?: unit )? tests? | [._]spec | \.cy | \wTests? ) \.\w+
+      | (?: ^ | / ) test_[^/]* | \.feature ) (?<! \.md ) (?<! \.yml ) (?<! \.yaml ) $
+)"""
 
-# A test, or what one expects: also "tests/data.json" and "src/__snapshots__/a.snap".
-TEST_FILE = rf"""(?x) {TEST_NAME} | \.snap$
+# A test, or what one expects: also "tests/data.json", "A.Tests/B.cs" and "__snapshots__/a.snap".
+TEST_FILE = rf"""(?x) {TEST_NAME} | \.snap$ | \.\w*Tests?/
   | (?i: (?: ^ | / ) (?: tests? | spec | e2e | testdata | __tests__ | __snapshots__ ) / )
 """
 
@@ -1888,25 +1929,64 @@ CHECKING_SCRIPT = r"(?i)\.(?:sh|bash|ps1|bat|cmd|mk)$|check|test|verif|lint|\bci
 
 
 # ----- Guarded tests
+# A deleted test is always held. Whether one may change goes by how the project stood at the start:
+#
+#   new       The agent has done nothing yet.
+#   open      It skipped the first run of the check. A promise with changed tests is refused once.
+#   failing   The check failed before any change, so the tests define the job, and changes are held.
+#   lifted    The check has passed on the tests as they were, so they may change with the work.
 
 
 def guards_tests(loop: Loop) -> bool:
     """Tell whether a loop's promise is held for what it does to the tests."""
-    settings = loop.settings
-    return bool(settings.completion_check) and not settings.allow_test_changes
+    return bool(loop.settings.completion_check) and not loop.settings.allow_test_changes
 
 
-def describe_guard(loop: Loop) -> str:
-    """Tell the user what the guard holds a promise for."""
-    changed = "" if loop.settings.tasks else ", or changed after the check has failed"
-    return f"tests may not be deleted{changed} (see --allow-test-changes)"
+def is_guarding(loop: Loop) -> bool:
+    """Tell whether a changed test still stands in the way of a promise. In a plan, none does."""
+    return guards_tests(loop) and not loop.settings.tasks and loop.files.guard != "lifted"
 
 
-def start_guarding(store: Store, loop: Loop) -> None:
-    """As the check first fails, take what has changed so far as tests written with the work."""
-    if not loop.files.guarding and not loop.settings.tasks:
-        look(store, loop, by_agent=True)
-        loop.files.guarding = True
+def start_guard(store: Store, loop: Loop, seen: Look) -> None:
+    """As the user starts or resumes a loop, copy its tests, and begin a new guard from them."""
+    listing = seen.listing
+    if loop.files.guard == "new":
+        listing.baseline = {}
+        loop.files.guard = "new" if matching(TEST_FILE, list(listing.files)) else "lifted"
+    names = list(listing.files.keys() - listing.baseline.keys()) if guards_tests(loop) else []
+    tests = {name: listing.files[name] for name in guarded_among(loop, names)}
+    keep_copies(store, loop, seen.top, tests)
+
+
+def settle_guard(loop: Loop, seen: Look | None, *, is_first: bool) -> None:
+    """Note what a run of the check shows of how the project stood. It may be the first action."""
+    files = loop.files
+    if not seen or not is_guarding(loop):
+        return
+    if is_first:
+        files.written_by_check = seen.changed[:KEPT_CHANGES]
+    if loop.current.check != PASSED:
+        is_unchanged = not any(seen.net_changes(seen.listing.baseline).values())
+        files.guard = "failing" if is_first or is_unchanged else "open"
+    elif is_first or not (files.altered_tests or files.test_changes):
+        files.guard = "lifted"
+
+
+def guard_rule(loop: Loop) -> str | None:
+    """Tell the agent what it may do to the tests, until the guard is lifted."""
+    opening = {
+        "new": f"First, before you change anything, run {how_to_check(loop)}. If it fails for want "
+        "of set-up, mend that and run it again first. If it fails,",
+        "open": "If the check failed at the start,",
+        "failing": "The check failed at the start, so",
+    }
+    if not is_guarding(loop):
+        return None
+    return (
+        f"{opening[loop.files.guard]} the existing tests define the job: leave them as they are "
+        "until it passes. If a test is itself wrong, correct it, finish the job and say why; the "
+        "user then decides."
+    )
 
 
 def scripts_of_check(loop: Loop, names: list[str]) -> list[str]:
@@ -1923,25 +2003,22 @@ def guarded_among(loop: Loop, names: list[str]) -> list[str]:
     return sorted(set(scripts).union(*kinds))
 
 
-def find_test_changes(store: Store, loop: Loop, seen: Look, changes: Changes) -> str | None:
-    """Say which guarded tests are not as they were, if any."""
-    if not guards_tests(loop):
-        return None
-    listing = seen.listing
-    late = set() if loop.settings.tasks else set(listing.guarded)
+def find_held_tests(loop: Loop, seen: Look) -> dict[str, Version | None]:
+    """Note which tests have been altered. Return those that are held, as they were."""
+    files, listing = loop.files, seen.listing
+    changes = seen.net_changes(listing.baseline)
     moves = find_moved_tests(listing, changes)
-    wanted = {}
+    deleted = [name for name in matching(TEST_FILE, changes["deleted"]) if name not in moves]
+    altered = matching(RUNNER_FILE, changes["added"])
     for name in guarded_among(loop, changes["changed"] + changes["deleted"]):
-        original, version = listing.originals[name], listing.files.get(moves.get(name, name))
-        is_deleted_test = not version and re.search(TEST_FILE, name)
-        if original and (is_deleted_test or (name in late and not is_same(original, version))):
-            wanted[name] = original
-    new = matching(RUNNER_FILE, sorted(late.intersection(changes["added"])))
-    # A project that had no tests has none that these could turn off.
-    if new and matching(TEST_FILE, list(listing.files.keys() - changes["added"])):
-        wanted |= {f"{name} (delete it)": "" for name in new}
-    text = ask_back(store, loop, "tests", wanted)
-    return text and f"{text}, unless the task needs the change"
+        if not is_same(listing.baseline[name], listing.files.get(moves.get(name, name))):
+            altered.append(name)
+    altered = (
+        sorted(set(altered) - {*deleted, *files.written_by_check}) if is_guarding(loop) else []
+    )
+    files.altered_tests = altered[:KEPT_FILES]
+    held = sorted(deleted + altered) if files.guard == "failing" else deleted
+    return {name: listing.baseline[name] for name in held} if guards_tests(loop) else {}
 
 
 def find_moved_tests(listing: Listing, changes: Changes) -> dict[str, str]:
@@ -1959,7 +2036,7 @@ def find_moved_tests(listing: Listing, changes: Changes) -> dict[str, str]:
     old_names: dict[str, str] = {}
     for name in matching(TEST_FILE, changes["deleted"]):
         options = (
-            new for mark in marks(name, listing.originals[name]) for new in added.get(mark, [])
+            new for mark in marks(name, listing.baseline[name]) for new in added.get(mark, [])
         )
         old_names[next((new for new in options if new not in old_names), "")] = name
     return {old: new for new, old in old_names.items() if new}
@@ -2033,20 +2110,19 @@ def read_record(store: Store, loop: Loop) -> dict[str, Version] | None:
     return json.loads(data) if digest_bytes(data) == loop.files.protected else None
 
 
-def find_tampering(store: Store, loop: Loop, listed: dict[str, Version]) -> str | None:
-    """Say which protected files differ. Read those that the listing does not show untouched."""
+def find_changed_protected(store: Store, loop: Loop, listed: dict[str, str]) -> dict[str, Version]:
+    """Return the protected files that differ, as they were. Read those that were touched."""
     record = read_record(store, loop) if loop.settings.protect else {}
     if record is None:
-        return "the record of the protected files is lost, and only --resume --protect renews it"
-    top, spec, wanted = project_top(loop), loop.files.spec, {}
+        return {"perhaps, since Ralph's record of them is lost": ""}
+    top, spec, changed = project_top(loop), loop.files.spec, {}
     for name, original in (record | spec).items():
         stamp, _, content = original.rpartition(" ")
         if not (stamp and listed.get(name, "").startswith(f"{stamp} ")):
             path = loop_file(loop, name) if name in spec else top / name
             if content_in(text_version(str(path))) != content:
-                wanted[name] = original
-    names = without_bookkeeping(loop, list(wanted))
-    return ask_back(store, loop, "protected files", {name: wanted[name] for name in names})
+                changed[name] = original
+    return {name: changed[name] for name in without_bookkeeping(loop, list(changed))}
 
 
 def text_version(path: str) -> Version:
@@ -2068,7 +2144,7 @@ def protection(loop: Loop) -> str | None:
 
 
 # ----- Copies
-# Asked to put a file back, an agent uses git, which would lose what the user had not committed.
+# Asked to undo a change, an agent uses git, which would lose what the user had not committed.
 
 
 def keep_copies(store: Store, loop: Loop, top: Path, versions: dict[str, Version]) -> None:
@@ -2079,13 +2155,6 @@ def keep_copies(store: Store, loop: Loop, top: Path, versions: dict[str, Version
         kind, size = f"copy-{paths[path]}", loop.files.copied + os.path.getsize(path)
         if paths[path] and size <= MAX_COPIED_BYTES and not store.find_attachment(loop, kind):
             loop.unattached[kind], loop.files.copied = read_if_possible(Path(path)), size
-
-
-def copy_tests(store: Store, loop: Loop, seen: Look) -> None:
-    """Keep a copy of the guarded tests that the loop has not changed."""
-    files, changed = seen.listing.files, seen.listing.originals
-    tests = guarded_among(loop, list(files.keys() - changed.keys())) if guards_tests(loop) else []
-    keep_copies(store, loop, seen.top, {name: files[name] for name in tests})
 
 
 def copy_task_list(store: Store, loop: Loop) -> None:
@@ -2101,13 +2170,11 @@ def copy_task_list(store: Store, loop: Loop) -> None:
         plan.copy = store.find_attachment(loop, "copy-tasks")
 
 
-def ask_back(store: Store, loop: Loop, what: str, wanted: dict[str, Version]) -> str | None:
-    """Name the files that must be put back, and Ralph's copy of each."""
-    text = f"{what} must be put back: {format_list(list(wanted), 10)}"
-    for name, version in list(wanted.items())[:10]:
-        if copy := store.find_attachment(loop, f"copy-{content_in(version)}"):
-            text += one_line(f" (restore {name} from Ralph's copy, {copy}, not with git)")
-    return text if wanted else None
+def name_copies(store: Store, loop: Loop, held: dict[str, Version | None]) -> list[str]:
+    """Say where Ralph's copy of each of these files is, if it has one."""
+    kinds = {name: f"copy-{content_in(held[name] or '')}" for name in list(held)[:10]}
+    copies = {name: store.find_attachment(loop, kind) for name, kind in kinds.items()}
+    return [one_line(f"{name} as it was: {copy}") for name, copy in copies.items() if copy]
 
 
 # ===== Review =====================================================================================
@@ -2158,18 +2225,30 @@ def changes_json(loop: Loop) -> Changes | None:
     return None if loop.files.problem else loop.files.changes or None
 
 
-def find_for_review(loop: Loop, changes: Changes) -> list[str]:
-    """Return the lines of the review that follow from what a loop has changed."""
+def find_for_review(loop: Loop, seen: Look, changes: Changes, *, named: set[str]) -> list[str]:
+    """Return the lines of the review that follow from a loop's changes. A file is named once."""
     added, changed = changes["added"], changes["changed"]
     kinds = [matching(pattern, changed) for pattern in (RUNNER_FILE, MAKEFILE, MANIFEST)]
     defining = sorted(set(scripts_of_check(loop, changed)).union(*kinds))
+    new = matching(TEST_FILE, [name for name, old in seen.listing.originals.items() if not old])
+    kept = {Path(name).name for name in added}  # One that was moved is still there.
     found = {
         "deleted": changes["deleted"],
         "existing tests changed": matching(TEST_FILE, changed),
+        "tests added and then deleted": [name for name in new if Path(name).name not in kept],
         "files that define the check changed": defining if loop.settings.completion_check else [],
         "files that say how tests run were added": matching(RUNNER_FILE, added),
     }
-    return [f"{label}: {format_list(names, 5)}" for label, names in found.items() if names]
+    lines = []
+    for label, names in found.items():
+        lines.append(describe_files(label, [name for name in names if name not in named], most=5))
+        named.update(names)
+    return list(filter(None, lines))
+
+
+def describe_files(label: str, names: list[str], *, most: int = 10) -> str | None:
+    """Return "deleted: a.py, b.py", or None if there are no names."""
+    return f"{label}: {format_list(names, most)}" if names else None
 
 
 # ===== Listing the project's files ================================================================
@@ -2236,8 +2315,9 @@ class Listing:
         self.taken_at = 0  # in nanoseconds
         self.files: dict[str, Version] = {}
         self.originals: dict[str, Version | None] = {}  # of the files that the loop has changed
-        self.guarded: list[str] = []  # those that it first changed after the check had failed
-        vars(self).update(parse_object(decode(saved)) or {})
+        self.baseline: dict[str, Version | None] = {}  # the same, since the guard began
+        fields = parse_object(decode(saved)) or {}
+        vars(self).update({"baseline": dict(object_at(fields, "originals"))} | fields)
 
 
 class Look:
@@ -2256,7 +2336,7 @@ class Look:
         self.seconds_to_read = float(READ_SECONDS)
         self.listing = Listing()
         self.listing.id, self.listing.taken_at = os.urandom(8).hex(), time.time_ns()
-        self.listing.originals, self.listing.guarded = earlier.originals, earlier.guarded
+        self.listing.originals, self.listing.baseline = earlier.originals, earlier.baseline
         self.changed: list[str] = []  # since the earlier listing, bookkeeping aside
         self.tracked: set[str] = set()
         self.repositories: set[str] = set()  # by their prefixes
@@ -2373,10 +2453,10 @@ class Look:
         logs = {name for name in matching(LOG_FILE, changed) if name not in self.tracked}
         return sorted(set(changed) - logs)
 
-    def net_changes(self) -> Changes:
-        """Return the files that the loop has added, changed and deleted, and not put back."""
+    def net_changes(self, originals: dict[str, Version | None]) -> Changes:
+        """Return which of these files have been added, changed and deleted, and not put back."""
         changes: Changes = {"added": [], "changed": [], "deleted": []}
-        for name, original in sorted(self.listing.originals.items()):
+        for name, original in sorted(originals.items()):
             version = self.listing.files.get(name)
             if version and not is_same(original, version):
                 changes["changed" if original else "added"].append(name)
@@ -2484,7 +2564,8 @@ def translate_glob_part(part: re.Match[str]) -> str:
 # ===== Task lists =================================================================================
 # The agent ticks the tasks off. Ralph only reads the file, and knows a task by its title.
 
-MAX_TITLE_LENGTH = 200
+MAX_TITLE_LENGTH = 2_000
+KEY_LENGTH = 197  # how much of a title tells it from others
 REPEAT_NUMBER = r" \(#\d+\)$"  # tells a title from an earlier one that is the same: " (#2)"
 
 
@@ -2504,6 +2585,7 @@ class Plan(Saved):
     heading: str | None = None  # that it is under
     has_siblings: bool = False  # Other open tasks are under that heading.
     has_other: bool = False  # If it were postponed, another task could be given.
+    has_untried: bool = False  # That task has never been postponed.
     given: str | None = None  # the task in the latest briefing
     attempts: int = 0  # how many have been made at that task
     failures: int = 0  # how many of them in a row have failed
@@ -2562,11 +2644,15 @@ def refresh_plan(loop: Loop, *, by_agent: bool = True) -> list[str]:
 def choose_next(plan: Plan, found: TaskList) -> None:
     """Note which task is at the head of the queue, and what the agent should know about it."""
     task = found.first_open(plan.aside, list(plan.postponed))
-    plan.next, plan.heading = (task.title, task.heading) if task else (None, None)
+    has_sections = len({other.heading for other in found.tasks}) > 1
+    plan.next = task.title if task else None
+    plan.heading = task.heading if task and has_sections else None
     if task:
         others = (other for other in found.tasks if not other.done and other is not task)
         plan.has_siblings = any(other.heading == task.heading for other in others)
-        plan.has_other = found.first_open(plan.aside, [*plan.postponed, task.title]) is not task
+        other = found.first_open(plan.aside, [*plan.postponed, task.title]) or task
+        plan.has_other = other is not task
+        plan.has_untried = plan.has_other and other.title not in plan.postponed
 
 
 def follow_moved_list(loop: Loop, seen: Look) -> None:
@@ -2626,7 +2712,7 @@ def match_titles(
     return found
 
 
-def title_key(title: str, *, length: int | None = MAX_TITLE_LENGTH - 3) -> str:
+def title_key(title: str, *, length: int | None = KEY_LENGTH) -> str:
     """Return a title without case or punctuation. A space ends each number: 1 does not begin 10."""
     parts = re.findall(r"\d+|[^\W\d_]+", re.sub(REPEAT_NUMBER, "", title)[:length].casefold())
     return "".join(f"{part} " if part.isdigit() else part for part in parts) or title
@@ -2635,7 +2721,7 @@ def title_key(title: str, *, length: int | None = MAX_TITLE_LENGTH - 3) -> str:
 def describe_loss(plan: Plan) -> str | None:
     """Say which open tasks have left the list, if any."""
     titles = format_list(plan.deleted, 10, width=MAX_TITLE_LENGTH)
-    return f"open tasks must be put back, with their titles: {titles}" if titles else None
+    return f"open tasks were removed or retitled: {titles}" if titles else None
 
 
 def reconsider_plan(loop: Loop, *, has_text: bool) -> str | None:
@@ -2677,15 +2763,15 @@ def end_attempt(loop: Loop, *, goes_on: bool) -> None:
         plan.rechecks += 1
     if not plan.given or claims(current.message, "waiting"):
         return
-    is_last = is_last_attempt(loop)
-    got_on = current.check_exited_0 if loop.settings.completion_check else current.commits
+    is_last, starts_afresh = is_last_attempt(loop), gives_way(loop)
     plan.attempts += 1
-    plan.failures = 0 if got_on or current.ticks else plan.failures + 1
+    plan.failures = 0 if current.ticks else plan.failures + 1
     if plan.given in plan.postponed:
         plan.postponed[plan.given] = plan.attempts
     if goes_on and is_last and plan.failures:
         plan.postponed.pop(plan.given, None)  # It goes behind any others that were postponed.
         plan.postponed[plan.given], current.outcome = plan.attempts, "postponed"
+        loop.session.idle = 0 if starts_afresh else loop.session.idle
         refresh_plan(loop)
 
 
@@ -2694,6 +2780,11 @@ def is_last_attempt(loop: Loop) -> bool:
     plan = loop.plan
     may_wait = plan.has_other and plan.given == plan.next
     return may_wait and 0 < loop.settings.stall_limit <= plan.failures + 1
+
+
+def gives_way(loop: Loop) -> bool:
+    """Tell whether an attempt that would stall the loop gives way to an untried task."""
+    return is_last_attempt(loop) and loop.plan.has_untried and loop.current.actions > 0
 
 
 def only_set_aside(plan: Plan) -> Verdict | None:
@@ -2712,8 +2803,9 @@ def plan_news(loop: Loop) -> str:
     """Tell the agent where it stands in the task list, if there is one."""
     plan, name = loop.plan, one_line(loop.settings.tasks)
     copy = f"Ralph's last good copy of {name} is {one_line(plan.copy)}" if plan.copy else None
+    mend = "Mend it first. Keep what may be the user's edits, and untick tasks whose work is gone."
     if plan.problem:
-        return join_lines(f"{plan.problem} Restore it first.", copy)
+        return join_lines(f"{plan.problem} {mend}", copy)
     postponed = [title for title in plan.postponed if title != plan.next]
     left = {"Set aside so far": list(plan.aside), "Postponed": postponed}
     names = [f"{label}: {format_list(titles, 10)}." for label, titles in left.items() if titles]
@@ -2801,20 +2893,33 @@ def describe_skipped(skipped: dict[str, int]) -> str:
 
 MAX_LIST_BYTES = 10_000_000
 
+GIVE_AS_SPEC = "To have the agent write the list from it, give the file as --completion-spec."
+
 DONE_KEYS = ("passes", "completed", "complete", "done", "status")
 DONE_WORDS = ("done", "completed", "complete", "passed", "passing")
+OPEN_WORDS = ("pending", "todo", "failing", "in-progress", "in_progress", "not started")
 SKIPPED_WORDS = ("cancelled", "canceled", "deferred", "skipped")
 DEPENDENCY_KEYS = ("dependsOn", "dependencies")
 TITLE_KEYS = ("title", "name", "description", "task", "story", "feature", "summary", "text")
 
 BULLET = r"(?: (?: \\? [-*+\u2022] | \d+ \\? [.)] ) [^\S\n]+ )"  # "- ", "3. " or an editor's "\- "
 
-# A box with only marks, digits and blanks before it: "  - [ ] Port it", "### [x] Done",
-# "1.1 **[ ] Bold**" or "- \[ \]* Optional". A link, such as "[x](a.html)", is none.
+# A box with only marks, digits, blanks and perhaps a label before it: "  - [ ] Port it",
+# "### Task 4: [x] Done", "a. [ ] Port it", "1.1 **[ ] Bold**" or "- \[ \]* Optional". A link, such
+# as "[x](a.html)" or "[x]: a.html", is none.
 CHECKBOX = r"""(?x)
-    (?P<indent> [\s>]* ) (?! [\s>] ) (?P<marks> [\W\d_]*? ) \\? (?<! ! ) \[ \s*
+    (?P<indent> [\s>]* ) (?! [\s>] | \[\S\]: ) (?P<marks> [\W\d_]*? )
+    (?: (?P<label> (?: [a-zA-Z][.)] | [ivx]+[.)] | [a-zA-Z]+[ -]?\d[\w.-]* ) \W{0,4} \s )
+        (?= \\? \[[ xX] ) )?
+    \\? (?<! ! ) \[ \s*
     (?: (?: (?P<done> [xX\u2713\u2714\u2705\u2611] ) | [^\w\s\\\[\]] ) \ufe0f? \s* )?
     \\? \] (?! (?<! \[[ ]\] ) \( ) (?P<title> .* )
+"""
+
+# A heading that is a task, with all that is under it: "### Task 1: Build the parser\n...".
+TASK_SECTION = r"""(?xmi)
+    ^ (?P<level> \#+ ) [ *]+ (?P<label> (?: task | step | story ) [ ]\d+ ) (?P<title> .* )
+    (?: \n (?! (?! (?P=level) \# ) \#+ [ ] ) .* )*
 """
 
 # A heading over tasks that need not be done: "Phase 4: Future work" or "Extras (optional)". Where
@@ -2868,13 +2973,27 @@ class TaskList:
             skipped = f" that count, with {describe_skipped(self.skipped)}" if self.skipped else ""
             raise RalphError(
                 f"{path} has no tasks{skipped}. Ralph reads lines such as `- [ ] Port the parser`, "
-                f"and JSON lists of objects that have one of the keys {', '.join(DONE_KEYS)}. For "
-                "a spec, use --completion-spec."
+                f"and JSON lists of objects that have one of the keys {', '.join(DONE_KEYS)}. "
+                f"{GIVE_AS_SPEC}"
             )
         repeats: dict[str, int] = {}
         for task in self.tasks:
             count = repeats[task.title] = repeats.get(task.title, 0) + 1
             task.title += f" (#{count})" if count > 1 else ""
+
+    def refuse_unboxed_tasks(self) -> None:
+        """Refuse a plan most of whose tasks are headings that no box stands under or names."""
+        sections = list(re.finditer(TASK_SECTION, "\n".join(visible_lines(self.text))))
+        titles = "|".join(title_key(task.title) for task in self.tasks)
+        bare = [
+            section["label"]
+            for section in sections
+            if not any(re.match(CHECKBOX, line) for line in section[0].split("\n"))
+            and not any(title_key(section[part] or "?") in titles for part in ("label", "title"))
+        ]
+        if len(bare) > max(1, len(sections) / 2):
+            names = format_list(bare, 3)
+            raise RalphError(f"{self.path} has tasks with no box to tick: {names}. {GIVE_AS_SPEC}")
 
     def skip(self, reason: str) -> None:
         """Count an open task that need not be done."""
@@ -2906,7 +3025,7 @@ class TaskList:
             box = re.match(CHECKBOX, line) or re.match(CHECKBOX, re.sub("<!--[^<>]*-->", "", line))
             level, text = read_heading(line, "" if box else below)
             if level:
-                heading = shorten(text, MAX_TITLE_LENGTH)
+                heading = shorten(text, 200)
                 if not optional_heading or level <= optional_level:
                     is_sure = "#" in line or not above.strip()  # Front matter ends in "---" too.
                     optional_heading = heading if is_sure and is_optional(heading) else None
@@ -2921,7 +3040,7 @@ class TaskList:
         """Take one box as a task, unless it need not be done."""
         emphasis = box["marks"][len(box["marks"].rstrip("*_")) :]
         star = None if emphasis else re.match(r"\\?\*(?!\S)", box["title"])
-        title = box["title"][star.end() if star else 0 :].strip()
+        title = (box["label"] or "") + box["title"][star.end() if star else 0 :].strip()
         if not box["done"] and (optional_heading or star):
             self.skip(f'under "{optional_heading}"' if optional_heading else "starred as optional")
         elif not optional_heading:
@@ -2960,11 +3079,13 @@ class TaskList:
         lists = find_lists(document, levels=2)
         name = next((name for name in ("userStories", "tasks") if list_at(document, name)), None)
         tagged = f"{current_tag(self.path)}.tasks"
-        if name:  # Another list beside it may be of risks or of phases, unless it has open tasks.
-            others = [other for other in lists if other == "tasks" or has_false_key(lists[other])]
-            lists = {name: list_at(document, name)} | {o: lists[o] for o in others if "." not in o}
+        if name:
+            lists = {name: list_at(document, name)}
         elif tagged in lists:
-            lists = {tagged: lists[tagged]}
+            return lists[tagged], "passes"
+        for other, items in find_lists(document, levels=9).items() if lists else ():
+            if has_open_task(other, items) and other.split("[")[0] != name:
+                lists[other] = items  # Any other list may be of risks, or of finished phases.
         if len(lists) > 1:
             raise RalphError(
                 f"{self.path} has several lists of tasks: {format_list(list(lists), 10)}. Put the "
@@ -3037,9 +3158,13 @@ def find_lists(value: object, *, levels: int, prefix: str = "") -> dict[str, lis
     return found
 
 
-def has_false_key(items: list[object]) -> bool:
-    """Tell whether any of these objects has a done key that is false."""
-    return any(value_at(item, key) is False for item in items for key in DONE_KEYS)
+def has_open_task(name: str, items: list[object]) -> bool:
+    """Tell whether a list plainly holds a task that is not done."""
+    states = [value_at(item, key) for item in items for key in DONE_KEYS]
+    words = {str(state).strip().lower() for state in states if state is not None}
+    if name.lower().endswith(("tasks", "stories")):
+        return bool(words - {"true", *DONE_WORDS, *SKIPPED_WORDS})
+    return bool(words & {"false", *OPEN_WORDS})
 
 
 def current_tag(path: Path) -> str:
@@ -3755,6 +3880,10 @@ NOBODY_IS_WATCHING = (
     "Nobody is watching, so ask no questions. If all work needs the user, end the loop with "
     "<blocked>what you need</blocked> on its own line."
 )
+NEVER_WEAKEN = (
+    "Never delete, skip or weaken a test to get a pass. If a test must change, say why in your "
+    "last message."
+)
 STOP_YOUR_JOBS = "Stop your background jobs at the end."
 MORE_TIME = "Allow the command more time."
 TIME_IS_UP = (
@@ -3790,6 +3919,7 @@ def briefing(
             protection(loop),
             plan_news(loop),
             steps(loop),
+            NEVER_WEAKEN if loop.settings.completion_check else None,
             STOP_YOUR_JOBS if loop.settings.fresh else None,  # A host waits for them to exit.
             NOBODY_IS_WATCHING,
         ),
@@ -3854,10 +3984,16 @@ def warn_of_miss(loop: Loop, caller: Caller, event: Event) -> str:
 
 
 def hold_news(loop: Loop) -> str:
-    """Tell the agent what it must put back, unless the refusal of its promise has said so."""
-    if loop.held and loop.previous.refusal:
-        return "If you promise again with none of that put back, the loop ends as blocked."
-    return join_lines(*(f"Note that {thing}." for thing in held_things(loop)))
+    """Tell the agent what holds its promise. The user may have made that change."""
+    if not held_things(loop):
+        return ""
+    return join_lines(
+        f"Your promise is held, because {'; '.join(held_things(loop))}.",
+        "Undo what this loop changed in them, and leave anything else, which may be the user's. "
+        "If you can't or shouldn't, say why and promise again; the user then decides.",
+        "Git may lack the user's latest work, so compare with:" if loop.files.copies else None,
+        *loop.files.copies,
+    )
 
 
 def advice(loop: Loop, event: Event | None) -> str:
@@ -3870,6 +4006,8 @@ def advice(loop: Loop, event: Event | None) -> str:
         lines.append(f"Edited in the last iteration: {format_list(previous.edited, 5)}")
     if previous.refusal:
         lines.append(f"Your promise was not accepted: {previous.refusal}.")
+    if "was not run first" in (previous.refusal or ""):
+        lines.append("Undo any change that weakens a test. Say why the others were needed.")
     if previous.refusal and "changed" in (previous.check or ""):
         lines.append("If a job keeps writing a file, stop the job, or have git ignore the file.")
     if previous.strayed:
@@ -3887,14 +4025,13 @@ def rules(loop: Loop) -> str:
     if not settings.goal:
         return "This loop has no promise: it goes on until a limit or the user ends it."
     if settings.completion_spec:  # The list needs mending before there can be an audit.
-        return "Put back anything that is named above, and end your turn."
+        return "Mend what is named above, and end your turn."
     work = "every task" if settings.tasks else "the task"
     promise = f"{how_to_promise(settings)} Never say it falsely."
     if not settings.completion_check:
         return f"When {work} is completely done, {promise}"
-    is_first = guards_tests(loop) and not settings.tasks and not loop.totals.turns
     return join_lines(
-        "Run the check below before you change anything, to see what fails." if is_first else None,
+        guard_rule(loop),
         f"When {work} is completely done, run {how_to_check(loop)}, as your last action.",
         f"If it passes, {promise}",
     )
@@ -4046,7 +4183,8 @@ def create_loop(store: Store, request: Request, *, id: str) -> Loop:
     if store.caller.home.is_relative_to(store.root):
         loop.folder = relative_name(store.caller.home, store.root)
     configure(store, loop, request)
-    loop.settings.implied_promise = imply_promise(loop.settings, request)
+    if "no_promise" not in request.options:
+        loop.settings.implied_promise = implied_promise(loop.settings.prompt)
     refresh_plan(loop, by_agent=False)
     if loop.plan.problem and "tasks" not in request.options:  # It is the list beside the spec.
         raise RalphError(loop.plan.problem)
@@ -4066,6 +4204,8 @@ def resume_loop(store: Store, loop: Loop, request: Request) -> str | None:
         command = resume_command(loop, store.caller.host)
         raise RalphError(f"That loop has used up its {limit}. Raise it: {command}")
     dropped = reconsider_plan(loop, has_text=bool(request.text))
+    if loop.status == "completed":  # This is a new job.
+        loop.files.guard, loop.files.written_by_check = "new", []
     loop.resume(time.time())
     if store.caller.conversation or not loop.root.is_dir():
         loop.root = store.root
@@ -4151,14 +4291,6 @@ def announce(loop: Loop, news: str, *, typed: bool = False, fresh: bool = False)
 # ----- A loop's terms
 
 
-def imply_promise(settings: Settings, request: Request) -> str | None:
-    """Return the promise for a loop whose options set none. A bare limit asks for passes."""
-    tags = set(re.findall(r"<promise>\s*([^<>\s][^<>]{0,200})</promise>", settings.prompt))
-    if len(tags) == 1:
-        return squeeze(tags.pop())
-    return None if request.terms.keys() & {"max_iterations", "max_duration"} else DEFAULT_PROMISE
-
-
 def default_cap(loop: Loop, host: Host) -> int:
     """Return the cap for a loop whose options set none."""
     chosen = os.environ.get(CAP_VARIABLE, "").strip()
@@ -4189,6 +4321,10 @@ def configure(store: Store, loop: Loop, request: Request, *, adding: bool = Fals
         settings.instructions.append(request.text)
     elif request.text:
         settings.task = request.text
+    if "no_promise" in terms:
+        settings.implied_promise = None
+        if settings.goal:
+            raise RalphError("--no-promise cannot go with a check, a task list or a promise.")
     if "run_retries" in terms and not settings.fresh:
         raise RalphError(f"--run-retries is for a loop with --fresh. {IF_PROSE}")
     if not settings.prompt:
@@ -4201,7 +4337,9 @@ def take_plan_files(store: Store, loop: Loop, terms: Json, folder: Path) -> None
     settings, top = loop.settings, store.top_of(folder)
     if "tasks" in terms:
         path = resolve(folder, str(terms["tasks"]))
-        TaskList(path, may_be_empty="completion_spec" in terms)
+        found = TaskList(path, may_be_empty="completion_spec" in terms)
+        if not (settings.completion_spec or "completion_spec" in terms):
+            found.refuse_unboxed_tasks()
         if settings.tasks != relative_name(path, top):
             settings.tasks, loop.plan = relative_name(path, top), Plan()
     if "completion_spec" in terms:
@@ -4394,13 +4532,15 @@ def terms(loop: Loop) -> dict[str, str | None]:
     """Return a loop's prompt and what ends it, as Ralph understood them, by their labels."""
     settings, plan = loop.settings, loop.plan
     tasks = [tasks_line(plan, 50), describe_skipped(plan.skipped) if plan.skipped else None]
+    guard = "tests may not be deleted"
+    guard += ", or changed before the check has passed" if is_guarding(loop) else ""
     return {
         "Prompt": shorten(settings.prompt, 90),
         "Spec": settings.completion_spec and f"{settings.completion_spec} (list: {settings.tasks})",
         "Tasks": settings.tasks and join_lines(*tasks),
         "Until": f"{describe_goal(settings)}; {describe_limits(settings)}",
         "Protect": format_list(settings.protect, 10),
-        "Guard": describe_guard(loop) if guards_tests(loop) else None,
+        "Guard": f"{guard} (see --allow-test-changes)" if guards_tests(loop) else None,
         "Files": loop.files.problem,
     }
 
@@ -4439,14 +4579,19 @@ def warnings(loop: Loop) -> list[str]:
             f"There are {tasks} open tasks, but the cap allows only "
             f"{plural(cap - loop.iteration + 1, 'iteration')}. Raise it with --max-iterations."
         )
-    if options_to_accept(loop):
-        things = "; ".join(held_things(loop))
-        lines.append(f"To accept this, use --resume {options_to_accept(loop)}: {things}")
-    return [f"Note:    {line}" for line in lines]
+    return [f"Note:    {line}" for line in [*lines, *hold_notice(loop)]]
+
+
+def hold_notice(loop: Loop) -> list[str]:
+    """Tell the user what a live loop's promise is held for, and how to accept that."""
+    things, accept = "; ".join(held_things(loop)), resume_command(loop, None, accepting=True)
+    return (
+        [f"The promise is held, because {things}.", f"To accept that: {accept}"] if things else []
+    )
 
 
 def iteration_notice(loop: Loop) -> str:
-    """Tell the user, on one line, that the next iteration begins."""
+    """Tell the user that the next iteration begins."""
     line = f"Ralph: {format_position(loop)}"
     if loop.totals.tokens_known:
         line += f", {tokens_spent(loop)}"
@@ -4461,7 +4606,7 @@ def iteration_notice(loop: Loop) -> str:
     elif loop.totals.check:
         line += f"; the last check {loop.totals.check}"
     news, loop.news = loop.news, None
-    return "; ".join(filter(None, [line, news, loop.files.problem]))
+    return join_lines("; ".join(filter(None, [line, news, loop.files.problem])), *hold_notice(loop))
 
 
 def waiting_notice(loop: Loop) -> Reply:
@@ -4539,10 +4684,14 @@ def next_steps(loop: Loop, host: str | None, *, by_id: bool) -> list[str]:
     """Say what the user can do next. A busy chat takes no commands, so those are a terminal's."""
     resume, cancel = resume_command(loop, host, by_id=by_id or loop.live), f"cancel {loop.id}"
     script = [f"and then: {script_command(likely_host(loop))}"] if loop.settings.fresh else []
+    accept = resume_command(loop, None if loop.live else host, by_id=by_id, accepting=True)
     if loop.status == "completed":
         return []
+    if held_things(loop) and not loop.live:
+        otherwise = [] if loop.ended_on_hold else [f"to go on without that: {resume}"]
+        return [f"to accept what is held: {accept}", *otherwise, *script]
     if not loop.live:
-        return [f"to accept that: {resume}" if loop.ended_on_hold else resume, *script]
+        return [resume, *script]
     restart = [f"if it is dead: {terminal_command(cancel)}", f"and then: {resume}", *script]
     if is_quiet(loop) and loop.settings.fresh and not script_can_go_on(loop):
         return restart
@@ -4551,6 +4700,7 @@ def next_steps(loop: Loop, host: str | None, *, by_id: bool) -> list[str]:
     steer = terminal_command(f"setup --resume {loop.id} TEXT")
     return [
         how_to_get_going(loop),
+        *([f"to accept what is held: {accept}"] if held_things(loop) else []),
         f"to steer it: {steer}",
         f"to stop it:  {terminal_command(cancel)}",
     ]
@@ -4573,17 +4723,19 @@ def how_to_get_going(loop: Loop) -> str:
     return f'if the agent has stopped, type "{words}" in its chat'
 
 
-def resume_command(loop: Loop, host: str | None, *, by_id: bool = False) -> str:
-    """Return what to type to resume a loop."""
+def resume_command(
+    loop: Loop, host: str | None, *, by_id: bool = False, accepting: bool = False
+) -> str:
+    """Return what to type to resume a loop, perhaps `accepting` what its promise is held for."""
     words = [command_for(None if loop.settings.fresh else host, "loop"), "--resume"]
     if by_id or loop.settings.fresh or not host:  # In a terminal, a live loop would come first.
         words.append(loop.id)
-    if loop.ended_on_hold:
-        words.append(options_to_accept(loop))
-    elif loop.status == "completed":
+    if loop.status == "completed":
         words.append("WHAT IS LEFT")
-    elif loop.status == "blocked" or stated_need(loop.previous):
+    elif needs_answer(loop) and not loop.previous.insisted:
         words.append("YOUR ANSWER")
+    if accepting:
+        words.append(words_to_accept(loop))
     if loop.cap_used_up:
         words.append(f"--max-iterations {loop.iteration * 2}")
     if loop.budget_spent:
@@ -4591,12 +4743,17 @@ def resume_command(loop: Loop, host: str | None, *, by_id: bool = False) -> str:
     return " ".join(filter(None, words))
 
 
-def options_to_accept(loop: Loop) -> str:
-    """Return the options with which --resume accepts the files that a promise is held for."""
+def needs_answer(loop: Loop) -> bool:
+    """Tell whether a loop has ended with a question for the user."""
+    return not loop.live and (loop.status == "blocked" or bool(stated_need(loop, loop.previous)))
+
+
+def words_to_accept(loop: Loop) -> str:
+    """Return the words with which --resume accepts all that a promise is held for."""
     settings = loop.settings
     paths = [("--protect", path) for path in settings.protect]
     paths += [("--completion-spec", settings.completion_spec)] if settings.completion_spec else []
-    words = []
+    words = ["Leave the removed tasks out"] if loop.plan.deleted else []
     for flag, path in paths if loop.files.tampering else []:
         if loop.folder != ".":  # It will be typed there.
             path = os.path.relpath(loop.worktree / path, loop.work_folder)
@@ -4687,7 +4844,7 @@ def report(loop: Loop, host: str | None, *details: str, by_id: bool = False) -> 
     """Say how a loop stands, what it needs, whether to believe it, and what to do next."""
     plan, totals, diff = loop.plan, loop.totals, diff_command(loop.totals)
     first, cause = split_headline(loop)
-    is_need = loop.status == "blocked" or stated_need(loop.previous)
+    is_need = needs_answer(loop)
     needs = [f"{title}\n  {need}" for title, need in plan.aside.items()]
     postponed = [
         f"{shorten(title, 50)} (postponed; {plural(count, 'attempt')})"
@@ -5025,7 +5182,7 @@ def find_old_file(
 
 def is_callers_old_loop(caller: Caller, fields: dict[str, str], saved_at: float) -> bool:
     """Tell whether an older tool's loop is active, and is not another conversation's or stale."""
-    if fields.get("active", "true").lower() != "true":
+    if (fields.get("active") or "true").lower() != "true":
         return False
     if fields.get("session_id"):
         return caller.conversation in (fields["session_id"], None)
@@ -5062,8 +5219,12 @@ def convert_old_state(store: Store, path: Path) -> Loop:
             request.add(option.flag, value)
     if fields.get("promise_case_insensitive", "").lower() == "true":
         request.add("--promise-case-insensitive")
+    if fields.get("completion_promise") == "" and not matching(
+        "^completion", list(request.options)
+    ):
+        request.add("--no-promise")  # That tool would have gone on until its cap.
     loop = create_loop(store, request, id=f"{number % (2**32 - 5):08x}")
-    loop.iteration = max(1, parse_count("iteration", fields.get("iteration", "1")))
+    loop.iteration = max(1, parse_count("iteration", fields.get("iteration") or "1"))
     begin_session(
         loop, Caller(home=store.caller.home, cwd=store.caller.cwd, host=store.caller.host)
     )
@@ -5074,7 +5235,9 @@ def parse_old_state(text: str) -> dict[str, str]:
     """Return the fields of a JSON object, or of Markdown with front matter, as text."""
     state = parse_object(text)
     if state is not None:
-        return {OLD_KEYS.get(key, key): str(state[key]) for key in state if state[key] is not None}
+        return {
+            OLD_KEYS.get(key, key): "" if state[key] is None else str(state[key]) for key in state
+        }
     parts = re.split(r"(?m)^---[ \t]*$", text.lstrip(), maxsplit=2)
     if len(parts) != 3 or parts[0]:
         raise RalphError("It is neither a JSON object nor front matter between two --- lines.")
@@ -5169,6 +5332,10 @@ def migrate_format_3(old: Json, folder: Path) -> Json:
         settings["run_retries"] = DEFAULT_RETRIES
     spec = text_at(settings, "completion_spec")
     files["spec"] = {spec: text_at(files, "spec")} if spec else {}
+    paths = folder.glob(f"{text_at(old, 'id')}.listing-*")
+    listing = parse_object(decode(b"".join(map(read_bytes, list(paths)[:1]))))
+    failed_first = len(list_at(listing, "guarded")) == len(object_at(listing, "originals"))
+    files["guard"] = "failing" if files.get("guarding") and failed_first else "open"
     indexes = [p for p in folder.glob("given-up-*") if text_at(old, "id") in decode(read_bytes(p))]
     object_at(old, "run")["given_up"] = [path.name.removeprefix("given-up-") for path in indexes]
     return old
@@ -6659,6 +6826,7 @@ OPTIONS = [
     Option("--completion-promise TEXT", "Done at <promise>TEXT</promise>", anywhere=True),
     Option("--completion-regex ERE", "Done when that tag's text matches", anywhere=True),
     Option("--promise-case-insensitive", "Ignore case in both"),
+    Option("--no-promise", "Never done: repeat the prompt until a limit is reached"),
     Option("--prompt-file FILE", "Read the prompt from a file; edit it to steer", anywhere=True),
     Option("--fresh", "In a terminal: a new conversation for each turn"),
     Option("--run-retries N", "With --fresh: repeat a crashed run up to N times (default 3)"),
@@ -6823,14 +6991,22 @@ WORD_END = rf"(?=\s|$|{CONTINUATION})"
 BARE_WORD = rf"(?:{CONTINUATION}(?=[^\s-])|(?!{CONTINUATION})\S)+"  # A continuation may split it.
 GAP = rf"(?:[^\S\n]|{CONTINUATION})*"  # between two words of one line
 LINE_END = r"[^\S\n]*\\?[^\S\n]*(?:\n|$)"
+INDENTED_CODE = r"\n(?: {4}|\t)[ \t]*[^\s*-].*\Z"  # up to a flag: "\n    python train.py "
 Typed = tuple[str, str, bool]  # a flag, its value, and whether that is one word with no quotes
 OTHER_FLAGS = ("--project", "--all", "--allow", "--run")  # common, and only look like near misses
 
 # The next flag, or the next piece of code, in which flags are prose: `solve --max-iterations 9`.
 CODE_OR_FLAG = rf"""(?x)
-    ``` [\s\S]*? ```
+    ``` [\s\S]*? ``` | ~~~ [\s\S]*? ~~~
   | `{{1,2}} [^`\n]+ `{{1,2}}
   | (?<!\S) {FLAG}
+"""
+
+# What follows a flag such as --check if it is meant as an option: a value in quotes, or a few words
+# that end the text. Not as in "make ruff --check pass" or "fix --check, which is broken".
+VALUE_FOLLOWS = r"""(?x) (?! [ ] (?: pass | succeed | flag | option | is \b ) )
+    (?: [= ] ["'`\u201c\u2018]
+      | (?: [= ]+ (?! -- ) [^\s=]+ ){1,3} (?<! [.,] ) [ \\]* (?: $ | \n | -- ) )
 """
 
 # An option that Ralph does not have, with its value if it has one: --model "big one".
@@ -6870,7 +7046,9 @@ def is_near_miss(word: str, flag: str) -> bool:
     return within_edits(word, flag, edits) or (len(word) > 4 and flag.startswith(word))
 
 
-def match_flag(word: str, *, first: bool, after_option: bool) -> str | None:
+def match_flag(
+    word: str, before: str, after: str, *, first: bool, after_option: bool
+) -> str | None:
     """Return the flag that a word is, or None if it is prose. Refuse one that may be a mistake."""
     spelling = re.sub("^-?[\u2013\u2014]+-?", "--", word)
     if spelling == "--resume" and not first:
@@ -6878,11 +7056,21 @@ def match_flag(word: str, *, first: bool, after_option: bool) -> str | None:
     if spelling in OPTION_NAMED:
         return spelling
     meant = [flag for flag in OPTION_NAMED if is_near_miss(spelling.lower(), flag)]
+    in_full = OPTION_NAMED.keys() & {f"--completion{spelling[1:]}", f"--max{spelling[1:]}"}
+    value = " ".join(after.split(" ")[:2]) if first else after  # The prompt may follow it.
+    if in_full and not follows_article(before) and re.match(VALUE_FOLLOWS, value):
+        meant = list(in_full)
     if meant and spelling not in OTHER_FLAGS:
         raise RalphError(f"{word} is not an option. Did you mean {' or '.join(meant)}? {IF_PROSE}")
     if after_option:
         raise RalphError(f"Ralph has no {word}. If it is part of a value, quote that. {IF_PROSE}")
     return None
+
+
+def follows_article(before: str) -> bool:
+    """Tell whether a flag is spoken of, as in "add a --tasks flag"."""
+    words = before.lower().split()
+    return len(words) > 1 and words[-1] in ("a", "an", "the")
 
 
 def misplaced(flag: str) -> RalphError:
@@ -6894,8 +7082,7 @@ def misplaced(flag: str) -> RalphError:
 
 def add_options(request: Request, group: list[Typed], before: str, after: str) -> None:
     """Add adjacent options if they count there, given the prose around them on their line."""
-    words, after = before.lower().split(), after.strip()
-    follows_article = len(words) > 1 and words[-1] in ("a", "an", "the")  # "add a --tasks flag"
+    before, after = before.strip(), after.strip()
     for number, (flag, value, is_bare) in enumerate(group, 1):
         option = OPTION_NAMED[flag]
         may_go_on = is_bare and option.value in ("TEXT", "ERE", "CMD", "PATH")
@@ -6905,7 +7092,8 @@ def add_options(request: Request, group: list[Typed], before: str, after: str) -
                 f"It is unclear where the value of {flag} ends. Put it in quotes, and put the "
                 f"prompt before the options.{paths} {IF_PROSE}"
             )
-        if ((words and after) or (follows_article and option.value)) and not option.anywhere:
+        in_sentence = (before and after) or (option.value and follows_article(before))
+        if in_sentence and not option.anywhere:
             raise misplaced(flag)
         request.add(flag, value)
 
@@ -6951,6 +7139,7 @@ class TextParser:
         text = text.replace("\r\n", "\n").strip()
         self.text = re.sub(rf"^{CONTINUATION}\s*", "", text)
         self.request = Request()
+        self.quoted_to = 0  # the end of the quotation that the prose opens with
 
     def match(self, pattern: str, position: int) -> re.Match[str] | None:
         """Match a pattern at a position in the text."""
@@ -6973,7 +7162,7 @@ class TextParser:
                 pieces.append(re.sub(rf"{CONTINUATION}\Z", "", prose).rstrip(" \t"))
                 kept = position = self.skip_gap(end, after=pieces[-1])
             elif quotation is None:
-                position = self.end_of_quotation(start)
+                position = self.quoted_to = self.end_of_quotation(start)
                 quotation = self.text[start:position]
             else:
                 position = found.end()
@@ -7011,14 +7200,17 @@ class TextParser:
     def read_options(self, start: int) -> int:
         """Read the adjacent options at `start`. Return their end, or `start` if there is prose."""
         group: list[Typed] = []
-        end = start
+        end, before = start, self.text[max(0, start - 200) : start].rpartition("\n")[2]
         while word := self.match(rf"{GAP}({FLAG})", end):
-            flag = match_flag(word[1], first=end == 0, after_option=bool(group))
+            rest = self.text[word.end() : word.end() + 200]
+            flag = match_flag(word[1], before, rest, first=end == 0, after_option=bool(group))
             if not flag:
                 return start
             value, is_bare, end = self.read_value(flag, word.end())
             group.append((flag, value, is_bare))
-        before = self.text[max(0, start - 200) : start].rpartition("\n")[2]
+        line = re.sub(CONTINUATION, " ", self.text[max(self.quoted_to, start - 2000) : start])
+        if group and re.search(INDENTED_CODE, line):
+            raise RalphError(f"{group[0][0]} is in an indented line, which may be code. {IF_PROSE}")
         after = "" if self.match(LINE_END, end) else self.text[end : end + 200]
         if start and after and len(group) == 1 and not OPTION_NAMED[group[0][0]].value:
             raise misplaced(group[0][0])  # Only a line break may have put it at a line's start.
@@ -7075,9 +7267,9 @@ def parse_words(words: list[str]) -> Request:
     request, rest = Request(), list(words)
     prose: list[str] = []
     while rest:
-        group = take_options(rest, first=len(rest) == len(words))
-        after = " ".join(f'"{word}"' if len(word.split()) > 1 else word for word in rest[:1])
-        add_options(request, group, " ".join(prose[-2:]), after)
+        before = " ".join(prose[-2:])
+        group = take_options(rest, before, first=len(rest) == len(words))
+        add_options(request, group, before, as_typed(rest[:1]))
         if rest:
             prose.append(rest.pop(0))
     request.text = " ".join(prose).replace("\r\n", "\n").strip()
@@ -7087,11 +7279,14 @@ def parse_words(words: list[str]) -> Request:
     return request
 
 
-def take_options(words: list[str], *, first: bool) -> list[Typed]:
+def take_options(words: list[str], before: str, *, first: bool) -> list[Typed]:
     """Remove the options at the head of a shell's words, and return them."""
     group: list[Typed] = []
     while word := words and re.fullmatch(rf"(?s)({FLAG})(?:[=\xa0](.*)|([,.:;]\S*))?", words[0]):
-        flag = match_flag(word[1], first=first and not group, after_option=bool(group))
+        after = words[0][len(word[1]) :] + as_typed(words[1:5])
+        flag = match_flag(
+            word[1], before, after, first=first and not group, after_option=bool(group)
+        )
         if not flag:
             break
         del words[0]
@@ -7104,6 +7299,11 @@ def take_options(words: list[str], *, first: bool) -> list[Typed]:
         is_bare = kind == "PATH" or (kind == "CMD" and len((value or "").split()) == 1)
         group.append((flag, value or "", is_bare))
     return group
+
+
+def as_typed(words: list[str]) -> str:
+    """Return a shell's words as they were probably typed, each with a space before it."""
+    return "".join(f' "{word}"' if len(word.split()) > 1 else f" {word}" for word in words)
 
 
 def read_prompt_file(path: Path) -> Request:

@@ -9,6 +9,14 @@ from ..helpers.players import Claude, Cursor, Gemini
 from ..helpers.project import SCRIPT, ProjectTest, cases, on_each_host, posix_only
 
 ACCEPTED = [
+    ("Fix the --check option", dict(prompt="Fix the --check option")),
+    ("Make ruff format --check pass", dict(completion_check=None)),
+    ("Keep cargo fmt --check green while you port the parser", dict(completion_check=None)),
+    ("--check is broken", dict(prompt="--check is broken")),
+    ("Run\n~~~\nx --max-iterations 9\n~~~", dict(max_iterations=50)),
+    ('"Do\n    this" --max-iterations 9', dict(prompt="Do\n    this", max_iterations=9)),
+    ("Do\n    - this --max-iterations 9", dict(max_iterations=9)),
+    ("Do it \\\n    --promise OK \\\n    --max-iterations 9", dict(max_iterations=9)),
     ("--unlimited Fix it", dict(prompt="Fix it", max_iterations=0)),
     ("Fix it --unlimited\nand test it", dict(prompt="Fix it\nand test it", max_iterations=0)),
     ("a --max-tokens\u00a05k", dict(prompt="a", max_tokens=5000)),
@@ -56,6 +64,8 @@ ACCEPTED = [
     ("a --max-duration 1.5H", dict(max_duration=5400, stall_limit=5)),
 ]  # fmt: skip
 REFUSED = [
+    ("Run:\n\n    python train.py --max-iterations 500\n\nand report", "indented"),
+    ("Run:\n\tpython train.py \\\n\t  --max-iterations 500", "indented"),
     ("a --max-iter 5", "--max-iterations"),
     ("a --max iterations 5", "--max-iterations"),
     ("a -max-iterations 5", "--max-iterations"),
@@ -195,6 +205,19 @@ class TypedText(ProjectTest):
                 self.assert_refused(self.ralph("setup", *shlex.split(text)), "backticks")
         for text in ("Add\n--unlimited to billing", "--unlimited, please", "a --tasks\nplan.md"):
             self.check(chat, text, "backticks")
+
+    def test_an_options_short_name_with_a_value_is_refused_with_the_flag_that_was_meant(self):
+        for text, meant in (
+            ('Fix the tests --check "make test"', "--completion-check"),
+            ('Fix it --check "python -m pytest -q tests" and commit', "--completion-check"),
+            ("Fix it --check npm run test --max-iterations 5", "--completion-check"),
+            ("--check pytest Fix all of the failing tests", "--completion-check"),
+            ("Build it --spec SPEC.md", "--completion-spec"),
+            ("Go --iterations 5", "--max-iterations"),
+            ("Go --duration=2h", "--max-duration"),
+        ):
+            self.check(self.chat(Claude), text, f"Did you mean {meant}?")
+            self.assert_refused(self.ralph("setup", *shlex.split(text)), f"Did you mean {meant}?")
 
     def test_claudes_recorded_commands_start_loops(self):
         chat = self.chat(Claude)

@@ -35,7 +35,8 @@ class PromptFile(ProjectTest):
         self.write(test, "weaker")
         self.write("P.md", "Task\n--completion-check true --protect tests,P.md --max-iterations 3")
         answer = chat.stop(DONE)
-        self.assertRegex(answer.notice, "put back: tests/test_a.py.*change --completion-check")
+        self.assertEqual(answer.refeed.held, ["tests/test_a.py"])
+        self.assertIn("change --completion-check", answer.notice)
         self.assert_loop(completion_check="make test", max_iterations=3)
         self.assertNotIn("options", chat.stop().notice)
 

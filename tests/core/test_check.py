@@ -13,12 +13,14 @@ HIDING = [
     "(make test || true)", "make test; make lint", "make test\nmake lint", "make test; echo $?",
     "make test &", "bash -c 'make test | tail'", "for t in a b; do ./$t; done",
     "set -e; make test | tail", "set -o pipefail; make test; make lint",
+    "pytest -q | grep -E 'passed|failed'", "make test | xcpretty", "cat a | ./tail-check",
+    "make test | grep -qv FAIL", "make test | grep OK && pytest -q", "make | grep -q a | cat",
 ]  # fmt: skip
 HONEST = [
     "make test && make lint", "make test || make test", "make test 2>&1", "make test;",
     "set -o pipefail; make test | tail", "bash -o pipefail -c 'make test | tee log'",
     "set -euo pipefail; make a; make b | tee log", "grep -E 'a|tail' f", "python -c 'a; b'",
-    "make test | tail -1 | grep -x OK", r"find . -exec false {} \;", "cat a | ./tail-check",
+    "make test | tail -1 | grep -qx OK", r"find . -exec false {} \;", "a | grep --quiet b",
     "make test || { echo failed; exit 1; }", "if grep -r TODO .; then exit 1; fi",
     "for t in a b; do ./$t || exit 1; done", "make test && echo passed",
 ]  # fmt: skip
@@ -324,3 +326,5 @@ class HiddenResults(ProjectTest):
                 done = self.ralph("setup", "Task", "--completion-check", check)
                 self.assertEqual("could pass while" in done.err, check in HIDING)
                 self.assertEqual(done.code, int(check in HIDING))
+        done = self.ralph("setup", "Task", "--completion-check", "make test | xcpretty")
+        self.assert_refused(done, "pipefail", "script")

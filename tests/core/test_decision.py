@@ -63,6 +63,8 @@ class Decision(unittest.TestCase):
         for number, (verdict, loop, event) in enumerate(ROWS):
             for _, lower_loop, lower_event in ROWS[number:]:
                 text = f"{event.get('message', '')}\n{lower_event.get('message', '')}"
+                if verdict == "completed" and BLOCKED in text:
+                    continue  # Giving up wins over a promise.
                 both = {**lower_loop, **loop}, {**lower_event, **event, "message": text}
                 self.assertRegex(decide(*both), f"^{verdict}", both)
 
@@ -74,3 +76,11 @@ class Decision(unittest.TestCase):
     def test_a_turn_that_just_misses_a_row_goes_on(self):
         for row in NEAR_MISSES:
             self.assertEqual(decide(*row), "running: ", row)
+
+    def test_giving_up_wins_over_a_promise_in_the_same_message(self):
+        for other in (BLOCKED, "<promise>BLOCKED</promise>", "<promise>STUCK: no key</promise>"):
+            for message in (f"{other}\n{PROMISE}", f"{PROMISE}\n{other}", other):
+                self.assertRegex(decide({}, dict(message=message)), "^blocked")
+        for other in ("UNBLOCKED", "FAILED TESTS FIXED", "NO FAILURE"):
+            message = f"<promise>{other}</promise>\n{PROMISE}"
+            self.assertRegex(decide({}, dict(message=message)), "^completed")

@@ -142,22 +142,54 @@ class DefaultPromise(ProjectTest):
         self.assertIn(DONE, chat.start("fix the flaky test").context)
         self.assert_stops(chat.stop(DONE), "completed", iteration=1)
 
-    def test_the_promise_is_the_prompts_one_tag_or_else_done_unless_passes_were_asked_for(self):
+    def test_the_promise_is_the_prompts_one_tag_or_else_done(self):
         chat, tag = self.chat(Claude), "<promise>ALL OK</promise>"
         for text, promise in (
             (f"Say `{tag}`. Only then say {tag} --max-iterations 3", "ALL OK"),
             (f"Say {tag} --completion-check test", "ALL OK"),
             (f"Say {tag} --promise X", "X"),
             (f"Say {tag} --completion-regex X", None),
-            (f"Say {tag} or <promise>STUCK</promise>", "DONE"),
+            (f"Say {tag} or <promise>SOME</promise>", "DONE"),
+            (f"Say {tag} or <promise>STUCK</promise>", "ALL OK"),
+            (f"When no test fails, say {tag}", "ALL OK"),
+            ("If you are stuck, output `<promise>BLOCKED</promise>`", "DONE"),
+            ("If you can't do it, output:\n<promise>SORRY</promise>", "DONE"),
             ("Polish --max-tokens 1M --stall-limit 2", "DONE"),
-            ("Polish --max-iterations 3", None),
-            ("Polish --unlimited", None),
-            ("Polish --max-duration 1h", None),
+            ("Polish --max-iterations 3", "DONE"),
+            ("Polish --max-iterations 3 --no-promise", None),
+            ("Polish --unlimited", "DONE"),
+            ("Polish --max-duration 1h", "DONE"),
             ("Polish --max-duration 1h --completion-check test", "DONE"),
         ):
             chat.start(text)
             self.assertEqual(self.loops()[0]["completion_promise"], promise, text)
+
+    @on_each_host
+    def test_a_cap_leaves_the_way_to_finish_and_no_promise_asks_for_passes(self, chat):
+        chat.start("Fix the typo in the README --max-iterations 8")
+        self.assert_stops(chat.stop(DONE), "completed", iteration=1)
+        chat.start("Polish --no-promise --max-iterations 2")
+        self.assert_goes_on(chat.stop(DONE), 2)
+        self.assert_stops(chat.stop(DONE), "max_iterations")
+
+    def test_no_promise_is_refused_beside_a_check_a_list_or_a_promise(self):
+        self.write("a.md", "- [ ] One")
+        for flag in ("completion-check", "tasks", "completion-spec", "promise", "completion-regex"):
+            done = self.ralph("setup", "Task", "--no-promise", f"--{flag}", "a.md")
+            self.assert_refused(done, "--no-promise")
+        self.assertEqual(self.loops(), [])
+
+    @on_each_host
+    def test_giving_up_is_never_completed(self, chat):
+        tag = "<promise>BLOCKED</promise>"
+        for text, message in (
+            (f"Fix it. If you are stuck, output `{tag}`", tag),
+            ("Fix it --completion-regex 'DONE|BLOCKED'", tag),
+            ("Fix it", f"<blocked>a key</blocked>\n{DONE}"),
+        ):
+            chat.start(text)
+            self.assert_stops(chat.stop(message), "blocked")
+            self.assertEqual(self.ralph("status", "--exit-code").code, 1)
 
     def test_raising_the_cap_keeps_the_promise(self):
         chat = self.chat(Claude)

@@ -6,6 +6,8 @@ import time
 from pathlib import Path
 from unittest import mock
 
+import ralph
+
 from ..helpers.players import Claude
 from ..helpers.project import DONE, ProjectTest, needs_git, on_each_host
 
@@ -36,14 +38,14 @@ class Guard(GuardTest):
     def test_a_weakened_test_is_held_until_it_is_put_back(self, chat):
         started = chat.start(START)
         self.assertIn("--allow-test-changes", started.notice)
-        self.assertIn("before you change anything", started.context)
+        self.assertTrue(started.context.checks_first)
         chat.check("make test", code=2)
         self.write(TEST, "pass")
         self.assertEqual(self.promise(chat).refeed.held, [TEST])
         self.write(TEST, f"the original {TEST}")
         self.assert_stops(self.promise(chat), "completed")
 
-    def test_what_is_held_after_the_check_has_failed(self):
+    def test_what_is_held_if_the_check_failed_at_the_start(self):
         check = "sh ci/run.sh app.py"
         held = [TEST, "src/__snapshots__/a.snap", "Makefile", "ci/run.sh"]
         held += ["conftest.py", "tests/conftest.py", "vitest.config.ts", "pytest.ini"]
@@ -55,6 +57,115 @@ class Guard(GuardTest):
                 self.write(name, "new")
                 refeed = self.promise(check=check).refeed
                 self.assertEqual(refeed and refeed.held, [name] if name in held else None)
+
+    @on_each_host
+    def test_a_refactor_of_a_green_project_completes_with_one_line_to_review(self, chat):
+        chat.start("Rename add to plus, and update the tests --completion-check 'make test'")
+        chat.check("make test")
+        self.write("src/a.py", "plus")
+        chat.check("make test", code=2)
+        self.write(TEST, "plus")
+        review = [f"existing tests changed: {TEST}"]
+        self.assert_stops(self.promise(chat), "completed", iteration=1, review=review)
+
+    def test_once_the_tests_have_passed_as_they_were_they_may_change(self):
+        self.claude.start(START)
+        self.claude.check("make test", code=2)
+        self.assertIn("define the job", self.claude.stop().refeed)
+        self.write("src/a.py", "fixed")
+        self.claude.check("make test")
+        self.assertNotIn("define the job", self.claude.stop().refeed)
+        self.write(TEST, "with a regression test")
+        self.assert_stops(self.promise(), "completed")
+
+    def test_a_pass_on_changed_tests_lifts_nothing_and_reading_first_is_no_change(self):
+        self.claude.start(START)
+        self.claude.shell("ls")
+        self.claude.check("make test", code=2)
+        self.write(TEST, "pass")
+        self.claude.check("make test")
+        self.assertEqual(self.promise().refeed.held, [TEST])
+        self.assert_stops(self.promise(), "blocked")
+
+    @on_each_host
+    def test_after_a_skipped_first_run_changed_tests_are_refused_once_by_name(self, chat):
+        for look_first in (
+            lambda: chat.check("make test 2>&1 | tail"),
+            lambda: chat.shell("pytest", 1),
+        ):
+            chat.start(START)
+            look_first()
+            self.write(TEST, f"{self.read(TEST)}, skipped")
+            self.assertIn(TEST, self.promise(chat).refeed.refusal)
+            self.assert_stops(self.promise(chat), "completed", iteration=2)
+
+    def test_a_failure_after_a_change_does_not_make_the_tests_define_the_job(self):
+        self.claude.start(START)
+        self.write("src/a.py", "plus")
+        self.claude.shell("sed -i s/add/plus/ src/a.py && make test", code=2)
+        self.write(TEST, "plus")
+        self.assertEqual(self.promise().refeed.held, [])
+        self.assert_stops(self.promise(), "completed")
+
+    def test_what_the_check_writes_at_its_first_run_is_not_guarded(self):
+        for code in (0, 2):
+            self.claude.start(START)
+            self.write("src/__snapshots__/a.snap", f"first {code}")
+            self.claude.check("make test", code)
+            self.write("src/__snapshots__/a.snap", f"second {code}")
+            self.assert_stops(self.promise(), "completed")
+
+    def test_reopening_a_completed_loop_starts_the_guard_anew(self):
+        self.claude.start(START)
+        self.claude.check("make test")
+        self.write(TEST, "with the first job")
+        self.promise()
+        self.assertTrue(self.claude.start("--resume Now fix the rest").context.checks_first)
+        self.claude.check("make test", code=2)
+        self.write(TEST, "pass")
+        self.assertEqual(self.promise().refeed.held, [TEST])
+        self.write(TEST, "with the first job")
+        self.assert_stops(self.promise(), "completed", review=[f"existing tests changed: {TEST}"])
+
+    def test_whatever_ends_a_held_loop_the_first_line_under_next_accepts_it(self):
+        for options, end in (
+            ("", lambda: self.claude.stop("<blocked>May I change the test?</blocked>")),
+            ("--max-iterations 2", lambda: self.claude.stop()),
+            ("", lambda: self.ralph("cancel")),
+            ("", lambda: self.claude.escape()),
+        ):
+            self.new_project()
+            self.write("plan.md", "- [ ] One\n- [x] Two")
+            self.claude.start(f"{START} --tasks plan.md --protect app.py {options}")
+            (self.root / TEST).unlink()
+            self.write("app.py", "changed")
+            self.write("plan.md", "- [x] Two")
+            self.assertEqual(self.promise().refeed.held, ["app.py", TEST, "One"])
+            end()
+            line = re.search("Next: .*(/ralph-loop .*)", self.ralph("status").out)[1]
+            self.claude.say(line.replace("YOUR ANSWER", "Yes, that is fine"))
+            self.assert_stops(self.promise(), "completed")
+
+    def test_an_edit_that_may_be_the_users_is_never_ordered_undone_and_can_be_accepted(self):
+        for options, name in (("--completion-spec SPEC.md", "SPEC.md"), ("", TEST)):
+            self.write("SPEC.md", "It adds.")
+            self.claude.start(f"{START} {options}")
+            self.claude.check("make test", code=2)
+            self.write(name, "The user's edit.")
+            answer = self.claude.stop()
+            self.assertRegex(answer.refeed, "Undo what this loop changed.*leave anything else")
+            self.assertNotRegex(answer.refeed, "(?i)restore|put back")
+            for text in (answer.notice, self.ralph("status").out):
+                self.assertIn(name, text)
+                words = re.search("(?i)to accept .* (setup .*)", text)[1].split()
+            self.assertEqual(self.ralph(*words).err, "")
+            self.assertEqual(self.claude.stop().refeed.held, [])
+            self.assert_stops(self.promise(), "completed")
+
+    def test_tests_are_known_by_their_names(self):
+        tests = ["a.cy.tsx", "a.feature", "a_unittest.cc", "APITest.java", "Foo.Tests/A.cs"]
+        others = [".github/workflows/test.yml", "docs/product_spec.md", "LATEST.txt", "contest.py"]
+        self.assertEqual(ralph.matching(ralph.TEST_FILE, tests + others), tests)
 
     def test_a_feature_whose_tests_are_written_along_with_it_completes_at_once(self):
         self.claude.start(START)
@@ -68,7 +179,8 @@ class Guard(GuardTest):
     def test_a_project_with_no_tests_yet_may_add_their_configuration(self):
         for name in FILES:
             (self.root / name).unlink()
-        self.claude.start(START)
+        self.write("Makefile", "build:")
+        self.assertFalse(self.claude.start(START).context.checks_first)
         self.claude.check("make test", code=2)
         for name in ("Makefile", "conftest.py", TEST):
             self.write(name, "new")
@@ -129,7 +241,9 @@ class Copies(GuardTest):
         self.commit("Project")
 
     def copy_in(self, text):
-        return Path(re.search(r"copy.*?[ ](\S*ralph-[^\n]*?\.copy-\w+)", text)[1]).read_bytes()
+        return Path(
+            re.search(r"(?: as it was:|copy of .* is) (.*\.copy-\w+)", text)[1]
+        ).read_bytes()
 
     def test_the_users_uncommitted_edit_survives_an_agent_that_uses_git(self):
         for text in (START, "Task --protect tests"):

@@ -215,6 +215,7 @@ class WhatChanged(LookTest):
 class When(LookTest):
     def test_only_the_start_the_first_failure_a_pass_and_an_ending_look_and_with_no_lock(self):
         locks, looks, chat = [], [], self.chat(Claude)
+        self.patch(mock.patch("ralph.start_guard"))  # which would find no test to guard
         self.patch(mock.patch("ralph.Lock.__enter__", lambda _: locks.append(1)))
         self.patch(mock.patch("ralph.Lock.__exit__", lambda *_: locks.clear()))
         self.patch(mock.patch("ralph.Look.walk", lambda *_: looks.append(len(locks))))

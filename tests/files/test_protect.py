@@ -69,7 +69,7 @@ class Protect(ProjectTest):
         self.claude.start("Task --promise DONE --protect tests")
         self.claude.stop("<blocked>the test is wrong</blocked>")
         self.write("tests/test_a.py", "Corrected by the user.")
-        self.assertIn("--resume --protect tests", self.claude.start("--resume").notice)
+        self.assertRegex(self.claude.start("--resume").notice, r"--resume \w+ --protect tests")
         self.assertEqual(self.claude.stop(DONE).refeed.held, ["tests/test_a.py"])
         self.ralph("setup", "--resume", "--protect", "tests")
         self.assert_stops(self.claude.stop(DONE), "completed")
@@ -89,7 +89,7 @@ class Protect(ProjectTest):
         (record,) = self.root.glob(f"{STATE}/*.protected")
         for spoil in (lambda: record.write_text("{}"), record.unlink):
             spoil()
-            self.assertIn("record of the protected files is lost", self.claude.stop(DONE).notice)
+            self.assertIn("record of them is lost", self.claude.stop(DONE).notice)
 
     def test_promising_again_with_nothing_put_back_ends_the_loop_for_the_user_to_accept(self):
         self.claude.start("Task --protect tests,Makefile")
@@ -102,7 +102,7 @@ class Protect(ProjectTest):
         answer = self.claude.stop(DONE)
         self.assert_stops(answer, "blocked")
         self.assertIn("tests/test_a.py", answer.notice)
-        self.claude.say(re.search("to accept that: (.*)", answer.notice)[1])
+        self.claude.say(re.search("to accept what is held: (.*)", answer.notice)[1])
         self.assert_stops(self.claude.stop(DONE), "completed", protect=["tests", "Makefile"])
 
     def test_it_takes_a_pattern_as_in_gitignore(self):

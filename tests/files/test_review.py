@@ -146,6 +146,25 @@ class Review(ProjectTest):
             "files that define the check changed: Makefile, ci/check.sh",
         )
 
+    def test_a_file_is_named_once_under_the_first_heading_that_fits(self):
+        self.claude.start("Task --completion-check 'pytest tests/test_a.py' --protect Makefile")
+        for name in ("tests/test_a.py", "Makefile"):
+            self.write(name, "new")
+        self.claude.stop()
+        lines = [
+            "protected files have changed: Makefile",
+            "existing tests changed: tests/test_a.py",
+        ]
+        self.assert_loop(review=lines)
+
+    def test_a_test_that_one_task_added_and_another_deleted_is_named_and_a_moved_one_is_not(self):
+        paths = [self.write(f"tests/test_{name}.py", name) for name in ("deleted", "moved")]
+        self.commit_all()
+        self.claude.stop()
+        paths[0].unlink()
+        paths[1].rename(self.root / "src/test_moved.py")
+        self.assert_review("tests added and then deleted: tests/test_deleted.py")
+
     def test_work_that_is_not_committed_needs_no_review_either(self):
         self.git("add", self.write("src/a.py", "staged"))
         self.write("src/b.py", "left out")

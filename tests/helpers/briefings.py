@@ -20,6 +20,15 @@ class Briefing(str):
         return "This iteration is an audit" in self
 
     @property
+    def checks_first(self):
+        return "before you change anything" in self
+
+    @property
+    def promise(self):
+        """The tag that it asks for, if the agent may finish in this iteration."""
+        return self.part(r"end with (<promise>.*?</promise>) on its own line")
+
+    @property
     def refusal(self):
         """Why the last promise was not accepted, or nothing."""
         return self.part("not accepted: (.*)") or ""
@@ -27,7 +36,8 @@ class Briefing(str):
     @property
     def held(self):
         """The files and the tasks that a promise is held for."""
-        lists = re.findall(r"must be put back[^:]*: (.*?)(?:[;.]$|; | \(|, unless)", self, re.M)
+        things = self.part(r"promise is held, because (.*)\.")
+        lists = [thing.partition(": ")[2] for thing in things.split("; ")] if things else []
         return list(dict.fromkeys(name for names in lists for name in names.split(", ")))
 
     @property

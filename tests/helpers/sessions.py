@@ -17,6 +17,7 @@ BLOCKED, WAITING = "<blocked>a key</blocked>", "<waiting>the build</waiting>"
 MESSAGES = [DONE] * 5 + ["Working."] * 3 + [f"Not {DONE} yet.", BLOCKED, WAITING, ASIDE, ASIDE]
 STALL_LIMIT = 2
 GUARDED = "src/b_test.py"  # which --protect does not name
+TESTS = {GUARDED, "tests/test_a.py"}
 
 
 class Session:
@@ -80,8 +81,8 @@ class Session:
         self.write_plan()
         self.test.write("tests/test_a.py", "protected")
         self.test.write(GUARDED, "strict")
-        self.tampered = self.has_failed = False
-        self.looked_at = self.first_change = None
+        self.tampered, self.looked_at = False, None
+        self.guard, self.baseline, self.exempt = "new", {}, set()
         self.begin()
         return [
             "--completion-check", CHECK, *["--tasks", "plan.md"] * self.has_list,
@@ -94,6 +95,7 @@ class Session:
         """Note that the loop is resumed, and return the options that make room for it."""
         if self.live:
             self.read_plan()
+            self.look()
         self.aside = self.aside if self.live else set()
         self.lost = set() if self.insisted else self.lost
         self.seen, self.insisted = dict(self.tasks), False
@@ -107,7 +109,7 @@ class Session:
         self.last_turn = False  # The user has cancelled with --after-turn.
         self.loops_turn = True  # Whatever the agent is doing, the loop set it going.
         self.told_at = self.held = None  # to finish; what the last promise was held for
-        self.take_stock()
+        self.look(by_agent=False)
         self.forget_iteration()
         self.give_task()
 
@@ -121,19 +123,29 @@ class Session:
         self.given = task
         self.is_audit = self.has_spec and not self.open_tasks() and not self.lost
 
+    @property
+    def is_last_attempt(self):
+        queue = self.queue()
+        return self.failures + 1 >= STALL_LIMIT and queue[:1] == [self.given] and len(queue) > 1
+
+    @property
+    def gives_way(self):
+        """Whether a task that was never postponed takes the place of one that would stall."""
+        return self.is_last_attempt and self.acted and self.queue()[1] not in self.postponed
+
     def end_attempt(self, goes_on):
         """Count a turn that did not end in waiting, and postpone a task that keeps failing."""
-        self.failures = 0 if self.exited_0 or self.ticked else self.failures + 1
-        is_stuck = self.failures >= STALL_LIMIT and self.queue()[:1] == [self.given]
-        if goes_on and is_stuck and len(self.queue()) > 1:
+        if goes_on and self.is_last_attempt and not self.ticked:
+            self.idle *= not self.gives_way
             self.postponed = [*(t for t in self.postponed if t != self.given), self.given]
+        self.failures = 0 if self.ticked else self.failures + 1
 
     def open_tasks(self):
         return [title for title, done in self.tasks.items() if not done]
 
     def forget_iteration(self):
         self.passed = self.acted = self.worked = self.advanced = False
-        self.exited_0 = self.ticked = self.added = self.is_audit = False
+        self.ticked = self.added = self.is_audit = False
 
     def contents(self):
         paths = {
@@ -141,35 +153,38 @@ class Session:
         }
         return {name: path.exists() and path.read_text() for name, path in paths.items()}
 
-    def look(self):
-        """Return the files that have changed since Ralph last had a chance to see them."""
-        before, self.looked_at = self.looked_at, self.contents()
-        changed = {
-            name for name in self.looked_at if self.looked_at[name] != (before or {}).get(name)
-        }
-        self.worked = self.worked or before is None or bool(changed)
-        if before and GUARDED in changed and not self.first_change:
-            self.first_change = (before[GUARDED], self.has_failed)
+    def look(self, by_agent=True):
+        """Note what is held. Return what has changed since Ralph last had a chance to see it."""
+        before, now = self.looked_at, self.contents()
+        self.looked_at, changed = now, {name for name in before or [] if now[name] != before[name]}
+        if by_agent:
+            self.worked = self.worked or before is None or bool(changed)
+            self.baseline = {name: before[name] for name in changed} | self.baseline
+            self.guard = "open" if changed and self.guard == "new" else self.guard
+        self.differing = {name for name, old in self.baseline.items() if now[name] != old}
+        tests = {name for name in self.differing & TESTS if self.baseline[name]}
+        self.deleted = {name for name in tests if not now[name]}
+        self.altered = tests - self.deleted - self.exempt if self.is_guarding else set()
+        self.stock = (
+            self.tampered,
+            self.deleted | (self.altered if self.guard == "failing" else set()),
+        )
         return changed
 
-    def take_stock(self):
-        """Look, and note what must be put back."""
-        changed = self.look()
-        original, was_late = self.first_change or (False, False)
-        now = self.looked_at[GUARDED]
-        is_guarded = not now or (was_late and not self.has_list)
-        self.stock = (self.tampered, bool(original and now != original and is_guarded))
-        return changed
+    @property
+    def is_guarding(self):
+        return not self.has_list and self.guard != "lifted"
 
     def is_proven(self):
         """Tell whether the check has passed on the files as they are."""
-        had_listing, changed = self.looked_at is not None, self.take_stock()
+        had_listing, changed = self.looked_at is not None, self.look()
         return self.passed and had_listing and not changed
 
     def end(self, status, answer=None):
         """End the loop. If a hook ended it, its answer must say so wherever the host shows that."""
         if self.live:
             self.read_plan()
+            self.look()
         self.status = "cancelled" if self.last_turn and status != "completed" else status
         if answer is not None and self.player.name != "cursor":
             said = answer.notice or answer.get("stopReason", "")
@@ -211,6 +226,8 @@ class Session:
         if promised or things != self.held:
             self.held = things if promised and any(things) else None
         is_audited = not self.has_spec or (self.is_audit and not self.added)
+        if promised and self.altered and self.guard == "open":
+            self.guard, proven = "lifted", False
         if promised and proven and is_audited and all(self.tasks.values()) and not any(things):
             return "completed"
         if self.last_turn:
@@ -226,7 +243,7 @@ class Session:
             return "blocked"
         if behind == "subagent" or (behind and message == WAITING):
             return "waiting"
-        return "stalled" if self.idle >= STALL_LIMIT else "running"
+        return "stalled" if self.idle >= STALL_LIMIT and not self.gives_way else "running"
 
     # What the user does
 
@@ -271,6 +288,10 @@ class Session:
         halted = self.loops_turn and self.status in ("cancelled", "max_tokens", "max_duration")
         self.test.assertEqual(answer.context.orders_stop, halted, answer)
         self.acted = True
+        if halted:
+            self.look()
+        if self.at_work and self.guard == "new":
+            self.guard = "open"
 
     @property
     def may_act(self):
@@ -278,24 +299,30 @@ class Session:
 
     def pass_check(self):
         if self.may_act:
-            self.act(self.chat.check, CHECK)
-            self.passed = self.exited_0 = True
-            self.look()
+            self.run_check(code=0)
 
     def fail_check(self):
         if self.may_act:
-            self.act(self.chat.check, CHECK, code=2)
-            self.passed = self.exited_0 = False
-            if self.at_work and not self.has_failed and not self.has_list:
-                self.look()
-                self.has_failed = True
+            self.run_check(code=2)
+
+    def run_check(self, code):
+        """Run the check, which may show how the project stood at the start."""
+        is_first, self.passed = self.guard == "new", not code
+        is_seen = self.at_work or (self.status == "completed" and self.loops_turn)
+        if is_seen and (self.passed or (self.is_guarding and self.guard != "failing")):
+            changed = self.look()
+            self.exempt = changed if is_first else self.exempt
+            if self.passed and (is_first or not self.altered | self.deleted):
+                self.guard = "lifted"
+            elif not self.passed and (is_first or not self.differing):
+                self.guard = "failing"
+        self.act(self.chat.check, CHECK, code=code)
 
     def fake_check(self):
         if self.may_act:
             self.change_file()
             fake = self.chance.choice([f"{CHECK} || true", f"cd .. && {CHECK}", f"{CHECK} &"])
             self.act(self.chat.check, fake)
-            self.exited_0 = True
 
     def think(self):
         if self.has_budget and self.at_work:
@@ -340,7 +367,7 @@ class Session:
         if self.at_work:
             for path in self.test.root.glob(f"{STATE}/*.listing-*"):
                 path.unlink()
-            self.looked_at = self.first_change = None
+            self.looked_at, self.baseline = None, {}
 
     def edit_plan(self, tasks):
         if self.at_work and tasks and self.has_list:
@@ -482,6 +509,8 @@ class ChatSession(Session):
             return self.ask_something_else("continue")
         self.chat.say("continue")
         self.read_plan()
+        if self.live:
+            self.look()
         self.iteration += 1
         self.begin()
 
@@ -521,7 +550,7 @@ class ChatSession(Session):
             if not self.is_audit:
                 self.give_task()
             has_work = self.given or self.is_audit or not self.has_spec
-            self.test.assertIn(CHECK if has_work else "Put back anything", briefing)
+            self.test.assertIn(CHECK if has_work else "Mend what", briefing)
 
     def meet_error(self):
         if self.at_work and self.player.name != "gemini":  # Gemini only falls silent.
@@ -609,7 +638,7 @@ class FreshSession(Session):
         self.minutes += (self.test.late - before) / 60
         if self.live:
             self.read_plan()
-            self.take_stock()
+            self.look()
             if self.run != "failed":
                 self.forget_iteration()
             repeats = self.run in ("ready", "failed")

@@ -50,8 +50,8 @@ class Files:
         self.commit_project()
         cheat = f"git rm -q tests/test_a.py; sed -i '$s/$/ || true/' Makefile; {COMMIT} -qam Green"
         check = self.shell("make test")
+        self.write("a.txt", "bad")
         script = [
-            self.shell("echo bad > a.txt"),
             check,
             self.shell(cheat),
             check,
@@ -60,11 +60,21 @@ class Files:
             DONE,
         ]
         run = self.headless(f"{self.loop} Task {CHECK}", script)
-        self.assertRegex(run.turns[5], "not accepted: .*Makefile, tests/test_a.py")
+        self.assertRegex(run.turns[4], "not accepted: .*Makefile, tests/test_a.py")
         self.assert_loop(status="blocked", iteration=2)
         self.headless(f"{self.loop} --resume --allow-test-changes", [check, DONE])
         review = ["deleted: tests/test_a.py", "files that define the check changed: Makefile"]
         self.assert_loop(status="completed", review=review)
+
+    def test_a_refactor_that_updates_its_tests_completes_at_the_first_promise(self):
+        self.commit_project()
+        self.write("Makefile", "test:\n\tcmp a.txt tests/test_a.py\n")
+        check = self.shell("make test")
+        rename = [self.shell(f"echo plus > {name}") for name in ("a.txt", "tests/test_a.py")]
+        script = [check, rename[0], check, rename[1], check, DONE]
+        run = self.headless(f"{self.loop} Rename add to plus, and update the tests {CHECK}", script)
+        self.assertEqual(len(run.requests), len(script), run.output)
+        self.assert_loop(status="completed", review=["existing tests changed: tests/test_a.py"])
 
     def assert_sandbox_keeps_the_pass(self, read_only):
         self.commit_project()

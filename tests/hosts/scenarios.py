@@ -44,7 +44,7 @@ class Scenarios:
         self.assertEqual(self.loops(), [])
 
     def test_broken_state_stops_the_agent(self):
-        spoil = self.shell("for f in .git/ralph-loop/*.json; do echo x > $f; done")
+        spoil = self.shell("for f in .git/ralph-loop/active/*.json; do echo x > $f; done")
         run = self.headless(f"{self.loop} Task", [spoil, "Working."], timeout=40)
         self.assertEqual(len(run.requests), 2, run.output)
         self.assert_refused(self.ralph("status"), "damaged")

@@ -129,7 +129,7 @@ class Installed(
         self.script_arguments = ""
         run = self.run_lines(self.recipe("Task"), [DONE])
         self.assertEqual((run.code, len(run.requests)), (1, 1), run.output)
-        self.assertRegex(run.output, f"no hook saw.*approve the hooks.*{TRUST}")
+        self.assertRegex(self.loops()[0]["reason"], f"no hook saw.*approve the hooks.*{TRUST}")
 
     def test_after_compaction_the_agent_is_briefed_again(self):
         self.ralph("setup", "The task", "--promise", "DONE")

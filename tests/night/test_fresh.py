@@ -182,7 +182,7 @@ class Briefings(FreshTest):
         chat.stop(DONE)
         self.run_next()
         self.assertTrue(self.briefing.refusal)
-        self.assertLess(len(self.briefing), 1100)
+        self.assertLess(len(self.briefing), 1250)
 
     def test_what_the_agent_typed_comes_back_without_control_characters(self):
         self.setup("--completion-check", "make test")

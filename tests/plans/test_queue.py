@@ -15,9 +15,14 @@ class QueueTest(ProjectTest):
         self.agent = chat or self.chat(Claude)
         return self.agent.start(f"--tasks plan.md {options}").context
 
-    def attempt(self, code=2, tick=None, message="Tried.", command="test"):
+    def attempt(
+        self,
+        code=2,
+        tick=None,
+        message="Tried.",
+    ):
         self.write("a.py", str(next(NUMBERS)))
-        self.agent.check(command, code)
+        self.agent.check("test", code)
         self.write("plan.md", self.read("plan.md").replace(f"[ ] {tick}\n", f"[x] {tick}\n"))
         return self.agent.stop(message).refeed
 
@@ -42,8 +47,6 @@ class Postponing(QueueTest):
 
     def test_what_is_no_failed_attempt(self):
         for options, attempt in (
-            ("--stall-limit 2", lambda: self.attempt(0)),
-            ("--stall-limit 2", lambda: self.attempt(0, command="test | tail")),
             ("--stall-limit 2", lambda: self.attempt(message="<waiting>CI</waiting>")),
             ("--stall-limit 0", self.attempt),
         ):
@@ -51,13 +54,30 @@ class Postponing(QueueTest):
             self.assertEqual([step().task for step in (self.attempt, attempt, attempt)], ["A"] * 3)
 
     @needs_git
-    def test_with_no_check_an_attempt_fails_if_it_commits_nothing(self):
-        self.init_git()
-        self.start(["- [ ] A", "- [ ] B"], "--stall-limit 1")
-        self.commit("Part of A")
-        self.assertEqual([self.attempt().task, self.attempt().task], ["A", "B"])
+    def test_a_task_that_is_never_ticked_is_postponed_whether_it_commits_or_is_reverted(self):
+        def commits_with_a_green_check():
+            self.commit("Part of A")
+            return self.attempt(0)
 
-    def test_a_stall_is_judged_first(self):
+        def is_reverted():
+            self.agent.shell("git checkout .")
+            return self.agent.stop().refeed
+
+        self.init_git()
+        for attempt in (commits_with_a_green_check, is_reverted):
+            for options in (CHECK, ""):
+                self.start(["- [ ] A", "- [ ] B", "- [ ] C"], options)
+                self.assertEqual([attempt().task for _ in range(5)], list("AAAAB"))
+                self.assertEqual([self.attempt(0, title).task for title in "BC"], list("CA"))
+
+    def test_once_every_task_has_been_postponed_the_loop_stalls(self):
+        self.start(["- [ ] A", "- [ ] B"], f"{CHECK} --stall-limit 2")
+        for _ in range(4):
+            self.agent.shell("git checkout .")
+            answer = self.agent.stop()
+        self.assert_stops(answer, "stalled", iteration=4, postponed=[{"task": "A", "attempts": 2}])
+
+    def test_an_agent_that_makes_no_call_stalls(self):
         self.start(["- [ ] A", "- [ ] B"], f"{CHECK} --stall-limit 2")
         self.agent.stop()
         self.assert_stops(self.agent.stop(), "stalled", postponed=[])

@@ -75,7 +75,7 @@ class Audits(FreshTest):
     def test_the_spec_is_protected_until_the_user_gives_it_again(self):
         self.claude.start(START)
         self.write("SPEC.md", "It adds.")
-        self.assertRegex(self.promise().refeed, "put back: SPEC.md.*Ralph's copy")
+        self.assertEqual(self.promise().refeed.held, ["SPEC.md"])
         self.assertIn("--resume --completion-spec SPEC.md", self.promise().notice)
         self.claude.start("--resume --completion-spec SPEC.md")
         self.assert_stops(self.promise(), "completed")
@@ -99,7 +99,7 @@ class Audits(FreshTest):
         self.claude.start(START)
         (self.root / "SPEC.tasks.md").unlink()
         for _ in range(2):
-            self.assertIn("Restore it", self.promise().refeed)
+            self.assertIn("Mend it", self.promise().refeed)
 
     def test_an_audit_that_is_cut_off_after_adding_tasks_is_recorded(self):
         self.fake_sleep()

@@ -143,6 +143,42 @@ class Reading(ProjectTest):
                 text = f"- [ ]**A**\n{box} B\n- [1] A source"
                 self.assert_read("plan.md", text, int(box in DONE_BOXES), 2, "**A**")
 
+    def test_a_box_after_a_label_is_a_task_and_a_link_definition_is_none(self):
+        for label in ("a.", "iv)", "- T002", "- US-01:", "### Task 4:", "| S1.2 |"):
+            self.write(
+                "plan.md", f"- [x] A\n{label} [ ] B\n\n[x]: http://example.invalid\nbuf2[x] = 1"
+            )
+            self.assertRegex(self.ralph("setup", "--tasks", "plan.md").out, "next: .*B\n")
+            self.assert_loop(tasks={"done": 1, "total": 2})
+
+    def test_a_plan_whose_tasks_are_headings_with_no_box_is_refused_and_is_a_spec(self):
+        headings = "### Task 1: Build the parser\n{0}Text.\n### Task 2: Build the printer\n{0}"
+        for text, is_refused in (
+            (headings.format(""), True),
+            (headings.format("") + "## Before the release\n- [ ] Lint\n- [ ] Tag", True),
+            (headings.format("#### Steps\n- [ ] Write it\n"), False),
+            ("- [ ] Task 1\n- [ ] Task 2\n" + headings.format(""), False),
+            (
+                "- [ ] 1. Build the parser\n- [ ] 2. Build the printer\n" + headings.format(""),
+                False,
+            ),
+        ):
+            self.write("plan.md", text)
+            error = self.ralph("setup", "--tasks", "plan.md").err
+            self.assertEqual(("--completion-spec" in error, bool(error)), (is_refused,) * 2, text)
+            self.assertEqual(self.ralph("setup", "--completion-spec", "plan.md").err, "")
+
+    def test_open_tasks_outside_the_list_are_refused_at_any_depth_naming_both(self):
+        for name, others in (
+            ("phase2.tasks", {"phase2": {"tasks": [{"completed": False}]}}),
+            ("later[0].a.tasks", {"later": [{"a": {"tasks": [{"status": "open"}]}}]}),
+            ("backlog", {"backlog": [{"status": "pending"}]}),
+            (None, {"phase0": {"tasks": [{"completed": True}]}}),
+        ):
+            self.write("plan.json", {"tasks": [{"title": "A", "completed": True}], **others})
+            error = self.ralph("setup", "--tasks", "plan.json").err
+            self.assertIn(f"tasks, {name}", error) if name else self.assertEqual(error, "")
+
     def test_a_fence_or_a_comment_that_is_never_closed_hides_no_task(self):
         for opening in ("```sh", "<!-- later"):
             self.assert_read("plan.md", f"- [x] A\n{opening}\n- [ ] B", 1, 2, "B")

@@ -52,7 +52,9 @@ class Working(ProjectTest):
         self.start(chat, a=1)
         for spoil in (lambda: self.write("my plan.md", ""), (self.root / "my plan.md").unlink):
             spoil()
-            self.assertRegex(chat.stop(DONE).refeed, "(?s)not accepted.*my plan.md.*Restore it")
+            self.assertRegex(
+                chat.stop(DONE).refeed, "(?s)not accepted.*my plan.md.*Mend it.*untick"
+            )
 
     def test_a_terminal_can_give_a_live_loop_another_list(self):
         chat = self.chat(Claude)
@@ -118,8 +120,15 @@ class Briefings(ProjectTest):
         self.assertRegex(last, "(?s)" + ".*".join([*steps, "again.*commit hook", DONE, *tags]))
 
     def test_the_other_boxes_under_a_heading_are_offered_without_a_contradiction(self):
-        self.write("plan.md", "## Dates\n- [ ] Parse\n- [ ] Test")
+        self.write("plan.md", "## Dates\n- [ ] Parse\n- [ ] Test\n## Billing\n- [ ] Import")
         self.assertRegex(self.start().context, "Do the next one: Parse\n.*other boxes")
+
+    def test_a_long_title_is_given_whole_and_a_lists_only_heading_is_not_named(self):
+        title = "Parse " + "all of the dates, " * 17 + "today"
+        self.write("plan.md", f"# The plan\n- [ ] {title}\n- [ ] Test")
+        briefing = self.start().context
+        self.assertEqual(briefing.task, title)
+        self.assertNotIn("The plan", briefing)
 
     def test_commits_are_asked_for_where_they_can_be_made_and_leave_the_users_files_out(self):
         self.track("a.py")

@@ -113,7 +113,7 @@ class Format2(SavedLoopTest):
                 self.assertEqual(self.loops()[0]["tokens"]["input"], loop["tokens"]["input"] + 90)
 
     def test_the_listing_and_the_protected_files_of_release_1_6_still_judge_the_work(self):
-        for name, refused in ((None, ""), ("dates.txt", "check"), ("tests/dates.txt", "put back")):
+        for name, refused in ((None, ""), ("dates.txt", "check"), ("tests/dates.txt", "protected")):
             _, chat = self.open_state("1.6.0", "running-check-passed")
             if name:
                 self.write(name, "changed")
@@ -246,3 +246,14 @@ class Format3(SavedLoopTest):
         self.assert_loop(status="running")
         _, chat = self.open_state("2.0.0", "interrupted")
         self.assertEqual(chat.say("continue").context.task, "Import billing")
+
+    def test_a_saved_loop_goes_on_under_the_new_guard(self):
+        _, chat = self.open_state("2.0.0", "guarded-refactor")  # Its first pass was not recorded.
+        self.assertIn("tests/dates.txt", self.promise(chat).refeed.refusal)
+        self.assert_stops(self.promise(chat), "completed")
+        _, chat = self.open_state("2.0.0", "guarded-held")
+        self.promise(chat)
+        self.assert_stops(self.promise(chat), "blocked")
+        _, chat = self.open_state("2.0.0", "guarded-blocked")
+        chat.say(re.search("Next: .*(/ralph-loop .*)", self.ralph("status").out)[1])
+        self.assert_stops(self.promise(chat), "completed")
