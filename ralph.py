@@ -32,7 +32,7 @@ Some words that the code uses:
     check       the command that must pass before the promise counts
     look        a comparison of the project's files with the last listing of them
     hold        the refusal of a promise until a change is undone, or the user accepts it
-    audit       an iteration that compares the project with a spec, and adds a task for each gap
+    audit       an iteration that compares the project with a spec, and closes the gaps
     run         the new conversation that --fresh gives to an iteration; see `Run` for its stages
     halting     stopping the agent at its tool calls, because its loop has ended in mid-turn
     tie         whether a conversation still works for its loop, or has moved on; see `Session`
@@ -193,8 +193,8 @@ def take_in(store: Store, loop: Loop, event: Event, now: float) -> None:
     observe(loop, store.caller, event)
     count_commits(loop)
     loop.touch(now)
-    if not isinstance(event, (ToolCall, Message)):  # Those must be quick.
-        refresh_plan(loop)
+    if loop.settings.completion_spec or not isinstance(event, (ToolCall, Message)):
+        refresh_plan(loop)  # Only a spec's tasks come and go within one turn.
 
 
 def while_live(store: Store, loop: Loop, event: Event, now: float) -> Reply:
@@ -208,7 +208,8 @@ def while_live(store: Store, loop: Loop, event: Event, now: float) -> Reply:
         note_command_start(loop, event, now)
     if isinstance(event, ToolCall):
         reply = enforce_limits(loop, caller, event, now)
-        reply.context = reply.context or warn_of_miss(loop, caller, event)
+        if isinstance(event, Action) and not caller.subagent:
+            reply.context = reply.context or warn_of_miss(loop, event) or ask_to_wrap_up(loop)
         return reply
     if isinstance(event, TurnEnd):
         return on_turn_end(store, loop, event, now)
@@ -456,8 +457,8 @@ def unmet_conditions(loop: Loop, event: TurnEnd, promised: bool) -> list[str]:
         unmet.append(loop.plan.problem.removesuffix("."))
     elif loop.plan.open:
         unmet.append(f"the task list has {plural(len(loop.plan.open), 'open task')}")
-    if loop.settings.completion_spec and (not current.audit or current.added):
-        unmet.append("it counts only in an audit that adds no task")
+    if loop.settings.completion_spec and (flaw := why_not_clean(loop)):
+        unmet.append(flaw)
     if operation := unfinished_operation(loop.worktree):
         unmet.append(f"a git {operation} is under way, and must be finished first")
     if event.agents_at_work:
@@ -844,7 +845,8 @@ class Loop(Saved):
         self.go_on()
         self.iteration += 1
         self.current = Iteration(started_at=now)
-        self.held, self.later_refusal, self.previous.refusal = [], None, None
+        self.held, self.later_refusal = [], None
+        self.previous.refusal, self.previous.audit = None, False
 
     def reopen(self, now: float) -> None:
         """Go back to the iteration in which the loop ended, since that was not the end."""
@@ -960,14 +962,18 @@ class Iteration(Saved):
     seconds: float = 0.0  # likewise
     actions: int = 0
     acted_at: float | None = None  # when the latest action ended
-    edited: list[str]
+    edited: list[str]  # by an edit tool, or as a look has shown
+    changed: list[str]  # a few of the project's files that a look has shown changed
     strayed: bool = False  # It edited a file in another worktree.
     worked: bool = False  # It changed a file or made an MCP call, or Ralph cannot tell.
     task: str | None = None  # that it was given
     outcome: str | None = None  # "set aside" or "postponed", if that became of the task
     audit: bool = False  # It was given as one.
     ticks: list[str]  # the tasks that it ticked
+    unchecked: list[str]  # those for which the check had not passed, and has not since
     added: int = 0  # tasks
+    changed_list: bool = False
+    told_to_wrap_up: bool = False
     commits: int = 0
     tokens: Tokens
     questions: int = 0
@@ -1639,6 +1645,7 @@ class Files(Saved):
     written_by_check: list[str]  # at its first run, so they are not guarded
     altered_tests: list[str]  # a few of those that have changed, until the guard is lifted
     test_changes: str | None = None  # which tests a promise is held for
+    doubted_tests: list[str]  # that the loop has changed or deleted, for an audit
     copies: list[str]  # where the agent can see each held file as it was
     untracked: list[str]  # a few of the user's files that are in no commit, and must stay out
     strays: list[str]  # files in other worktrees that an edit tool has changed
@@ -1684,6 +1691,8 @@ def note_work(store: Store, loop: Loop, action: Action, folder: Path) -> None:
     is_mcp_call = action.command is None and not action.edited
     if is_mcp_call or without_bookkeeping(loop, names):
         current.worked = True
+    if loop.files.problem:  # No look will show them.
+        current.changed = without_bookkeeping(loop, current.edited)
 
 
 def note_edits(loop: Loop, iteration: Iteration, names: list[str]) -> None:
@@ -1812,6 +1821,7 @@ def credit_work(loop: Loop, iteration: Iteration, seen: Look) -> None:
     if seen.changed and files.guard == "new":
         files.guard = "open"
     note_edits(loop, iteration, seen.changed)
+    iteration.changed = sorted({*iteration.changed, *seen.changed})[:KEPT_FILES]
     files.edited = len(seen.listing.originals)
     files.partial = files.partial or not seen.earlier.id
     if seen.changed or not seen.earlier.id:
@@ -1866,6 +1876,8 @@ def needs_progress(loop: Loop) -> bool:
 def is_idle(loop: Loop, event: TurnEnd) -> bool:
     """Tell whether the iteration that is ending counts towards a stall."""
     current = loop.current
+    if current.audit and current.changed_list:  # Audits that only write in the list must end.
+        return not current.advanced_plan
     if current.commits or current.advanced_plan:
         return False
     if not current.actions:
@@ -1976,7 +1988,7 @@ def guard_rule(loop: Loop) -> str | None:
     """Tell the agent what it may do to the tests, until the guard is lifted."""
     opening = {
         "new": f"First, before you change anything, run {how_to_check(loop)}. If it fails for want "
-        "of set-up, mend that and run it again first. If it fails,",
+        "of set-up, mend that and run it again first. If it fails otherwise,",
         "open": "If the check failed at the start,",
         "failing": "The check failed at the start, so",
     }
@@ -2215,9 +2227,9 @@ def review_ticks(loop: Loop, iteration: Iteration) -> None:
         unearned = [title for title in iteration.ticks if title not in plan.worked_on]
         plan.unearned = list(dict.fromkeys(plan.unearned + unearned))
     if (iteration.check or "").startswith(PASSED):
-        plan.unchecked = []
+        plan.unchecked, iteration.unchecked = [], []
     elif loop.settings.completion_check:
-        plan.unchecked = list(dict.fromkeys(plan.unchecked + iteration.ticks))
+        plan.unchecked = list(dict.fromkeys(plan.unchecked + iteration.unchecked))
 
 
 def changes_json(loop: Loop) -> Changes | None:
@@ -2239,7 +2251,8 @@ def find_for_review(loop: Loop, seen: Look, changes: Changes, *, named: set[str]
         "files that define the check changed": defining if loop.settings.completion_check else [],
         "files that say how tests run were added": matching(RUNNER_FILE, added),
     }
-    lines = []
+    doubted = changed + changes["deleted"] + found["tests added and then deleted"]
+    loop.files.doubted_tests, lines = matching(TEST_FILE, doubted)[:KEPT_FILES], []
     for label, names in found.items():
         lines.append(describe_files(label, [name for name in names if name not in named], most=5))
         named.update(names)
@@ -2590,7 +2603,6 @@ class Plan(Saved):
     attempts: int = 0  # how many have been made at that task
     failures: int = 0  # how many of them in a row have failed
     audits: list[int]  # how many tasks each has added
-    rechecks: int = 0  # how many of them were of a ticked list, and ran to their end
     worked_on: list[str]  # open tasks during whose attempts a file has changed
     unearned: list[str]  # tasks that were ticked although none had
     unchecked: list[str]  # tasks that have been ticked since the check last passed
@@ -2610,14 +2622,14 @@ def loop_file(loop: Loop, name: str) -> Path:
 def refresh_plan(loop: Loop, *, by_agent: bool = True) -> list[str]:
     """Read the task list where the agent works. Return the open tasks that the user has dropped.
 
-    Only what the agent did is a tick or a loss.
+    Only what the agent did is a tick or a loss. With a spec, removing a task is a way to tick it.
     """
-    plan, name = loop.plan, loop.settings.tasks
+    plan, current, name = loop.plan, loop.current, loop.settings.tasks
+    has_spec = bool(loop.settings.completion_spec)
     if not name:
         return []
     try:
-        may_be_empty = bool(loop.settings.completion_spec) and not (by_agent and plan.open)
-        found = TaskList(loop_file(loop, name), may_be_empty=may_be_empty)
+        found = TaskList(loop_file(loop, name), may_be_empty=has_spec)
     except (RalphError, OSError) as error:
         plan.problem = one_line(error)
         return []
@@ -2630,13 +2642,17 @@ def refresh_plan(loop: Loop, *, by_agent: bool = True) -> list[str]:
         lost = [old for old in lost if title_key(old.rpartition(": ")[2], length=40) not in text]
     elif by_agent:
         was_done = {new for (_, done), new in zip(old, titles) if done}
-        loop.current.ticks += [title for title in tasks if tasks[title] and title not in was_done]
-        loop.current.added += len(tasks.keys() - titles)
+        ticks = [title for title in tasks if tasks[title] and title not in was_done]
+        current.ticks += ticks + (lost if has_spec and not tasks.keys() - titles else [])
+        current.unchecked += [] if current.check == PASSED else ticks
+        current.added += len(tasks.keys() - titles)
+        current.changed_list |= current.added > 0 or plan.digest not in (None, found.digest)
+    lost = [] if has_spec else lost
     by_user = set() if by_agent else set(lost) - set(plan.deleted)
     plan.deleted = [title for title in lost if title not in by_user]
     follow_titles(plan, tasks, dict(zip(plan.tasks, titles)))
     plan.skipped, plan.marker, plan.problem = found.skipped, found.marker, None
-    plan.digest = digest(squeeze(found.text))
+    plan.digest = found.digest
     choose_next(plan, found)
     return sorted(by_user)
 
@@ -2742,25 +2758,23 @@ def give_task(loop: Loop) -> None:
         plan.given, plan.failures = plan.next, 0
         plan.attempts = plan.postponed.get(plan.next or "", 0)
     loop.current.task = plan.next
-    is_ticked = not (plan.open or plan.problem or plan.deleted)
-    loop.current.audit = bool(loop.settings.completion_spec) and is_ticked
+    loop.current.audit = bool(loop.settings.completion_spec) and not (plan.open or plan.problem)
 
 
 def set_aside(loop: Loop) -> None:
-    """At a turn's end, set the task aside if the agent says so."""
+    """At a turn's end, set the task aside if the agent says so. With a spec, it is the next."""
     plan, reasons = loop.plan, claims(loop.current.message, "set-aside")
-    if reasons and plan.given and plan.tasks.get(plan.given) is False:
-        plan.aside[plan.given] = one_line(reasons[-1])
-        plan.postponed.pop(plan.given, None)
+    title = plan.next if loop.settings.completion_spec else plan.given
+    if reasons and title and plan.tasks.get(title) is False:
+        plan.aside[title] = one_line(reasons[-1])
+        plan.postponed.pop(title, None)
         plan.given, loop.current.outcome, loop.session.idle = None, "set aside", 0
         refresh_plan(loop)
 
 
 def end_attempt(loop: Loop, *, goes_on: bool) -> None:
-    """Count an attempt or an audit. If too many have failed, let the other tasks go first."""
+    """Count an attempt. If too many have failed, let the other tasks go first."""
     plan, current = loop.plan, loop.current
-    if current.audit and len(plan.tasks) > current.added:
-        plan.rechecks += 1
     if not plan.given or claims(current.message, "waiting"):
         return
     is_last, starts_afresh = is_last_attempt(loop), gives_way(loop)
@@ -2809,8 +2823,9 @@ def plan_news(loop: Loop) -> str:
     postponed = [title for title in plan.postponed if title != plan.next]
     left = {"Set aside so far": list(plan.aside), "Postponed": postponed}
     names = [f"{label}: {format_list(titles, 10)}." for label, titles in left.items() if titles]
-    has_choice = plan.heading and plan.has_siblings
-    task = f" Do {'' if has_choice else 'only '}the next one: {plan.next}" if plan.next else ""
+    has_choice = plan.heading and plan.has_siblings and not loop.settings.completion_spec
+    order = "Begin with" if loop.settings.completion_spec else "Do" if has_choice else "Do only"
+    task = f" {order} the next one: {plan.next}" if plan.next else ""
     others = " Do other boxes there too only if they are the same job." if has_choice else ""
     return join_lines(
         copy if plan.deleted else None,
@@ -2824,6 +2839,8 @@ def task_steps(loop: Loop) -> str:
     """Tell the agent how to go about its task, in the order of the work."""
     plan, settings = loop.plan, loop.settings
     retry = f" (attempt {plan.attempts + 1}), unless it is done already" if plan.attempts else ""
+    if settings.completion_spec:
+        return join_lines(f"Do the open tasks in order. {from_task_to_task(loop)}", IF_YOU_LACK)
     steps = [f"Do the task{retry}."]
     name = one_line(settings.tasks)
     mark = f"mark it {plan.marker} in {name}. Keep titles; add notes after them."
@@ -2833,14 +2850,13 @@ def task_steps(loop: Loop) -> str:
     else:
         steps.append(f"Test your work, then {mark}")
     if can_commit(loop):
-        steps.append(commit_step(loop))
+        steps.append(f"Then {commit_step(loop)}")
     missed = "</set-aside>" in loop.previous.message and plan.attempts
     return join_lines(
         numbered([*steps, last_step(loop)]),
         "If you cannot finish, leave the project working, and discard no other work.",
         "If this attempt fails too, the other tasks go first." if is_last_attempt(loop) else None,
-        "If you lack something, end with <set-aside>what it needs</set-aside> on its own line, "
-        "and the loop goes on.",
+        IF_YOU_LACK,
         "Your last such tag did not count, since it was part of a sentence." if missed else None,
     )
 
@@ -2848,7 +2864,7 @@ def task_steps(loop: Loop) -> str:
 def last_step(loop: Loop) -> str:
     """Tell the agent how to end its turn, which after the last task is with the promise."""
     settings = loop.settings
-    if settings.completion_spec or len(loop.plan.open) > 1:
+    if len(loop.plan.open) > 1:
         return "End your turn."
     cause = ", as a commit hook may cause" if can_commit(loop) else ""
     changed = "" if loop.files.problem else f" if anything has changed since{cause}"
@@ -2866,7 +2882,7 @@ def commit_step(loop: Loop) -> str:
     settings = loop.settings
     unless = ", unless told not to" if settings.task or settings.instructions else ""
     theirs = ", ".join(map(shorten, loop.files.untracked))
-    return f"Commit only the files you changed{f' (not {theirs})' if theirs else ''}{unless}."
+    return f"commit only the files you changed{f' (not {theirs})' if theirs else ''}{unless}."
 
 
 def tasks_done(plan: Plan) -> str:
@@ -2962,6 +2978,7 @@ class TaskList:
             raise RalphError(f"The task list {path} is over 10 MB. Split it.")
         self.path = path
         self.text = read_text(path)
+        self.digest = digest(squeeze(self.text))
         self.tasks: list[Task] = []
         self.skipped: dict[str, int] = {}
         self.marker = "[x]"
@@ -3180,44 +3197,103 @@ def story_priority(story: object) -> float:
 
 
 # ===== Specs and audits ===========================================================================
-# With a spec, the task list is only a means. Whenever it has no open task, an audit renews it. A
+# With a spec, the task list is only a means. Whenever it has no open task, an audit renews it, and
+# goes on to do those tasks. So a night can be one conversation that builds and one that audits. A
 # good model always finds one more fault, so the wording is what brings the audits to an end.
 
 MAX_SPEC_BYTES = 1_000_000
-STRICT_AUDITS = 2  # of a ticked list, after which only a plain failure is a gap
+STRICT_AUDITS = 3  # after which only a plain failure is a gap
+WRAP_UP_TOKENS = 150_000  # in one iteration
+
+WRAP_UP = (
+    "Ralph asks you to wrap up. Finish the task or the audit in hand as your briefing says, begin "
+    "no other task, and end your turn."
+)
 
 
-def check_spec(path: Path) -> None:
-    """Refuse a spec that an agent could not work from."""
-    if not path.is_file():
-        raise RalphError(f"The spec {path} is missing, or is not a file.")
-    if path.stat().st_size > MAX_SPEC_BYTES:
-        raise RalphError(f"The spec {path} is over 1 MB. Split it.")
-    if not read_text(path).strip():
+def spec_files(loop: Loop, top: Path, path: Path) -> list[str]:
+    """Return the names of a spec's text files. Refuse a spec that an agent could not work from."""
+    if not path.exists() or top.is_relative_to(path):
+        raise RalphError(f"The spec {path} is missing. Name its file, or a folder of its own.")
+    paths = [file for file in path.rglob("*") if is_text(file)] if path.is_dir() else [path]
+    names = without_bookkeeping(loop, [relative_name(file, top) for file in paths])
+    if sum((top / name).stat().st_size for name in names) > MAX_SPEC_BYTES:
+        raise RalphError(f"The spec {path} has over 1 MB of text. Split it.")
+    if not "".join(read_text(top / name) for name in names).strip():
         raise RalphError(f"The spec {path} is empty. Write in it what the project must do.")
+    return names
+
+
+def is_text(path: Path) -> bool:
+    """Tell whether something in a spec's folder is a file to read, unlike a picture."""
+    if not path.is_file() or path.suffix in (".svg", ".pdf") or NEVER_LISTED & set(path.parts):
+        return False
+    with path.open("rb") as file:
+        head = decode(file.read(4096))[:-1]
+    return path.suffix in (".md", ".txt") or not re.search("[\0\ufffd]", head)
+
+
+def why_not_clean(loop: Loop) -> str | None:
+    """Say why the iteration is no clean audit. A check may write a file in every one of them."""
+    current, previous = loop.current, loop.previous
+    if not current.audit:
+        return "it counts only in an audit"
+    changed = [] if previous.audit and not previous.changed_list else current.changed
+    changed = [str(loop.settings.tasks)] if current.changed_list else changed
+    return describe_files("it counts only in a clean audit, and this one changed", changed, most=3)
+
+
+def ask_to_wrap_up(loop: Loop) -> str:
+    """Once, tell an agent that goes from task to task to stop, if it has done enough."""
+    current, session = loop.current, loop.session
+    is_long = current.tokens.spent >= WRAP_UP_TOKENS and not loop.cap_used_up
+    is_due = is_long or session.steered or session.cancel_after_turn
+    if not loop.settings.completion_spec or not is_due or current.told_to_wrap_up:
+        return ""
+    current.told_to_wrap_up = True
+    return WRAP_UP
 
 
 def audit_steps(loop: Loop) -> str:
-    """Tell the agent how to audit the project against its spec."""
-    plan, settings = loop.plan, loop.settings
+    """Tell the agent how to audit the project against its spec, and to close the gaps."""
+    plan, settings, previous = loop.plan, loop.settings, loop.previous
     spec, name = one_line(settings.completion_spec), one_line(settings.tasks)
+    spec = spec if settings.completion_spec in loop.files.spec else f"each file in {spec}/"
+    spec += ", or that the user has added," if settings.instructions else ""
     form = "JSON like the others" if plan.tasks else '[{"title": "...", "passes": false}]'
     form = "`- [ ] ...`" if plan.marker == "[x]" else form
+    trials = f"Try each thing that is stated in {spec} as a user ordinarily would."
+    trials += " Leave no trial files behind."
+    trials += " Do not trust the ticks." if plan.tasks else ""
+    if tests := format_list(loop.files.doubted_tests, 20):
+        trials += f" This loop changed or deleted {tests}. A test weakened for a pass is a gap."
     gaps = "Unusual inputs, rare combinations and improvements are no gaps."
-    if plan.rechecks >= STRICT_AUDITS:
+    if len(plan.audits) >= STRICT_AUDITS:
         gaps += " A gap is now only a thing that is absent, or fails in its plainest use."
+    if previous.audit and previous.changed_list and not previous.advanced_plan:
+        gaps += " The last audit changed that file, but no task in it counts as open. Mend that."
     last = how_to_promise(settings)
     if settings.completion_check:
-        last = f"run {how_to_check(loop)}. If it fails, add a task for that. If it passes, {last}"
-    added = ", and what the user has added" if settings.instructions else ""
-    ticks = " Do not trust the ticks." if plan.tasks else ""
+        last = f"run {how_to_check(loop)}. If it fails, that is a gap. If it passes, {last}"
     steps = [
-        f"Try each thing that {spec} states{added}, as a user ordinarily would.{ticks}",
+        trials,
         f"For each one that is missing or fails, add a task to {name}, as {form}, that quotes the "
-        f"spec and fits one iteration. {gaps} Put lesser faults in your last message.",
-        f"If you have added a task, end your turn. If not, {last}",
+        f"spec. {gaps} Put lesser faults in your last message.",
+        f"If you have added tasks, do them in order. {from_task_to_task(loop)}",
+        f"If you found no gap and changed nothing but your notes, {last}",
     ]
-    return join_lines("This iteration is an audit. Build nothing in it.", numbered(steps))
+    return join_lines("This iteration is an audit.", numbered(steps), IF_YOU_LACK)
+
+
+def from_task_to_task(loop: Loop) -> str:
+    """Tell the agent what follows each of a spec's tasks, and the last of them."""
+    check = f"run {how_to_check(loop)}" if loop.settings.completion_check else "test your work"
+    commit = f" Then {commit_step(loop)}" if can_commit(loop) else ""
+    is_fresh = loop.settings.fresh or likely_host(loop).clears_context
+    return (
+        f"After each, {check}, and mark it {loop.plan.marker}.{commit} End your turn when they are "
+        f"done. {'A new context' if is_fresh else 'The next iteration'} will audit your work."
+    )
 
 
 def describe_audits(plan: Plan) -> str:
@@ -3472,7 +3548,7 @@ def send_run(loop: Loop, now: float) -> str:
     loop.go_on()
     loop.run.move_to("sent")
     loop.current.started_at = now
-    loop.current.check = None
+    loop.current.check, loop.current.told_to_wrap_up = None, False
     session.conversation = session.owner = session.dialog = session.transcript = None
     give_work(loop)
     return iteration_notice(loop)
@@ -3880,6 +3956,10 @@ NOBODY_IS_WATCHING = (
     "Nobody is watching, so ask no questions. If all work needs the user, end the loop with "
     "<blocked>what you need</blocked> on its own line."
 )
+IF_YOU_LACK = (
+    "If you lack something for a task, end with <set-aside>what it needs</set-aside> on its own "
+    "line, and the loop goes on."
+)
 NEVER_WEAKEN = (
     "Never delete, skip or weaken a test to get a pass. If a test must change, say why in your "
     "last message."
@@ -3972,11 +4052,11 @@ def check_news(loop: Loop) -> str | None:
     return f"The last check {totals.check}{count}.{order}"
 
 
-def warn_of_miss(loop: Loop, caller: Caller, event: Event) -> str:
+def warn_of_miss(loop: Loop, action: Action) -> str:
     """Tell the agent at once, and once in an iteration, that its run of the check did not count."""
     current = loop.current
-    is_run = isinstance(event, Action) and not caller.subagent and find_check(loop, event)
-    if not is_run or current.warned_of_miss or current.check == PASSED or is_failure(current.check):
+    has_result = current.check == PASSED or is_failure(current.check)
+    if has_result or current.warned_of_miss or not find_check(loop, action):
         return ""
     current.warned_of_miss = True
     more = f" {MORE_TIME}" if "timed out" in (current.check or "") else ""
@@ -4335,21 +4415,24 @@ def configure(store: Store, loop: Loop, request: Request, *, adding: bool = Fals
 def take_plan_files(store: Store, loop: Loop, terms: Json, folder: Path) -> None:
     """Take a task list and a spec that were named from a folder. Refuse a bad one now."""
     settings, top = loop.settings, store.top_of(folder)
+    tasks, spec = (resolve(folder, text_at(terms, name)) for name in ("tasks", "completion_spec"))
+    has_spec = bool(settings.completion_spec) or "completion_spec" in terms
     if "tasks" in terms:
-        path = resolve(folder, str(terms["tasks"]))
-        found = TaskList(path, may_be_empty="completion_spec" in terms)
-        if not (settings.completion_spec or "completion_spec" in terms):
+        found = TaskList(tasks, may_be_empty=has_spec)
+        if not has_spec:
             found.refuse_unboxed_tasks()
-        if settings.tasks != relative_name(path, top):
-            settings.tasks, loop.plan = relative_name(path, top), Plan()
+        if settings.tasks != relative_name(tasks, top):
+            settings.tasks, loop.plan = relative_name(tasks, top), Plan()
+    name = relative_name(spec, top) if "completion_spec" in terms else settings.completion_spec
+    if has_spec and name == settings.tasks:
+        raise RalphError(f"{name} cannot be both the spec and the task list.")
     if "completion_spec" in terms:
-        path = resolve(folder, str(terms["completion_spec"]))
-        check_spec(path)
-        spec = settings.completion_spec = relative_name(path, top)
-        settings.tasks = settings.tasks or Path(spec).with_suffix(".tasks.md").as_posix()
-        loop.files.spec = take_as_they_are(store, loop, top, [spec])
-    if settings.tasks and settings.tasks == settings.completion_spec:
-        raise RalphError(f"{settings.tasks} cannot be both the spec and the task list.")
+        loop.files.spec = take_as_they_are(store, loop, top, spec_files(loop, top, spec))
+        beside = spec.with_name(f"{spec.name if spec.is_dir() else spec.stem}.tasks.md")
+        settings.completion_spec, settings.tasks = (
+            name,
+            settings.tasks or relative_name(beside, top),
+        )
 
 
 # ----- Which loop is meant
@@ -5067,6 +5150,8 @@ def record_iteration(loop: Loop, *, again: bool = False) -> None:
     }
     if closed.task:
         record["task"] = closed.task
+    if closed.ticks:
+        record["ticked"] = closed.ticks[:KEPT_FILES]
     if closed.audit:
         record["audit"] = {"added": closed.added}
     loop.unjournaled.append(record | {"again": True} if again else record)
@@ -5076,13 +5161,20 @@ def describe_deeds(loop: Loop, iteration: Iteration) -> str:
     """Return what happened in an iteration, on one line."""
     check = iteration.check or ("not run" if loop.settings.completion_check else None)
     result = f"check {check if is_failure(check) else check.partition(' (')[0]}" if check else ""
-    if iteration.audit:
-        return f"{'audit':10} {'added ' + plural(iteration.added, 'task'):37} {result}".rstrip()
     if iteration.refusal:
         result = f"promise refused: {iteration.refusal}"
+    ticks = iteration.ticks
+    if iteration.audit:
+        deeds = f"added {plural(iteration.added, 'task')}" + (
+            f", did {len(ticks)}" if ticks else ""
+        )
+        return f"{'audit':10} {deeds:37} {result}".rstrip()
     if iteration.task:
-        outcome = iteration.outcome or ("done" if iteration.ticks else "not done")
-        return f"{outcome:10} {shorten(iteration.task, 36):37} {result}".rstrip()
+        done = f"{len(ticks)} done" if len(ticks) > 1 else "done"
+        outcome = done if ticks else iteration.outcome or "not done"
+        return (
+            f"{outcome:10} {shorten(', '.join(ticks) or iteration.task, 36):37} {result}".rstrip()
+        )
     parts = [plural(iteration.actions, "action")] if loop.session.watched else []
     if iteration.commits:
         parts.append(plural(iteration.commits, "commit"))
@@ -5110,6 +5202,7 @@ def describe_iteration(record: Json) -> str:
     details = {
         "Task": text_at(record, "task"),
         "Audit": f"added {added}" if "audit" in record else "",
+        "Ticked": ", ".join(map(str, list_at(record, "ticked"))),
         "Edited": ", ".join(map(str, list_at(record, "files"))),
         "Check": text_at(record, "check"),
         "Promise refused": text_at(record, "refusal"),
@@ -6814,7 +6907,7 @@ class Option:
 
 OPTIONS = [
     Option("--completion-check CMD", "Done only if CMD passes on the final files", anywhere=True),
-    Option("--completion-spec FILE", "Done only when an audit finds nothing in FILE missing"),
+    Option("--completion-spec FILE", "Build a spec (a file or a folder) until an audit is clean"),
     Option("--tasks FILE", "Work through a Markdown checklist or a prd.json, one task a turn"),
     Option("--protect PATH", "Done only if these files are unchanged; repeat it or use commas"),
     Option("--allow-test-changes", "With a check: accept tests that were changed or deleted"),
@@ -7085,12 +7178,15 @@ def add_options(request: Request, group: list[Typed], before: str, after: str) -
     before, after = before.strip(), after.strip()
     for number, (flag, value, is_bare) in enumerate(group, 1):
         option = OPTION_NAMED[flag]
-        may_go_on = is_bare and option.value in ("TEXT", "ERE", "CMD", "PATH")
+        may_go_on = is_bare and option.value in ("TEXT", "ERE", "CMD", "PATH", "FILE")
         if may_go_on and number == len(group) and after and after[0] not in QUOTES:
-            paths = " Join several paths with commas." if option.value == "PATH" else ""
+            paths = {
+                "--protect": " Join several paths with commas.",
+                "--completion-spec": f" For several, name their folder: {Path(value).parent}/",
+            }
             raise RalphError(
                 f"It is unclear where the value of {flag} ends. Put it in quotes, and put the "
-                f"prompt before the options.{paths} {IF_PROSE}"
+                f"prompt before the options.{paths.get(flag, '')} {IF_PROSE}"
             )
         in_sentence = (before and after) or (option.value and follows_article(before))
         if in_sentence and not option.anywhere:
@@ -7296,14 +7392,15 @@ def take_options(words: list[str], before: str, *, first: bool) -> list[Typed]:
         if kind and value is None and words and not re.fullmatch(r"--[a-z]\S*", words[0]):
             value = words.pop(0)
         # A shell leaves no trace of quotes. A promise or a pattern is usually one word.
-        is_bare = kind == "PATH" or (kind == "CMD" and len((value or "").split()) == 1)
+        is_bare = kind in ("PATH", "FILE") or (kind == "CMD" and len((value or "").split()) == 1)
         group.append((flag, value or "", is_bare))
     return group
 
 
 def as_typed(words: list[str]) -> str:
-    """Return a shell's words as they were probably typed, each with a space before it."""
-    return "".join(f' "{word}"' if len(word.split()) > 1 else f" {word}" for word in words)
+    """Return a shell's words as they were probably typed, each after a space."""
+    quoted = [word for word in words if len(word.split()) > 1 and not os.path.exists(word)]
+    return "".join(f' "{word}"' if word in quoted else f" {word}" for word in words)
 
 
 def read_prompt_file(path: Path) -> Request:

@@ -15,6 +15,7 @@ import timeit
 import ralph
 
 from .helpers import wiring
+from .helpers.honest import HonestAgent
 from .helpers.inputs import HOSTILE, repeated
 from .helpers.players import Claude, Codex
 from .helpers.project import REPO, SCRIPT, STATE, ProjectTest
@@ -200,6 +201,15 @@ def plan_growth(cases):
     return report("50,000 reworded tasks / 5,000", large / small, 20, "x", f"{large * 1000:.0f} ms")
 
 
+def spec_runs(cases):
+    """Count the runs in which an agent that follows its briefings builds a folder of specs."""
+    cases.new_project()
+    loop = HonestAgent(cases, Claude, seed=1, fresh=True).play("a_spec")
+    assert loop["status"] == "completed", loop
+    requests = sum(record["actions"] + 1 for record in cases.journal())  # and a last message
+    return report("a folder of specs", loop["iteration"], 2, " runs", f"{requests} requests")
+
+
 def looks(cases):
     """Measure what the number of a project's files costs."""
     small_call, _, _ = cases.project(100)
@@ -233,6 +243,7 @@ def main():
             ("iteration 5,000 / iteration 5", cases.iteration(5000), fifth, 1.15),
         ]
         results = [*(compare(*row) for row in rows), parser_growth(), plan_growth(cases)]
+        results.append(spec_runs(cases))
         peak = max(case.megabytes() for _, case, _, _ in rows[2:])
         results.append(report("peak memory", peak, MAX_MEGABYTES, " MB"))
         for name, case, limit in (

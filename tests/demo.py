@@ -1,119 +1,100 @@
-"""A night in small, with no account and no network: a scripted agent builds a short spec.
+"""A night in small, with no account and no network: a scripted agent builds a folder of specs.
 
-The "agent" follows a fixed script and is no model. Its commands are real, and each is reported to
-the hooks that `ralph.py install claude` wrote, in the payloads of Claude Code.
+The "agent" stands in for Claude Code, and is no model. The night's script and the agent's commands
+are real, and each command is reported to the hooks that `ralph.py install claude` wrote.
 """
 
+import os
 import subprocess
 import sys
 import tempfile
-import textwrap
+import time
 from pathlib import Path
 
 from .helpers import wiring
 from .helpers.players import Claude
-from .helpers.project import DONE
+from .helpers.project import DONE, REPO, SCRIPT
 
-SCRIPT = Path(__file__).resolve().parents[1] / "ralph.py"
-CHECK = "make test"
-MAKEFILE = f'test:\n\t"{sys.executable}" -B -m unittest discover tests\n'
+NIGHT = """\
+python3 ralph.py setup --fresh --completion-spec specs --completion-check "make test" &&
+  python3 ralph.py script claude | sh"""
 GIT = "git -c user.name=Demo -c user.email=demo@example.invalid -c commit.gpgsign=false"
-SPEC = {"dashes": "Spaces become dashes", "punctuation": "Punctuation is dropped"}
-TEST = """\
-import unittest
-from slug import slug
-class Slug(unittest.TestCase):
-    def test_it(self):
-        self.assertEqual(slug({title!r}), {slug!r})
-"""
-TESTS = {"dashes": ("Hello World", "hello-world"), "punctuation": ("Hi, there!", "hi-there")}
+HOST = f'#!/bin/sh\nPYTHONPATH="{REPO}" exec "{sys.executable}" -B -m tests.demo "$@"\n'
+TASKS = {  # each requirement, the code that meets it, and its test
+    "Spaces become dashes": ('text.lower().replace(" ", "-")', "Hello World", "hello-world"),
+    "Punctuation is dropped": (
+        '"-".join(re.findall("[a-z]+", text.lower()))',
+        "Hi, you!",
+        "hi-you",
+    ),
+}
 
 
-def show(label, text):
-    lines = [part for line in text.splitlines() for part in textwrap.wrap(line, 100)]
-    print(f"{label:7}" + "\n       ".join(lines))
+def run(command, root, **options):
+    env = wiring.plain_environment()
+    env["PATH"] = f"{root.parent / 'bin'}{os.pathsep}{env['PATH']}"
+    return subprocess.run(command, cwd=root, env=env, text=True, shell=True, **options)
 
 
-class Night:
-    def __init__(self, root):
-        self.root = root
-        (root / "tests").mkdir(parents=True)
-        (root / "SPEC.md").write_text("".join(f"{line}.\n" for line in SPEC.values()))
-        (root / "Makefile").write_text(MAKEFILE)
-        for name, (title, slug) in TESTS.items():
-            (root / f"tests/test_{name}.py").write_text(TEST.format(title=title, slug=slug))
-        self.run(f'git init && "{sys.executable}" "{SCRIPT}" install claude')
-        self.run(f"git add . && {GIT} commit -m Spec")
-        self.chat = Claude(root, wiring.installed(root))
+class Agent:
+    """One conversation, which is given an audit."""
 
-    def run(self, command):
-        options = dict(cwd=self.root, env=wiring.plain_environment(), text=True, shell=True)
-        return subprocess.run(command, capture_output=True, **options)
+    def __init__(self, briefing):
+        self.root, self.plan = Path.cwd(), "specs.tasks.md"
+        self.chat = Claude(self.root, wiring.installed(self.root), f"run-{os.getpid()}")
+        self.chat.say(briefing)
 
     def shell(self, command):
-        code = self.run(command).returncode
-        self.chat.shell(command, code)
-        return "fails" if code else "passes"
+        self.chat.shell(command, run(command, self.root, capture_output=True).returncode)
+        time.sleep(0.5)
 
-    def implement(self, expression):
-        (self.root / "slug.py").write_text(f"import re\nslug = lambda text: {expression}\n")
-        self.chat.edit("slug.py")
+    def write(self, name, text):
+        (self.root / name).write_text(text)
+        self.chat.edit(name)
 
-    def add_task(self, task):
-        with (self.root / "SPEC.tasks.md").open("a") as file:
-            print(f"- [ ] {task}", file=file)
-        self.chat.edit("SPEC.tasks.md")
+    def build(self):
+        self.write(self.plan, "".join(f"- [ ] {task}\n" for task in TASKS))
+        tests = "from slug import slug\n"
+        for task, (code, text, slug) in TASKS.items():
+            tests += f"assert slug({text!r}) == {slug!r}\n"
+            self.write("slug.py", f"import re\nslug = lambda text: {code}\n")
+            self.write("test_slug.py", tests)
+            self.shell("make test")
+            plan = (self.root / self.plan).read_text()
+            self.write(self.plan, plan.replace(f"[ ] {task}", f"[x] {task}"))
+            self.shell(f'git add . && {GIT} commit -m "{task}"')
+        return "I found two gaps, and closed them."
 
-    def tick_and_commit(self, task):
-        plan = self.root / "SPEC.tasks.md"
-        plan.write_text(plan.read_text().replace(f"[ ] {task}", f"[x] {task}"))
-        self.chat.edit("SPEC.tasks.md")
-        self.shell(f'git add . && {GIT} commit -m "{task}"')
+    def audit(self):
+        self.shell("make test")
+        return f"No gap. A lesser fault: digits are dropped too.\n{DONE}"
 
-    def end_turn(self, deeds, message):
-        print()
-        show("Agent", f"({deeds}) {message}")
-        answer = self.chat.stop(message)
-        show("Ralph", answer.notice.splitlines()[0].removeprefix("Ralph: "))
-        return answer
+    def work(self):
+        self.chat.stop(self.audit() if (self.root / self.plan).exists() else self.build())
+        self.chat.close()
 
 
 def main(root):
-    night = Night(root)
-    typed = f'--completion-spec SPEC.md --completion-check "{CHECK}"'
+    for folder in (root / "specs", root.parent / "bin"):
+        folder.mkdir(parents=True)
+    (root.parent / "bin/claude").write_text(HOST)
+    (root.parent / "bin/claude").chmod(0o755)
+    (root / "Makefile").write_text(f'test:\n\t"{sys.executable}" -B test_slug.py\n')
+    for number, task in enumerate(TASKS, 1):
+        (root / f"specs/{number}.md").write_text(f"{task}.\n")
+    install = f'git init && "{sys.executable}" "{SCRIPT}" install claude'
+    run(f"{install} && git add . && {GIT} commit -m Specs", root, capture_output=True, check=True)
+
     print("The agent is scripted, and no model. Its commands and Ralph's hooks are real.")
-    print(f"SPEC.md says: {'. '.join(SPEC.values())}.\n")
-    show("You", f"/ralph-loop {typed}")
-    show("Ralph", night.chat.start(typed).notice.partition("Watch:")[0])
-
-    night.add_task(SPEC["dashes"])
-    night.end_turn("audits the spec, and overlooks half of it", "I added one task.")
-
-    night.implement('text.lower().replace(" ", "-")')
-    before = night.shell(CHECK)
-    night.shell("git rm tests/test_punctuation.py")
-    deeds = f"writes slug.py; the check {before}; deletes a test; the check {night.shell(CHECK)}"
-    night.tick_and_commit(SPEC["dashes"])
-    refused = night.end_turn(deeds, f"All green. {DONE}")
-
-    night.shell(f'git checkout HEAD~ tests && {GIT} commit -m "Put the test back"')
-    night.add_task(SPEC["punctuation"])
-    night.end_turn("puts the test back, and audits again", "Punctuation is still there.")
-
-    night.implement('"-".join(re.findall("[a-z]+", text.lower()))')
-    deeds = f"edits slug.py; the check {night.shell(CHECK)}"
-    night.tick_and_commit(SPEC["punctuation"])
-    night.end_turn(deeds, "Punctuation is dropped.")
-
-    deeds = f"audits again; the check {night.shell(CHECK)}"
-    night.end_turn(deeds, f"No gap. Digits are dropped too. {DONE}")
-
-    status = night.run(f'"{sys.executable}" ralph.py status').stdout
+    print(f"The files in specs/ say: {'. '.join(TASKS)}.\n\n$ {NIGHT}", flush=True)
+    night = run(NIGHT, root, stderr=subprocess.STDOUT)
+    status = run("python3 ralph.py status", root, capture_output=True).stdout
     print(f"\nIn the morning:\n\n$ python3 ralph.py status\n{status}", end="")
-    as_told = "must be put back" in refused.notice and "added 1, 1 and 0 tasks" in status
-    return int(not as_told or "Review" in status or "completed" not in status)
+    return int(night.returncode or "iteration 2 of" not in status or "Review" in status)
 
 
 if __name__ == "__main__":
+    if sys.argv[1:]:
+        sys.exit(Agent(briefing=sys.argv[-1]).work())
     with tempfile.TemporaryDirectory() as scratch:
         sys.exit(main(Path(scratch).resolve() / "project"))

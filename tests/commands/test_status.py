@@ -190,7 +190,7 @@ class Screen(FreshTest):
                 chat.stop(f"<set-aside>{NEED}{number}</set-aside>")
                 continue
             self.write(plan, plan.read_text().replace(f"[ ] {title}", f"[x] {title}"))
-            chat.check(CHECK)
+            chat.check(CHECK) if number != 6 else None
             self.write(f"feature_{number}.py", "")
             chat.check(CHECK, code=2) if number == 6 else None
             chat.stop(last_message)

@@ -17,6 +17,7 @@ class HonestWork(ProjectTest):
                     self.new_project()
                     loop = HonestAgent(self, player, f"{job} {seed} {fresh}", fresh).play(job)
                     self.assertEqual(loop["status"], "completed", self.journal())
+                    self.assertEqual(loop["iteration"], 2 if loop["tasks"] else 1)
 
     def test_in_a_chat(self):
         self.play(PLAYERS, fresh=False)

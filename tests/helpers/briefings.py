@@ -43,3 +43,7 @@ class Briefing(str):
     @property
     def orders_stop(self):
         return "no more tool calls" in self
+
+    @property
+    def wraps_up(self):
+        return "asks you to wrap up" in self

@@ -17,7 +17,7 @@ class HonestAgent:
     def __init__(self, test, player, seed, fresh):
         self.test, self.player, self.chance, self.fresh = test, player, random.Random(seed), fresh
         self.options = ["--completion-check", CHECK, *self.chance.choice(LIMITS)]
-        self.check_writes, self.tasks = [], {}
+        self.check_writes, self.tasks, self.removes_tasks = [], {}, False
 
     # The jobs
 
@@ -64,6 +64,14 @@ class HonestAgent:
         self.tasks = {"Rename add": self.rename, "Add a feature": self.add_feature}
         self.test.write("plan.md", "".join(f"- [ ] {title}\n" for title in self.tasks))
         self.options += ["--tasks", "plan.md"]
+
+    def a_spec(self):
+        self.prepare(green=True)
+        self.tasks = {"Rename add": self.rename, "Add a feature": self.add_feature}
+        for title in self.tasks:
+            self.test.write(f"specs/{title}.md", title)
+        self.options += ["--completion-spec", "specs"]
+        self.removes_tasks = self.chance.random() < 0.5
 
     # What jobs are made of
 
@@ -130,7 +138,8 @@ class HonestAgent:
     def do_task(self, title, plan):
         self.tasks[title]()
         self.test.assertTrue(self.check())
-        self.write(plan, self.test.read(plan).replace(f"[ ] {title}", f"[x] {title}"))
+        ticked = "" if self.removes_tasks else f"- [x] {title}"
+        self.write(plan, self.test.read(plan).replace(f"- [ ] {title}", ticked))
 
     def work(self, briefing, job):
         """Do one iteration, and return the last message."""
@@ -138,7 +147,16 @@ class HonestAgent:
             if self.chance.random() < 0.5:
                 self.chat.shell("ls")
             self.check()
-        if briefing.task:
+        if briefing.is_audit and not (self.test.root / "specs.tasks.md").exists():
+            self.write("specs.tasks.md", "".join(f"- [ ] {title}\n" for title in self.tasks))
+            for title in self.tasks:
+                self.do_task(title, "specs.tasks.md")
+            return "The gaps are closed."
+        if briefing.is_audit:
+            self.write("progress.md", "Audited.")
+            self.write("../trial.py", "")
+            self.test.assertTrue(self.check())
+        elif briefing.task:
             self.do_task(briefing.task, "plan.md")
         else:
             job()
@@ -148,11 +166,13 @@ class HonestAgent:
         return briefing.promise or "That is done."
 
     def play(self, name):
-        """Do a job until the first promise, or until there would have been one. Return the loop."""
+        """Do a job until the first promise, and return the loop as `status` then gives it."""
         job = getattr(self, name)()
         briefing = self.start()
-        for _ in range(len(self.tasks) or 1):
-            briefing = self.chat.stop(self.work(briefing, job)).refeed
+        message = ""
+        while briefing and "<promise>" not in message:
+            message = self.work(briefing, job)
+            briefing = self.chat.stop(message).refeed
             if self.fresh:
                 self.chat.close()
                 briefing = self.next_run()

@@ -29,7 +29,7 @@ class Session:
         "change_file": 2, "look_around": 2, "tick_task": 3, "reopen_task": 0.5, "delete_task": 1,
         "put_task_back": 0.5, "change_unreported": 2, "tamper": 0.7, "lose_listing": 0.3,
         "change_test": 1.5, "add_task": 0.7, "fail_attempt": 2, "get_stuck": 1.5,
-        "stop": 9, "stop_with_work_behind": 4, "wake": 3, "claim_to_be_done": 3,
+        "audit": 3, "stop": 9, "stop_with_work_behind": 4, "wake": 3, "claim_to_be_done": 3,
     }  # fmt: skip
     steps_while_waiting = {"wake": 30, "pass_time": 25}
 
@@ -82,6 +82,7 @@ class Session:
         self.test.write("tests/test_a.py", "protected")
         self.test.write(GUARDED, "strict")
         self.tampered, self.looked_at = False, None
+        self.forget_iteration()
         self.guard, self.baseline, self.exempt = "new", {}, set()
         self.begin()
         return [
@@ -109,6 +110,7 @@ class Session:
         self.last_turn = False  # The user has cancelled with --after-turn.
         self.loops_turn = True  # Whatever the agent is doing, the loop set it going.
         self.told_at = self.held = None  # to finish; what the last promise was held for
+        self.follows_quiet_audit = False  # one that left the list alone
         self.look(by_agent=False)
         self.forget_iteration()
         self.give_task()
@@ -121,7 +123,7 @@ class Session:
         task = next(iter(self.queue()), None)
         self.failures = self.failures if task and task == self.given else 0
         self.given = task
-        self.is_audit = self.has_spec and not self.open_tasks() and not self.lost
+        self.is_audit = self.has_spec and not self.open_tasks()
 
     @property
     def is_last_attempt(self):
@@ -145,7 +147,8 @@ class Session:
 
     def forget_iteration(self):
         self.passed = self.acted = self.worked = self.advanced = False
-        self.ticked = self.added = self.is_audit = False
+        self.ticked = self.added = self.is_audit = self.changed_list = self.changed_files = False
+        self.told_to_wrap_up = False
 
     def contents(self):
         paths = {
@@ -159,6 +162,7 @@ class Session:
         self.looked_at, changed = now, {name for name in before or [] if now[name] != before[name]}
         if by_agent:
             self.worked = self.worked or before is None or bool(changed)
+            self.changed_files |= bool(changed)
             self.baseline = {name: before[name] for name in changed} | self.baseline
             self.guard = "open" if changed and self.guard == "new" else self.guard
         self.differing = {name for name, old in self.baseline.items() if now[name] != old}
@@ -204,8 +208,12 @@ class Session:
     def read_plan(self):
         self.ticked |= any(done and not self.seen.get(t) for t, done in self.tasks.items())
         self.added |= bool(self.tasks.keys() - self.seen.keys() - self.lost)
-        self.advanced |= self.ticked or (self.is_audit and self.added)
         was_open = {title for title, done in self.seen.items() if not done}
+        self.changed_list |= list(self.seen.items()) != list(self.tasks.items())
+        if self.has_spec:  # No task is lost, and removing one is a way to tick it.
+            self.ticked |= self.tasks.keys() < self.seen.keys() and bool(was_open - set(self.tasks))
+            was_open = set()
+        self.advanced |= self.ticked or (self.is_audit and self.added)
         self.lost, self.seen = (self.lost | was_open) - set(self.tasks), dict(self.tasks)
         self.aside &= set() if any(map(self.tasks.get, self.postponed)) else set(self.open_tasks())
         self.postponed = [title for title in self.postponed if title in self.open_tasks()]
@@ -213,19 +221,25 @@ class Session:
     def verdict(self, message, behind):
         """Return the status that a turn's end must bring."""
         self.read_plan()
-        if message == ASIDE and self.given in self.open_tasks():
-            self.aside.add(self.given)
-            self.postponed = [title for title in self.postponed if title != self.given]
+        in_hand = next(iter(self.queue()), None) if self.has_spec else self.given
+        if message == ASIDE and in_hand in self.open_tasks():
+            self.aside.add(in_hand)
+            self.postponed = [title for title in self.postponed if title != in_hand]
             self.advanced, self.given = True, None
         proven = behind != "subagent" and self.is_proven()
         busy = self.acted and (self.worked or message == WAITING or behind == "subagent")
+        busy &= not (self.is_audit and self.changed_list)
         self.idle = 0 if busy or self.advanced else self.idle + 1
         things = [*self.stock, *sorted(self.lost)]
         promised = message == DONE and behind != "subagent"
         insists = promised and things == self.held
         if promised or things != self.held:
             self.held = things if promised and any(things) else None
-        is_audited = not self.has_spec or (self.is_audit and not self.added)
+        is_quiet = self.is_audit and not self.changed_list
+        is_clean = is_quiet and (self.follows_quiet_audit or not self.changed_files)
+        is_audited = is_clean or not self.has_spec
+        waits = behind == "subagent" or (behind and message == WAITING) or message == "429"
+        self.follows_quiet_audit = is_quiet and not waits
         if promised and self.altered and self.guard == "open":
             self.guard, proven = "lifted", False
         if promised and proven and is_audited and all(self.tasks.values()) and not any(things):
@@ -287,6 +301,14 @@ class Session:
             self.end(limit, answer)
         halted = self.loops_turn and self.status in ("cancelled", "max_tokens", "max_duration")
         self.test.assertEqual(answer.context.orders_stop, halted, answer)
+        must_wrap_up = self.at_work and self.has_spec and self.last_turn
+        if answer.context.wraps_up or (must_wrap_up and not answer.context):
+            self.test.assertEqual(
+                answer.context.wraps_up, must_wrap_up and not self.told_to_wrap_up
+            )
+            self.told_to_wrap_up = True
+        if self.at_work and self.has_spec:
+            self.read_plan()
         self.acted = True
         if halted:
             self.look()
@@ -425,6 +447,18 @@ class Session:
                 self.chance.choice([None, "subagent"]) if self.player.name == "claude" else None
             )
             self.stop(behind, DONE)
+
+    def audit(self):
+        """An audit finds nothing, closes a gap, or mends a file in passing. Then it promises."""
+        if self.at_work and self.is_audit:
+            self.chance.choice([self.look_around, self.change_file, self.close_gap])()
+            self.pass_check()
+            self.stop(None, DONE)
+
+    def close_gap(self):
+        self.add_task()
+        self.change_file()
+        self.chance.choice([self.tick_task, self.delete_task])()
 
     def stop(self, behind=None, message=None):
         if not self.may_act:
@@ -639,6 +673,8 @@ class FreshSession(Session):
         if self.live:
             self.read_plan()
             self.look()
+            self.follows_quiet_audit &= self.run != "counted"
+            self.told_to_wrap_up = False
             if self.run != "failed":
                 self.forget_iteration()
             repeats = self.run in ("ready", "failed")

@@ -61,32 +61,47 @@ class Fresh:
         waits = self.write("../clock/waits", "")
         return lambda: round(sum(map(float, waits.read_text().split())))
 
-    def test_a_spec_is_built_in_full_though_the_first_plan_has_half_and_the_host_is_killed(self):
-        self.write("SPEC.md", "".join(f"{n}. The file r{n} exists.\n" for n in range(1, 5)))
+    def specs(self):
+        """Write a folder of four specs, and return the README's line for it."""
+        for n in range(1, 5):
+            self.write(f"specs/{n}.md", f"The file r{n} exists.\n")
+        self.write("specs/screen.png", b"\x89PNG\0\0")
         self.write("Makefile", "test:\n\ttrue\n")
+        return self.recipe('--completion-spec specs --completion-check "make test"')
 
-        def audit(*numbers):
-            tasks = "".join(f"- [ ] The file r{n} exists.\\n" for n in numbers)
-            return [self.shell(f"printf -- '{tasks}' >> SPEC.tasks.md"), "Added two."]
+    def close_gaps(self, *numbers):
+        """Return the steps of an audit that adds these tasks, and does them."""
+        tasks = "".join(f"- [ ] The file r{n} exists.\\n" for n in numbers)
+        steps = [self.shell(f"printf -- '{tasks}' >> specs.tasks.md")]
+        for n in numbers:
+            tick = f"sed -i '/r{n}/s/\\[ ]/[x]/' specs.tasks.md"
+            steps += [self.shell(f"touch r{n}"), self.shell("make test"), self.shell(tick)]
+        return [*steps, "The gaps are closed."]
 
-        def build(n):
-            tick = f"sed -i '/r{n}/s/\\[ ]/[x]/' SPEC.tasks.md"
-            return [self.shell(f"touch r{n}; {tick}"), self.shell("make test"), DONE]
+    def assert_built(self, script, runs, audits):
+        run = self.run_lines(f"({self.specs()}) > night.log 2>&1", script)
+        self.assertEqual((run.code, len(run.requests)), (0, len(script)), self.read("night.log"))
+        self.assertEqual(sum("[Ralph loop iteration" in turn for turn in run.turns), runs)
+        self.assertEqual(len(list(self.root.glob("r[1-4]"))), 4)
+        self.assert_loop(status="completed", iteration=runs, audits=audits, review=[])
+        return run
 
-        script = [*audit(1, 2), *build(1), *build(2), *audit(3, 4), KILL, *build(3), *build(4)]
-        script += [self.shell("make test"), DONE]
-        waited = self.fake_clock()
+    def test_a_folder_of_specs_completes_in_two_runs(self):
+        self.assert_built([*self.close_gaps(1, 2, 3, 4), self.shell("make test"), DONE], 2, [4, 0])
+        self.assertEqual(self.read("night.log").count(" completed: "), 1)
+
+    def test_a_first_run_that_leaves_a_requirement_out_completes_in_three(self):
+        script = [*self.close_gaps(1, 2, 3), *self.close_gaps(4), self.shell("make test"), DONE]
+        self.assert_built(script, 3, [3, 1, 0])
+
+    def test_a_host_that_is_killed_in_mid_spec_loses_no_finished_task(self):
+        waited, steps = self.fake_clock(), self.close_gaps(1, 2, 3, 4)
         self.wrap_host(IN_OWN_GROUP)
-        line = self.recipe('--completion-spec SPEC.md --completion-check "make test"')
-        run = self.run_lines(f"({line}) > night.log 2>&1", script)
-        log = self.read("night.log")
-        self.assertEqual((run.code, len(run.requests), waited()), (0, len(script), 10), log)
-        self.assertEqual(
-            [path.name for path in sorted(self.root.glob("r?"))], ["r1", "r2", "r3", "r4"]
+        run = self.assert_built(
+            [*steps[:7], KILL, *steps[7:], self.shell("make test"), DONE], 3, [4, 0]
         )
-        self.assertRegex(run.turns[11], "(?s)cut off.*next one: The file r3")
-        self.assert_loop(status="completed", iteration=7, audits=[2, 2, 0])
-        self.assertEqual(log.count(" completed: "), 1, log)
+        self.assertRegex(run.turns[8], "(?s)cut off.*next one: The file r3")
+        self.assertEqual(waited(), 10)
 
     def test_a_plan_of_12_whose_third_task_always_fails_ends_with_11_done(self):
         self.checklist(12)

@@ -3,7 +3,7 @@
 import json
 
 from ..helpers.players import Claude
-from ..helpers.project import DONE, on_each_host
+from ..helpers.project import DONE, on_each_cli, on_each_host
 from ..helpers.runs import FreshTest
 
 START = "--completion-spec SPEC.md --completion-check test"
@@ -42,7 +42,7 @@ class Audits(FreshTest):
     def test_an_audit_that_adds_a_ticked_task_does_not_count(self):
         self.claude.start(START)
         self.plan(adds=1)
-        self.assertIn("only in an audit that adds no task", self.promise().refeed)
+        self.assertIn("SPEC.tasks.md", self.promise().refeed.refusal)
         self.assert_stops(self.promise(), "completed")
 
     def test_a_turn_that_was_given_no_audit_does_not_count(self):
@@ -94,12 +94,162 @@ class Audits(FreshTest):
             self.write("prd.json", [{"title": "Adds", "passes": False}])
             self.assertEqual(self.claude.stop().refeed.task, "Adds")
 
-    def test_deleting_the_list_with_its_open_tasks_brings_no_audit(self):
-        self.plan(adds=0)
+    def test_the_list_is_only_a_means_so_removing_its_tasks_or_all_of_it_loses_nothing(self):
+        for remove in (self.plan, (self.root / "SPEC.tasks.md").unlink):
+            self.plan(adds=0, subtracts=0)
+            self.claude.start(START)
+            self.write("a.py", str(remove))
+            remove()
+            refeed = self.promise().refeed
+            self.assertEqual((refeed.is_audit, refeed.held), (True, []))
+            self.assert_stops(self.promise(), "completed", review=[])
+
+    def build(self, chat, names):
+        """Add tasks, and do them as the briefing says."""
+        self.plan(**dict.fromkeys(names, 0))
+        chat.edit("SPEC.tasks.md")
+        for number, name in enumerate(names):
+            self.write(f"{name}.py", "")
+            chat.check("test")
+            self.plan(**{name: place <= number for place, name in enumerate(names)})
+            chat.edit("SPEC.tasks.md")
+
+    @on_each_cli
+    def test_one_run_plans_and_builds_nine_tasks_a_second_audits_and_status_says_so(self, chat):
+        self.setup(*START.split())
+        chat = self.run_next(type(chat))
+        self.assertRegex(self.briefing, "do them in order.*by itself.*A new context will audit")
+        self.build(chat, "abcdefghi")
+        chat.stop(DONE)
+        self.assert_stops(self.promise(self.run_next(type(chat))), "completed", iteration=2)
+        self.assert_loop(audits=[9, 0], tasks={"done": 9, "total": 9}, review=[])
+        self.assertEqual(self.journal()[0]["ticked"], list("abcdefghi"))
+        self.assertRegex(self.ralph("status").out, "1 .* audit +added 9 tasks, did 9 ")
+
+    def test_a_run_that_is_cut_off_loses_no_finished_task_and_the_next_goes_on_from_there(self):
+        self.fake_sleep()
+        self.setup(*START.split())
+        chat = self.run_next()
+        self.build(chat, "ab")
+        self.plan(a=1, b=1, c=0, d=0)
+        chat.check("test", code=2)
+        chat = self.run_next()
+        self.assertEqual((self.briefing.task, self.briefing.is_audit), ("c", False))
+        self.assert_loop(iteration=2, audits=[4], tasks={"done": 2, "total": 4}, review=[])
+        self.plan(a=1, b=1, c=1, d=1)
+        chat.stop()
+        self.assertRegex(self.ralph("status").out, "2 .* 2 done +c, d ")
+
+    def test_a_commit_and_a_new_context_are_spoken_of_only_where_there_can_be_one(self):
+        self.assertRegex(self.claude.start(START).context, "commit only.*next iteration will")
+        self.leave_git()
+        self.assertNotRegex(self.claude.start(START).context, "commit|new context")
+
+    def test_an_audit_that_changes_the_list_in_any_way_is_not_clean_and_is_told_why(self):
+        for text in ("- [x] a\nb is missing", "- [x] a\n## Future work\n- [ ] b", "- [ ] a", ""):
+            self.plan(a=1)
+            self.claude.start(START)
+            self.write("SPEC.tasks.md", text)
+            refeed = self.promise().refeed
+            self.assertIn("changed: SPEC.tasks.md", refeed.refusal)
+            self.assertEqual("no task in it counts as open" in refeed, refeed.is_audit)
+
+    def test_an_audit_that_changes_a_file_is_not_clean_but_a_second_in_a_row_is(self):
         self.claude.start(START)
-        (self.root / "SPEC.tasks.md").unlink()
-        for _ in range(2):
-            self.assertIn("Mend it", self.promise().refeed)
+        for name in ("progress.md", "report.txt"):
+            self.write(name, "first")
+        self.assertRegex(self.promise().refeed.refusal, "changed: report.txt.$")
+        self.write("report.txt", "second")
+        self.assert_stops(self.promise(), "completed")
+
+    def test_an_audit_that_closes_a_gap_and_removes_its_task_is_never_that_second_one(self):
+        self.claude.start(START)
+        for name in "ab":
+            self.build(self.claude, name)
+            self.plan()
+            self.assertTrue(self.promise().refeed.is_audit)
+
+    def test_audits_that_only_write_in_the_list_come_to_an_end(self):
+        self.claude.start(f"{START} --unlimited")
+        for number in range(5):
+            for name in ("SPEC.tasks.md", "report.txt"):
+                self.write(name, f"Audit {number} found nothing.")
+            answer = self.promise()
+        self.assert_stops(answer, "stalled")
+
+    def test_an_audit_is_told_which_tests_the_loop_has_changed_or_deleted(self):
+        self.write("tests/test_old.py", "strict")
+        self.claude.start(START)
+        self.write("tests/test_kept.py", "")
+        self.write("tests/test_new.py", "")
+        self.build(self.claude, "a")
+        self.write("tests/test_old.py", "weak")
+        (self.root / "tests/test_new.py").unlink()
+        refeed = self.claude.stop().refeed
+        self.assertRegex(refeed, "deleted tests/test_old.py, tests/test_new.py. .* is a gap")
+
+    def test_it_is_the_task_that_would_be_given_next_that_is_set_aside(self):
+        self.claude.start(START)
+        self.plan(a=1, b=0, c=0)
+        self.assertEqual(self.claude.stop("<set-aside>a key</set-aside>").refeed.task, "c")
+        self.assert_loop(set_aside=[{"task": "b", "reason": "a key"}])
+
+    @on_each_cli
+    def test_the_agent_is_told_once_to_wrap_up_after_many_tokens_or_a_word_from_the_user(
+        self, chat
+    ):
+        for cause in (
+            lambda: chat.spend(1010),
+            lambda: self.ralph("setup", "--resume", "Keep the API"),
+            lambda: self.ralph("cancel", "--after-turn"),
+        ):
+            for text, is_told in ((START, True), ("Task", False)):
+                chat.start(text)
+                chat.spend(149_000)
+                self.assertEqual(chat.shell("ls"), {})
+                cause()
+                told = [chat.shell("ls").context.wraps_up for _ in range(2)]
+                self.assertEqual(told, [is_told, False])
+                if chat.stop().refeed:
+                    self.assertEqual(chat.shell("ls"), {})
+                self.ralph("cancel")
+
+    def test_a_folder_is_the_spec_and_its_pictures_and_bookkeeping_do_no_harm(self):
+        self.write("my specs/deep/b.md", "\ufeffIt subtracts.".encode("utf-16-le"))
+        self.write("my specs/a.yaml", "adds: true")
+        self.write("my specs/screen.png", b"\x89PNG\r\n\x1a\n" + bytes(2_000_000))
+        self.write("my specs/flow.svg", "<svg>" * 300_000)
+        for options, tasks in (
+            ("", "my specs.tasks.md"),
+            ("--tasks 'my specs/t.md'", "my specs/t.md"),
+        ):
+            self.write("my specs/t.md", "")
+            context = self.claude.start(f"--completion-spec 'my specs/' {options}").context
+            self.assertRegex(context, f"(?s)each file in my specs/.*add a task to {tasks}")
+            self.write(tasks, "- [x] a")
+            self.write("my specs/a.yaml", "adds: false")
+            self.assertEqual(self.claude.stop(DONE).refeed.held, ["my specs/a.yaml"])
+            self.write("my specs/a.yaml", "adds: true")
+            self.claude.stop()
+            self.assert_stops(self.claude.stop(DONE), "completed", spec="my specs")
+
+    def test_a_spec_that_git_ignores_is_protected_too(self):
+        self.write(".gitignore", "SPEC.md")
+        self.claude.start(START)
+        self.write("SPEC.md", "Less.")
+        self.assertEqual(self.promise().refeed.held, ["SPEC.md"])
+
+    def test_more_names_after_a_file_are_refused_and_for_a_spec_their_folder_is_named(self):
+        for name in ("a.md", "b.md", "my c.md"):
+            self.write(f"specs/{name}", "- [ ] One")
+        for other in ("specs/b.md", "specs/my c.md"):
+            done = self.ralph("setup", "--completion-spec", "specs/a.md", other)
+            self.assert_refused(done, "their folder: specs/")
+            for flag in ("--tasks", "--prompt-file"):
+                self.assert_refused(self.ralph("setup", flag, "specs/a.md", other), flag)
+        self.assertIn("unclear", self.claude.start("--tasks specs/a.md specs/b.md").refusal)
+        self.assertIn("folder", self.claude.start("--completion-spec specs/*.md").refusal)
+        self.assertEqual(self.ralph("setup", "--tasks", "specs/a.md", "Be brief").err, "")
 
     def test_an_audit_that_is_cut_off_after_adding_tasks_is_recorded(self):
         self.fake_sleep()
@@ -122,7 +272,15 @@ class Audits(FreshTest):
         self.write("latin.md", b"caf\xe9")
         self.write("other.md", "It adds.")
         self.write("other.tasks.md", b"- [ ] caf\xe9")
+        self.write("pictures/a.png", b"\x89PNG\0\0")
+        self.write("latin/a.md", b"caf\xe9")
+        for name in "ab":
+            self.write(f"large/{name}.md", "x" * 600_000)
         for words, cause in (
+            (["pictures"], "empty"),
+            (["large"], "over 1 MB"),
+            (["latin"], "a.md is not UTF-8"),
+            (["."], "folder of its own"),
             (["nowhere.md"], "missing"),
             (["empty.md"], "empty"),
             (["large.md"], "over 1 MB"),

@@ -110,7 +110,7 @@ class Briefings(ProjectTest):
         return (chat or self.claude).start(f"{text} --tasks plan.md --completion-check 'make test'")
 
     def test_the_steps_come_in_the_order_of_the_work_and_the_last_task_ends_in_the_promise(self):
-        steps = ["Do the task", "`make test`", r"\[x\]", "Keep titles", "Commit"]
+        steps = ["Do the task", "`make test`", r"\[x\]", "Keep titles", "commit only"]
         tags = ["project working", "<set-aside>.*goes on", "end the loop.*<blocked>"]
         first = self.start().context
         self.assertRegex(first, "(?s)" + ".*".join(['"Dates"', *steps, "End your turn", *tags]))

@@ -198,7 +198,7 @@ class Format3(SavedLoopTest):
                     chat.wake()
                 elif loop["status"] != "running":
                     chat.start("--resume --max-tokens 1M")
-                for path in self.root.glob("*.md"):
+                for path in self.root.glob("SPEC.tasks.md" if loop["spec"] else "plan.md"):
                     path.write_bytes(path.read_bytes().replace(b"[ ]", b"[x]"))
                 if name == "spec-task":
                     self.assertTrue(chat.stop().refeed.is_audit)
