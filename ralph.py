@@ -498,6 +498,7 @@ def count_action(store: Store, loop: Loop, action: Action, now: float) -> None:
         loop.files.guard = "open"
     note_work(store, loop, action, folder or loop.work_folder)
     current.actions += 1
+    current.checks += attempt is not None
     current.acted_at = now
     current.message_id = None  # What was said before an action is not the last message.
     loop.session.running.pop(digest(action.command or ""), None)
@@ -575,17 +576,8 @@ DEFAULT_RETRIES = 3
 DEFAULT_PROMISE = "DONE"
 
 LIVE = ("running", "waiting")
-ENDED = (
-    "completed",
-    "max_iterations",
-    "max_duration",
-    "max_tokens",
-    "blocked",
-    "stalled",
-    "error",
-    "interrupted",
-    "cancelled",
-)
+HALTS = ("cancelled", "max_tokens", "max_duration")  # the endings that stop an agent in mid-turn
+ENDED = ("completed", "max_iterations", "blocked", "stalled", "error", "interrupted", *HALTS)
 
 
 class Saved(Record):
@@ -697,6 +689,7 @@ class Loop(Saved):
         self.files = Files()
         self.run = Run()
         self.path: Path | None = None  # of the file that it was read from
+        self.has_script: bool | None = None  # if `status` can tell
         # What has happened since the loop was read. It is written out when the loop is saved.
         self.unattached: dict[str, bytes] = {}  # the files to keep beside it, by kind
         self.unlogged: list[Json] = []
@@ -725,8 +718,7 @@ class Loop(Saved):
     @property
     def halting(self) -> bool:
         """Whether the loop has ended in a way that must stop its agent in mid-turn."""
-        stops_at_once = self.status in ("cancelled", "max_tokens", "max_duration")
-        return stops_at_once and self.session.tie == "working"
+        return self.status in HALTS and self.session.tie == "working"
 
     @property
     def released(self) -> bool:
@@ -761,6 +753,12 @@ class Loop(Saved):
     def ended_on_hold(self) -> bool:
         """Whether the loop has ended for the user to decide on what its promise was held for."""
         return self.status == "blocked" and self.previous.insisted
+
+    @property
+    def got_nowhere(self) -> bool:
+        """Whether it has reached its cap after iterations that give no hope for more of them."""
+        is_stuck = self.totals.fruitless >= min(3, self.iteration)
+        return self.status == "max_iterations" and is_stuck and not needs_answer(self)
 
     @property
     def worktree(self) -> Path:
@@ -813,6 +811,10 @@ class Loop(Saved):
         self.current = Iteration(started_at=self.updated_at)
         self.status = "waiting"
         self.totals.turns += 1
+        self.totals.said = closed.message or self.totals.said
+        is_idle = self.session.idle and self.session.watched
+        got_on = closed.advanced_plan if self.settings.tasks else not is_idle
+        self.totals.fruitless = 0 if got_on else self.totals.fruitless + 1
         record_iteration(self)
 
     def cut_short(self) -> None:
@@ -978,6 +980,7 @@ class Iteration(Saved):
     tokens: Tokens
     questions: int = 0
     check: str | None = None  # PASSED or the reason why not; None if the check was not run
+    checks: int = 0  # how often it was run
     warned_of_miss: bool = False  # The agent has been told of a run of it that did not count.
     check_ended_at: float | None = None  # if it passed
     check_listing: str | None = None  # the id of the listing of the files that it passed on
@@ -1012,6 +1015,8 @@ class Totals(Saved):
     check: str | None = None  # its result in the last iteration that ran it
     checked_in: int = 0  # that iteration
     failures: int = 0  # how many of those in a row it has failed in
+    fruitless: int = 0  # iterations in a row that were idle, or did not advance the plan
+    said: str = ""  # the latest message with which one ended
     files: list[str]  # edited
     history: list[str]  # a line for each recent iteration
 
@@ -2874,13 +2879,15 @@ def last_step(loop: Loop) -> str:
 
 def can_commit(loop: Loop) -> bool:
     """Tell whether a loop's agent can make commits."""
-    return likely_host(loop).can_commit and bool(common_git_folder(loop.worktree))
+    may_be_let = likely_host(loop).can_commit or loop.settings.fresh  # by the user's arguments
+    return may_be_let and bool(common_git_folder(loop.worktree))
 
 
 def commit_step(loop: Loop) -> str:
     """Tell the agent to commit its own work, and none of the user's."""
     settings = loop.settings
     unless = ", unless told not to" if settings.task or settings.instructions else ""
+    unless += "" if likely_host(loop).can_commit else ", if git lets you"
     theirs = ", ".join(map(shorten, loop.files.untracked))
     return f"commit only the files you changed{f' (not {theirs})' if theirs else ''}{unless}."
 
@@ -3510,23 +3517,23 @@ def run_next(store: Store, id: str | None) -> int:
 
 def decide_next(loop: Loop) -> Verdict | None:
     """Return the ending that keeps `next` from starting a run, if there is one."""
-    run = loop.run
+    run, is_new = loop.run, counts_as_iteration(loop)
     if not loop.root.is_dir():
         return "error", "its worktree has been moved or removed"
     if run.stage == "sent":
         host = likely_host(loop)
         remedy = f"if {host.name} did start, it needs `install {host.name}`, {host.approval}"
         return "error", f"no hook saw its last run: {remedy}"
+    if limit := limit_reached(loop, with_cap=is_new):
+        return limit
     if run.stage == "joined":
         return "interrupted", RUN_NEVER_ENDED
-    if counts_as_iteration(loop):
-        return limit_reached(loop)
-    if run.stage == "crashed" and run.repeats >= loop.settings.run_retries:
+    if run.stage == "crashed" and not is_new and run.repeats >= loop.settings.run_retries:
         return "error", f"after {plural(run.repeats, 'repeat')}, {run.failure}"
     if run.stage == "failed" and run.waits * RETRY_SECONDS >= GIVE_UP_SECONDS:
         hours = format_duration(GIVE_UP_SECONDS)
         return "error", f"the host has reported a usage limit or a server error for {hours}"
-    return limit_reached(loop, with_cap=False)
+    return None
 
 
 def counts_as_iteration(loop: Loop) -> bool:
@@ -3548,7 +3555,7 @@ def send_run(loop: Loop, now: float) -> str:
     loop.go_on()
     loop.run.move_to("sent")
     loop.current.started_at = now
-    loop.current.check, loop.current.told_to_wrap_up = None, False
+    loop.current.check, loop.current.checks, loop.current.told_to_wrap_up = None, 0, False
     session.conversation = session.owner = session.dialog = session.transcript = None
     give_work(loop)
     return iteration_notice(loop)
@@ -3599,7 +3606,8 @@ def between_runs(store: Store, loop: Loop, event: Event, now: float) -> Reply:
 
 def must_repeat(loop: Loop, event: Event) -> bool:
     """Tell whether an event ends a run in a way that `next` should try again."""
-    if loop.run.stage != "joined" or loop.session.cancel_after_turn:
+    had_hooks = loop.run.stage == "sent" and loop.session.host == likely_host(loop).name
+    if not (loop.run.stage == "joined" or had_hooks) or loop.session.cancel_after_turn:
         return False
     if event.error and event.error.is_temporary:
         return True
@@ -3644,6 +3652,8 @@ def give_up_run(store: Store, id: str) -> None:
         if not loop.live:
             return
         catch_up(loop)
+        if has_script(store, loop) is False:  # Something else starts the runs now.
+            store.delete(f"{id}.pulse")
         if session.conversation and loop.run.stage in ("joined", "paused"):
             loop.run.given_up = [*loop.run.given_up, chat_digest(session)][-KEPT_LINES:]
         error = host_named(session.host).last_error(str(session.transcript))
@@ -3674,31 +3684,45 @@ def chat_digest(chat: Caller | Session) -> str:
 
 
 # ===== The script that starts the runs ============================================================
-# `script` prints it, and the user's shell runs it.
+# `script` prints it, and the user's shell runs it. While the sh script runs, it keeps touching a
+# file, its pulse. Beside each run it starts `watch`, which tells it when the host must be ended.
 
 WINDOWS = os.name == "nt"
+PULSE_SECONDS = 45  # after which an untouched pulse means that the script has died
 
 SH_SCRIPT = """\
 # Gives each iteration of Ralph loop {id} a new conversation. Ctrl-C cancels that loop.
+ralph() {{ {ralph} "$@"; }}
+start_host() {{ trap '' INT; exec {host} "$(cat "$briefing")" < /dev/null; }}
+family() {{ for pid; do echo $pid; family $(pgrep -P $pid); done; }}
+end() {{ pids=$(family $*); kill $pids; sleep 3; kill -9 $(family $pids); }} 2> /dev/null
+
+set +e; host= job=
+cd {folder} && pulse=$(ralph next {id} --claim) && briefing=$(mktemp) || exit 1
+trap '' HUP  # Logging out does not end the night.
+while kill -0 $$ && touch "$pulse"; do sleep 10; done > /dev/null 2>&1 & beat=$!
+trap 'exit 143' TERM  # The loop stays live, and goes on when this is run again.
+trap 'trap "" INT; ralph cancel {id}; exit 130' INT
+trap '[ "$job" ] && end $host $job; kill $(family $beat) 2> /dev/null
+      touch -t 200001010000 "$pulse"; rm -f "$briefing"' EXIT
+
 # The commands run in the background, since a shell takes a signal at once only in `wait`.
-cd {folder} && briefing=$(mktemp) || exit 1
-stop() {{
-  {ralph} cancel {id} || true
-  kill $! 2> /dev/null || true
-  exit 130
-}}
-trap stop INT TERM
-trap 'rm -f "$briefing"' EXIT
-while {ralph} next {id} > "$briefing" & wait $!; do
-  {host} "$(cat "$briefing")" < /dev/null & wait $! || true
+while ralph next {id} > "$briefing" & job=$!; wait $job; do
+  (printf 'Starting: %s\\n' {shown} >&2) || exec 2> /dev/null
+  (echo) || exec > /dev/null  # Some hosts crash on a terminal that has been closed.
+  start_host & host=$!
+  ralph watch {id} --beside $host & job=$!; wait $job
+  [ $? = {hung} ] && end $host
+  wait $host; host=
 done
-{ralph} status {id} --exit-code > /dev/null
+job=; ralph status {id} --exit-code > /dev/null
 exit $?
 """
 
 POWERSHELL_SCRIPT = """\
 # Gives each iteration of Ralph loop {id} a new conversation. Ctrl-C cancels that loop.
 $OutputEncoding = [Console]::OutputEncoding = [Text.UTF8Encoding]::new($false)
+[Console]::Error.WriteLine('Starting: ' + {shown})
 $ended = $false
 try {{
   Set-Location -LiteralPath {folder} -ErrorAction Stop
@@ -3715,19 +3739,47 @@ try {{
 
 def run_script(store: Store, host: Host, args: list[str]) -> None:
     """Print the shell loop that runs this worktree's loop with --fresh on a host."""
-    command = host.headless(args, piped=WINDOWS)
+    has_own = re.search(f"(?m){host.permission_flags}", "\n".join(args))
+    command = host.headless(args if has_own else [*host.permissions, *args], piped=WINDOWS)
     id = store.fresh_loop().id
     with store.lock():
-        loop = store.fresh_loop(id)
-        if not loop.live:
-            again = resume_command(loop, None)
-            raise RalphError(f"{headline(loop)}\nTo go on with it, first use: {again}")
+        loop = loop_for_script(store, id)
         loop.run.host = host.name
         store.save(loop)
     template, quote = (POWERSHELL_SCRIPT, powershell_word) if WINDOWS else (SH_SCRIPT, shell_word)
     ralph, folder = f"{quote(sys.executable)} {quote(str(SCRIPT))}", quote(str(store.caller.cwd))
-    text = template.format(id=id, ralph=ralph, folder=folder, host=" ".join(map(quote, command)))
+    run = " ".join(map(quote, command))
+    shown = quote(" ".join(map(shell_word, command)))
+    text = template.format(id=id, ralph=ralph, folder=folder, host=run, shown=shown, hung=HUNG)
     print_exactly(os.fsencode(text))
+
+
+def loop_for_script(store: Store, id: str | None) -> Loop:
+    """Return a loop that a script may run. Refuse one that has ended, or has a script already."""
+    loop = store.fresh_loop(id)
+    if not loop.live:
+        raise RalphError(f"{headline(loop)}\nTo go on, first use: {resume_command(loop, None)}")
+    if has_script(store, loop):
+        watch = terminal_command(f"watch {loop.id}")
+        raise RalphError(f"A script is running loop {loop.id} already. To follow it: {watch}")
+    return loop
+
+
+def claim_for_script(store: Store, id: str | None) -> None:
+    """Make the script that is starting a loop's only one, and print the path of its pulse."""
+    with store.lock():
+        loop = loop_for_script(store, id)
+        if loop.run.stage == "sent":  # An earlier script died as it started that run.
+            loop.run.move_to("ready")
+        loop.unattached["pulse"] = b"\n"
+        store.save(loop)
+    print_exactly(os.fsencode(store.folder / f"{loop.id}.pulse"))
+
+
+def has_script(store: Store, loop: Loop) -> bool | None:
+    """Tell whether a loop's script is running, or return None if it has never had an sh script."""
+    pulse = store.find_attachment(loop, "pulse")
+    return time.time() - pulse.stat().st_mtime < PULSE_SECONDS if pulse else None
 
 
 def powershell_word(text: str) -> str:
@@ -3737,17 +3789,77 @@ def powershell_word(text: str) -> str:
     return '"' + "".join(chr(n) if 32 <= n < 127 else f"$([char]{n})" for n in codes) + '"'
 
 
-def script_can_go_on(loop: Loop) -> bool:
-    """Tell whether a loop whose script has died would go on under a new one, and not just end."""
-    is_late = 0 < loop.settings.max_duration <= time.time() - loop.resumed_at
-    is_lost = loop.run.stage == "joined" and loop.settings.run_retries == 0
-    return not (is_late or is_lost or loop.run.stage == "sent")
-
-
 def script_command(host: Host) -> str:
     """Return what a user types to run a loop with --fresh."""
     name = host.name if host.approval else DEFAULT_HOST.name
     return terminal_command(f"script {name} | {'powershell -Command -' if WINDOWS else 'sh'}")
+
+
+# ===== Watching ===================================================================================
+# `watch` only reads. It counts its own polls and not the clock, so a machine may sleep meanwhile.
+
+HUNG = 3  # its exit code when the host must be ended, which no fault gives
+HALT_SECONDS = 20  # how long a host has to exit, once its agent must stop
+SILENT_SECONDS = 3600  # after which a host counts as hung
+
+
+def run_watch(store: Store, id: str | None, host_pid: int | None) -> int:
+    """Print what happens in a loop until it ends. Beside a host, until that has gone or must go."""
+    here = [loop.id for loop in store.all_loops() if store.is_here(loop)]
+    loop = current_loop(store, id or "".join(here[:1]))
+    told, saved, heard = set(happenings(loop)), [b""], (0.0, 0)
+    since_line, silence, overtime = 0 if host_pid else 60, 0, 0
+    while is_running(host_pid) if host_pid else loop.live:
+        time.sleep(1)
+        last_saved, saved = saved, [read_bytes(path) for path in store.files_of(loop.id)]
+        if saved != last_saved or since_line >= 60:
+            loop = current_loop(store, loop.id)
+        lines = [line for key, line in happenings(loop).items() if key not in told]
+        if not lines and since_line >= 60:
+            lines = [", ".join(filter(None, [progress(loop), standing(loop)[1]]))]
+        for line in lines:
+            say(f"{time.strftime('%H:%M:%S')} {line}")
+        told |= happenings(loop).keys()
+        since_line = 1 if lines else since_line + 1
+        signs = (loop.updated_at, loop.totals.tokens.spent)
+        heard, silence = signs, silence + 1 if signs == heard else 0
+        overtime = overtime + 1 if time_to_exit(loop) else 0
+        if host_pid and (silence >= SILENT_SECONDS or 0 < time_to_exit(loop) <= overtime):
+            cause = "its time is up" if overtime else "nothing has been heard from it for an hour"
+            say(f"{time.strftime('%H:%M:%S')} Ralph: ending the host, because {cause}")
+            return HUNG
+    if not host_pid:
+        say(summary(loop))
+    return 0
+
+
+def happenings(loop: Loop) -> dict[object, str]:
+    """Return a line for each thing that has just happened, under a key that tells if it is new."""
+    lines: dict[object, str] = {}
+    for iteration in (loop.previous, loop.current):
+        number = iteration.number or loop.iteration
+        if iteration.checks:
+            lines[number, iteration.checks] = f"  the check {iteration.check}"
+        lines |= {(number, title): f"  ticked: {shorten(title)}" for title in iteration.ticks}
+    lines |= {commit: f"  commit {commit}" for commit in loop.totals.recent_commits}
+    return lines | {loop.iteration: iteration_notice(loop)}
+
+
+def time_to_exit(loop: Loop) -> int:
+    """Return how long a run's host has to exit, or 0 if the loop still has a use for it."""
+    if loop.status in HALTS or loop.budget_spent or loop.run.stage == "ready":  # It was resumed.
+        return HALT_SECONDS
+    is_late = 0 < loop.settings.max_duration <= time.time() - loop.resumed_at
+    return FINISH_SECONDS if is_late or not loop.live else 0
+
+
+def is_running(pid: int) -> bool:
+    """Tell whether a process exists. Only the sh script asks: on Windows this would send Ctrl-C."""
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    return True
 
 
 # ===== Git and commits ============================================================================
@@ -4295,7 +4407,7 @@ def resume_loop(store: Store, loop: Loop, request: Request) -> str | None:
 def steer_loop(store: Store, id: str, request: Request) -> Reply:
     """Change a live loop from a terminal. Its hooks are at work, so all of this needs the lock."""
     with store.lock():
-        loop = loop_with_id(store.all_loops(), id)
+        loop = store.named_loop(id)
         session, task = loop.session, loop.settings.task
         if not loop.live:
             raise RalphError(f"Loop {id} has just ended, and was not changed. See `status`.")
@@ -4457,8 +4569,8 @@ def loop_to_resume(store: Store, request: Request) -> Loop:
     """Return the loop that `--resume` means, and take its id out of the request's text."""
     id = "".join(re.findall(f"^{LOOP_ID}", request.text))
     request.text = request.text.removeprefix(id).strip()
-    caller, loops = store.caller, store.all_loops()
-    here = [loop_with_id(loops, id)] if id else list(filter(store.is_here, loops))
+    caller = store.caller
+    here = [store.named_loop(id)] if id else list(filter(store.is_here, store.all_loops()))
     loop = here[0] if id else only_loop_meant(store, here)
     may_steer = not caller.is_hook and (id or not caller.host)
     if loop and loop.live and (store.is_own(loop) or may_steer):
@@ -4487,14 +4599,6 @@ def only_loop_meant(store: Store, loops: list[Loop]) -> Loop | None:
         return own or next(iter(ended), None)
     since = [loop for loop in ended if loop.updated_at > live[0].resumed_at]
     return live[0] if len(live) == 1 and all(loop.status == "completed" for loop in since) else None
-
-
-def loop_with_id(loops: list[Loop], id: str) -> Loop:
-    """Return the loop that has an id."""
-    for loop in loops:
-        if loop.id == id:
-            return loop
-    raise RalphError(f"There is no loop {shorten(id)}. `status` shows the ids.")
 
 
 def already_running(loop: Loop, advice: str) -> RalphError:
@@ -4599,12 +4703,18 @@ SCREEN_WIDTH = 100
 QUIET_SECONDS = 1800  # after which a loop that should be at work may have died with its host
 DAY_SECONDS = 24 * 3600
 
+RUNS_SCRIPT = r"(?:(?:ba)?sh |python3? |node )?(?:\./|\S+\.(?:sh|py|js)\b)"  # "sh ci/test.sh"
+SCRIPT_DENIED = (
+    "This host denies a script by policy once a command has printed its name, so the check may "
+    "never run again. Run it from a Makefile, and use --completion-check 'make test'."
+)
+
 # ----- Notices
 
 
 def start_notice(loop: Loop, news: str) -> str:
     """Show a loop that is starting, and how to reach it while its chat is busy."""
-    watch = f"Watch:   {terminal_command('status')}"
+    watch = f"Watch:   {terminal_command(f'watch {loop.id}')}"
     stop = f"Stop:    {terminal_command(f'cancel {loop.id}')}"
     needs_script = loop.settings.fresh and not loop.files.output  # That is a script's own log.
     run = f"Run:     {script_command(likely_host(loop))}" if needs_script else None
@@ -4615,16 +4725,20 @@ def terms(loop: Loop) -> dict[str, str | None]:
     """Return a loop's prompt and what ends it, as Ralph understood them, by their labels."""
     settings, plan = loop.settings, loop.plan
     tasks = [tasks_line(plan, 50), describe_skipped(plan.skipped) if plan.skipped else None]
+    is_script = re.match(RUNS_SCRIPT, settings.completion_check or "")
+    is_at_risk = is_script and likely_host(loop).denies_scripts
     guard = "tests may not be deleted"
     guard += ", or changed before the check has passed" if is_guarding(loop) else ""
     return {
-        "Prompt": shorten(settings.prompt, 90),
+        "Prompt": shorten(settings.task or settings.default_task, 90),
+        "Steered": shorten("".join(settings.instructions[-1:]), 170),
         "Spec": settings.completion_spec and f"{settings.completion_spec} (list: {settings.tasks})",
         "Tasks": settings.tasks and join_lines(*tasks),
         "Until": f"{describe_goal(settings)}; {describe_limits(settings)}",
         "Protect": format_list(settings.protect, 10),
         "Guard": f"{guard} (see --allow-test-changes)" if guards_tests(loop) else None,
         "Files": loop.files.problem,
+        "Note": SCRIPT_DENIED if is_at_risk and loop.status != "completed" else None,
     }
 
 
@@ -4718,6 +4832,8 @@ def headline(loop: Loop) -> str:
 def standing(loop: Loop) -> tuple[str, str | None]:
     """Return a loop's status and the reason, as the user should see them."""
     session = loop.session
+    if loop.has_script is False:
+        return "waiting", "its script is not running"
     if loop.live and session.dialog:
         since = format_duration(time.time() - session.dialog_at)
         return "waiting", f"a dialog has been open for {since}: {session.dialog}"
@@ -4746,6 +4862,8 @@ def progress(loop: Loop) -> str:
     parts = [format_position(loop), format_duration(totals.seconds)]
     if loop.plan.tasks:
         parts.insert(1, tasks_done(loop.plan))
+    if loop.status == "running" and loop.session.watched:
+        parts.insert(1, f"{plural(loop.current.actions, 'action')} so far")
     if totals.commits_known or totals.commits:
         parts.append(plural(totals.commits, "commit"))
     if totals.files:  # A shell's edits show only at the next look, so it never says "0 files".
@@ -4765,37 +4883,37 @@ def format_position(loop: Loop) -> str:
 
 def next_steps(loop: Loop, host: str | None, *, by_id: bool) -> list[str]:
     """Say what the user can do next. A busy chat takes no commands, so those are a terminal's."""
-    resume, cancel = resume_command(loop, host, by_id=by_id or loop.live), f"cancel {loop.id}"
-    script = [f"and then: {script_command(likely_host(loop))}"] if loop.settings.fresh else []
+    resume = resume_command(loop, host, by_id=by_id or loop.live)
     accept = resume_command(loop, None if loop.live else host, by_id=by_id, accepting=True)
+    steps = [f"to accept what is held: {accept}"] if held_things(loop) else []
+    if loop.live:
+        cancel = terminal_command(f"cancel {loop.id}")
+        steps = [how_to_get_going(loop), *steps]
+        if is_quiet(loop) and loop.session.conversation and not loop.settings.fresh:
+            return [*steps, f"if it is dead: {cancel}", f"and then: {resume}"]
+        steer = terminal_command(f"setup --resume {loop.id} TEXT")
+        return [*steps, f"to steer it: {steer}", f"to stop it:  {cancel}"]
     if loop.status == "completed":
         return []
-    if held_things(loop) and not loop.live:
-        otherwise = [] if loop.ended_on_hold else [f"to go on without that: {resume}"]
-        return [f"to accept what is held: {accept}", *otherwise, *script]
-    if not loop.live:
-        return [resume, *script]
-    restart = [f"if it is dead: {terminal_command(cancel)}", f"and then: {resume}", *script]
-    if is_quiet(loop) and loop.settings.fresh and not script_can_go_on(loop):
-        return restart
-    if is_quiet(loop) and loop.session.conversation and not loop.settings.fresh:
-        return [how_to_get_going(loop), *restart]
-    steer = terminal_command(f"setup --resume {loop.id} TEXT")
-    return [
-        how_to_get_going(loop),
-        *([f"to accept what is held: {accept}"] if held_things(loop) else []),
-        f"to steer it: {steer}",
-        f"to stop it:  {terminal_command(cancel)}",
-    ]
+    if loop.got_nowhere:
+        steps.append(f"it was getting nowhere, so see why: {command_for(host, 'status')} {loop.id}")
+        resume = resume.partition("--max-iterations")[0] + "--max-iterations N"
+    if not loop.ended_on_hold:
+        steps.append(f"to go on all the same: {resume}" if steps else resume)
+    script = f"and then: {script_command(likely_host(loop))}"
+    return [*steps, script] if loop.settings.fresh else steps
 
 
 def how_to_get_going(loop: Loop) -> str:
     """Say what a live loop may be waiting for from the user."""
     session = loop.session
-    if session.dialog and not (loop.settings.fresh and is_quiet(loop)):
-        return "answer the dialog in its chat, unless you have already"
+    if loop.has_script:
+        return f"its script is running; to follow it: {terminal_command(f'watch {loop.id}')}"
     if loop.settings.fresh:
-        return f"if its script is not running: {script_command(likely_host(loop))}"
+        when = "if its script is not running" if loop.has_script is None else "to go on"
+        return f"{when}: {script_command(likely_host(loop))}"
+    if session.dialog:
+        return "answer the dialog in its chat, unless you have already"
     if not session.conversation:
         where = ", on a host where Ralph can count tokens" if loop.settings.max_tokens else ""
         return f"send your agent any message in this project{where}"
@@ -4869,31 +4987,37 @@ def shell_word(text: str) -> str:
 # It answers four questions, in this order: how did the loop end, what does it need from the user,
 # can they believe it, and what should they look at?
 
+SHOWN_TAG = r"(?s)<(promise|blocked|set-aside)>.*?</\1>"  # whose text has a line of its own
 SHOWN_SETTINGS = (  # in `status --json`, under their own names
     "prompt prompt_file max_iterations max_duration max_tokens stall_limit completion_check "
     "completion_regex promise_case_insensitive protect fresh"
 )
 
 
+def current_loop(store: Store, id: str) -> Loop:
+    """Return a loop as it stands this moment. Save nothing."""
+    loop = store.named_loop(id)
+    transcript = loop.session.transcript if loop.status == "running" else None
+    if error := transcript and host_named(loop.session.host).last_error(str(transcript)):
+        loop.wait(error.reason)
+    if loop.live:
+        catch_up(loop)
+        loop.has_script = has_script(store, loop) if loop.settings.fresh else None
+    return loop
+
+
 def current_loops(store: Store) -> list[Loop]:
-    """Return all loops as they stand this moment. Save nothing."""
-    loops = store.all_loops()
-    for loop in loops:
-        transcript = loop.session.transcript if loop.status == "running" else None
-        error = host_named(loop.session.host).last_error(str(transcript)) if transcript else None
-        if error:
-            loop.wait(error.reason)
-        if loop.live:
-            catch_up(loop)
-    return loops
+    """Return all loops as they stand this moment."""
+    return [current_loop(store, loop.id) if loop.live else loop for loop in store.all_loops()]
 
 
-def status_text(store: Store, loops: list[Loop], id: str | None) -> str:
+def status_text(store: Store, id: str | None) -> str:
     """Describe one loop in full, or else as much of the recent loops as fits on a screen."""
     host = store.caller.host
     if id:
-        loop = loop_with_id(loops, id)
+        loop = current_loop(store, id)
         return report(loop, host, *all_details(loop, store.journal(loop)), by_id=True)
+    loops = current_loops(store)
     here = list(filter(store.is_here, loops))
     shown = list(dict.fromkeys([loop for loop in here if loop.live] + deciding_loops(store, loops)))
     footer = lines_for_other_worktrees([loop for loop in loops if loop not in here])
@@ -4933,7 +5057,8 @@ def report(loop: Loop, host: str | None, *details: str, by_id: bool = False) -> 
         f"{shorten(title, 50)} (postponed; {plural(count, 'attempt')})"
         for title, count in plan.postponed.items()
     ]
-    said = re.sub("<promise>.*?</promise>", "", loop.previous.message)
+    said = squeeze(re.sub(SHOWN_TAG, "", totals.said or loop.previous.message))
+    said = said if len(said) < 170 else f"{said[:140]}... (the rest: status {loop.id})"
     facts = {
         "Cause": None if is_need else cause,
         "Needs": join_lines(cause if is_need else None, *needs),
@@ -4942,7 +5067,7 @@ def report(loop: Loop, host: str | None, *details: str, by_id: bool = False) -> 
         "Audits": describe_audits(plan) if plan.audits else None,
     }
     work = {
-        "Said": shorten(said, 170) if loop.status == "completed" else None,
+        "Said": None if loop.live else said,
         "Diff": diff,
         "Edited": None if diff else format_list(totals.files, 5, total=count_edited(loop)),
         "Since": loop.later_refusal and f"a new loop was refused: {loop.later_refusal}",
@@ -5147,6 +5272,8 @@ def record_iteration(loop: Loop, *, again: bool = False) -> None:
         "refusal": closed.refusal,
         "tokens": tokens_json(loop, closed.tokens),
         "message": closed.message,
+        "conversation": loop.session.conversation,
+        "transcript": loop.session.transcript and str(loop.session.transcript),
     }
     if closed.task:
         record["task"] = closed.task
@@ -5206,8 +5333,10 @@ def describe_iteration(record: Json) -> str:
         "Edited": ", ".join(map(str, list_at(record, "files"))),
         "Check": text_at(record, "check"),
         "Promise refused": text_at(record, "refusal"),
+        "Conversation": text_at(record, "conversation"),
+        "Transcript": text_at(record, "transcript"),
     }
-    lines += [f"  {label}: {squeeze(text)}" for label, text in details.items() if text]
+    lines += [f"  {label}: {one_line(text)}" for label, text in details.items() if text]
     lines += [f"  | {line}".rstrip() for line in text_at(record, "message").splitlines()]
     return join_lines(*lines)
 
@@ -5506,6 +5635,7 @@ class Store:
         ID.journal         a line for each iteration
         ID.listing-DIGEST  the files of a worktree at the last look
         ID.protected       the version that each protected file must have
+        ID.pulse           touched while its script runs
         ID.copy-*          copies of the task list, and of guarded and protected files
     """
 
@@ -5600,6 +5730,14 @@ class Store:
         """Return the loop that has an id, if it can be read."""
         loops = self.read_loops([id] if id.isalnum() else []) or self.active_loops()
         return next((loop for loop in loops if loop.id == id), None)
+
+    def named_loop(self, id: str) -> Loop:
+        """Return the loop whose id a user has given. Refuse if there is none."""
+        loop = self.loop_with_id(id)
+        if not loop:
+            missing = f"There is no loop {shorten(id) or 'here'}. `status` shows the ids."
+            raise RalphError(join_lines(*self.faults.values()) or missing)
+        return loop
 
     def is_own(self, loop: Loop) -> bool:
         """Tell whether a loop belongs to the caller's conversation."""
@@ -5802,6 +5940,7 @@ def project_roots(folder: Path) -> list[Path]:
 # Each host is one class, and all of its quirks are in that class. plugin/README.md has the facts.
 
 SIGNATURE = "# Written by ralph.py. Delete this line to keep your edits."
+ALLOWS_TOOLS = r"^--allowed-?[tT]ools[=\n](?:mcp_[^\s,]*[\s,]+)*(?!mcp_)\w"  # of the host's own
 USER_ONLY = "disable-model-invocation: true"  # in a command file
 MAX_PAYLOAD_BYTES = 50_000_000
 PYTHONS = ("python3", "python", "py -3")  # On Windows, `python3` is often a stub that fails.
@@ -5894,6 +6033,7 @@ class Host:
     hides_folder = False  # Its shell keeps its folder, but a call reports one only if it names it.
     rewrites_at_signs = False  # In the prompt on its command line, "@word" may become a path.
     can_commit = True  # in the sandbox that the agent usually has
+    denies_scripts = False  # It refuses to run a script whose name has been in a command's output.
     has_background = False  # It can move a running turn to a new conversation.
     halts_at_turn_end = False  # A hook can then overrule what would send the agent on, like /goal.
     answer_ends_turn = False  # Answering a command that is typed in mid-turn stops the agent.
@@ -5915,8 +6055,11 @@ class Host:
         "help": "ralph-help",
     }
     aliases: dict[str, str] = {}  # other names for them, such as the older tools'
+    permissions: list[str] = []  # that `script` gives the agent,
+    permission_flags = ""  # unless one of the user's arguments, a line each, matches this
     settings_file: str
     required_settings: Json = {}  # what that file needs besides hooks
+    has_windows_command = False  # beside each hook's usual one
     project_folder = ""  # how a hook command names the project's top, where it does not run there
     plugin_script: str  # how it names the plugin's copy of this script
 
@@ -6102,6 +6245,8 @@ class Claude(Host):
     shell_tools = ("Bash", "PowerShell", "Monitor")
     edit_tools = ("Edit", "MultiEdit", "Write", "NotebookEdit")
     mcp_prefix = "mcp__"
+    permissions = ["--allowedTools", "Edit,Write,Bash,PowerShell"]
+    permission_flags = f"^--permission-mode|^--dangerously-skip-permissions|{ALLOWS_TOOLS}"
     settings_file = ".claude/settings.json"
     project_folder = "${CLAUDE_PROJECT_DIR}/"
     plugin_script = '"${CLAUDE_PLUGIN_ROOT}/ralph.py"'
@@ -6323,7 +6468,7 @@ class Claude(Host):
         return files
 
     def headless(self, args: list[str], *, piped: bool) -> list[str]:
-        return ["claude", "--allowedTools", "Edit,Write,Bash,PowerShell", *args, "-p"]
+        return ["claude", *args, "-p"]
 
     def older_plugins(self) -> Json:
         """Return whether each older Ralph plugin that the settings name is enabled."""
@@ -6388,6 +6533,9 @@ class Gemini(Host):
     edit_tools = ("write_file", "replace")
     mcp_prefix = "mcp_"
     commands = {command: f"ralph:{command}" for command in COMMAND_DESCRIPTIONS}
+    permissions = ["--approval-mode=yolo"]
+    permission_flags = f"^--approval-mode|^--yolo|^-y$|{ALLOWS_TOOLS}"
+    denies_scripts = True
     settings_file = ".gemini/settings.json"
     plugin_script = '"${extensionPath}/ralph.py"'
 
@@ -6496,8 +6644,7 @@ class Gemini(Host):
         return output | ({"hookSpecificOutput": {"clearContext": True}} if reply.briefing else {})
 
     def headless(self, args: list[str], *, piped: bool) -> list[str]:
-        mode = [] if matching("^(--approval-mode|--yolo|-y$)", args) else ["--approval-mode=yolo"]
-        return ["gemini", *mode, *args, *([] if piped else ["-p"])]
+        return ["gemini", *args, *([] if piped else ["-p"])]
 
     def hooks(self, script: str, python: str | None = None) -> dict[str, Json]:
         # PowerShell takes a command that opens with a quote for text, but not /my" tools/python".
@@ -6651,10 +6798,7 @@ The task, in the user's own words.
 
     def hooks(self, script: str, python: str | None = None) -> dict[str, Json]:
         # Cursor takes one simple command, so there is no list of interpreters and no guard.
-        if not python:
-            is_windows_project = os.name == "nt" and script != self.plugin_script
-            python = "python" if is_windows_project else "python3"
-        always: Json = {"command": self.hook_command(script, python), "timeout": 30}
+        always: Json = {"command": self.hook_command(script, python or "python3"), "timeout": 30}
         actions = {"matcher": self.action_matcher} | always
         return {
             "beforeSubmitPrompt": always,
@@ -6695,7 +6839,13 @@ class Codex(Host):
     mcp_prefix = "mcp__"
     command_prefix = "$"
     aliases = {f"ralph:{command}": command for command in COMMAND_DESCRIPTIONS}
+    permissions = ["--sandbox", "workspace-write"]
+    permission_flags = (
+        "^-[sp]|^--(sandbox|profile|approve-for-me|full-auto|yolo|dangerously-bypass-approvals)"
+        "|(sandbox_mode|default_permissions) *="
+    )
     settings_file = ".codex/hooks.json"
+    has_windows_command = True
     plugin_script = '"${PLUGIN_ROOT}/ralph.py"'
 
     QUESTION_TOOL = "request_user_input"
@@ -6794,11 +6944,9 @@ class Codex(Host):
         return super().write(payload, reply)
 
     def headless(self, args: list[str], *, piped: bool) -> list[str]:
-        has_sandbox = matching("^(-s|--sandbox|--full-auto|--yolo|--dangerously-bypass-appr)", args)
-        sandbox = [] if has_sandbox else ["--sandbox", "workspace-write"]
         needs_skip = not common_git_folder(resolve(Path())) and "--skip-git-repo-check" not in args
         skip = ["--skip-git-repo-check"] if needs_skip else []
-        return ["codex", "exec", *sandbox, *skip, *args, "-" if piped else "--"]
+        return ["codex", "exec", *skip, *args, "-" if piped else "--"]
 
     def install_warnings(self) -> list[str]:
         return [
@@ -7511,6 +7659,9 @@ def change_hooks(host: Host, ours: dict[str, Json]) -> None:
 def wire(host: Host, script: str | None, python: str | None = None) -> list[str]:
     """Wire a host to a script in the current folder, or to none. Return what is left to do."""
     named = host.project_script(script or "")
+    if WINDOWS and not python and not host.has_windows_command:  # PowerShell 5.1 has no ||.
+        has_launcher = any(os.path.exists(f"{folder}/py.exe") for folder in os.get_exec_path())
+        python = "py -3" if has_launcher else "python"
     ours, left = host.hooks(named, python) if script else {}, []
     try:
         change_hooks(host, ours)
@@ -7697,9 +7848,8 @@ def run_command(store: Store, command: Command) -> Reply:
         return Reply(answer=cancel_loops(store, target, after_turn=target != command.text))
     forget_turn(store)
     if name == "status":
-        loops = current_loops(store)
         id = command.text if re.fullmatch(LOOP_ID, command.text) else None
-        return Reply(answer=join_lines(status_text(store, loops, id), *store.faults.values()))
+        return Reply(answer=join_lines(status_text(store, id), *store.faults.values()))
     return Reply(answer=usage(store.caller.host))
 
 
@@ -7726,6 +7876,8 @@ def main(args: list[str]) -> int:
     except (RalphError, OSError) as error:
         say(f"ralph: {error}", error=True)
         code = 1
+    except KeyboardInterrupt:
+        code = 130
     if code and args[:1] == ["script"]:
         say("exit 1")  # Given nothing, the shell that reads this would report success.
     return code
@@ -7742,9 +7894,13 @@ def run_mode(args: list[str]) -> int:
         return 1 if stop.code else 0  # A host would take argparse's 2 to mean "keep going".
     if parsed.mode == "status":
         return run_status(shell_store(), parsed)
-    if parsed.mode == "next":
+    if parsed.mode == "watch":
+        return run_watch(shell_store(), parsed.id, parsed.beside)
+    if parsed.mode == "next" and not parsed.claim:
         return run_next(shell_store(), parsed.id)
-    if parsed.mode == "script":
+    if parsed.mode == "next":
+        claim_for_script(shell_store(), parsed.id)
+    elif parsed.mode == "script":
         run_script(shell_store(), HOSTS[parsed.host], args[end + 1 :])
     elif parsed.mode == "cancel":
         target = parsed.id or ("--all" if parsed.all else "")
@@ -7777,6 +7933,10 @@ def make_parser() -> argparse.ArgumentParser:
     script.add_argument("host", choices=HOSTS, help="any arguments for it follow --")
     following = modes.add_parser("next", help="print the next prompt of such a loop, or exit 1")
     following.add_argument("id", nargs="?", help="the loop, by default this worktree's latest")
+    following.add_argument("--claim", action="store_true", help=argparse.SUPPRESS)
+    watch = modes.add_parser("watch", help="print what happens in a loop, until it ends")
+    watch.add_argument("id", nargs="?", help="the loop, by default this worktree's latest")
+    watch.add_argument("--beside", type=int, help=argparse.SUPPRESS)
     modes.add_parser("help", help="show the options of a loop")
 
     status = modes.add_parser("status", help="show the live loops, and how the latest one ended")
@@ -7820,17 +7980,16 @@ def run_setup(store: Store, words: list[str]) -> int:
 
 def run_status(store: Store, options: argparse.Namespace) -> int:
     """Report on one loop or on this worktree's, and change nothing."""
-    loops = current_loops(store)
-    named = loop_with_id(loops, options.id) if options.id else None
+    named = current_loop(store, options.id) if options.id else None
     if options.json:
-        here = [status_json(loop) for loop in loops if store.is_here(loop)]
+        here = [status_json(loop) for loop in current_loops(store) if store.is_here(loop)]
         described = [full_status_json(named, store.journal(named))] if named else here
         say(format_json({"version": __version__, "loops": described}, indent=2))
     else:
-        say(status_text(store, loops, options.id))
+        say(status_text(store, options.id))
     if store.faults and not named:
         raise RalphError(join_lines(*store.faults.values()))
-    succeeded = named.status == "completed" if named else is_success(store, loops)
+    succeeded = named.status == "completed" if named else is_success(store, store.all_loops())
     return int(options.exit_code and not succeeded)
 
 
@@ -7860,12 +8019,14 @@ def say(text: str, *, error: bool = False) -> None:
 
 
 def print_exactly(data: bytes, *, error: bool = False) -> None:
-    """Print some bytes. If the reader has gone, as `head -1` does, discard all further output."""
+    """Print some bytes. If the reader or the terminal has gone, discard all further output."""
     stream = sys.stderr if error else sys.stdout
     try:
         stream.buffer.write(data)
         stream.flush()
-    except BrokenPipeError:
+    except OSError as fault:
+        if not isinstance(fault, BrokenPipeError) and fault.errno != 5:  # EIO
+            raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 

@@ -19,7 +19,9 @@ class Journal(ProjectTest):
         self.assertEqual([record["message"] for record in self.journal()], messages)
         self.assertNotIn("iteration 7.", self.ralph("status").out)
         for text in (self.status().out, chat.command("status", self.loops()[0]["id"]).refusal):
-            self.assertRegex(text, r"Iteration 7, .*\n  \| Words of iteration 7.\n  \| A second")
+            self.assertRegex(
+                text, r"Iteration 7, .*\n(  \w.*\n)*  \| Words of iteration 7.\n  \| A second"
+            )
             self.assertIn(chat.conversation, text)
 
     def test_a_record_holds_all_that_happened_in_its_iteration(self):
@@ -40,6 +42,7 @@ class Journal(ProjectTest):
             "iteration": 1, "actions": 2, "commits": 0, "files": ["a.py"],
             "check": "failed (Exit code 2)", "refusal": "the check failed (Exit code 2)",
             "tokens": {"input": 90, "output": 10, "cache_read": 7},
+            "conversation": chat.conversation, "transcript": str(chat.transcript),
         })  # fmt: skip
         self.assertEqual((second["iteration"], second["tokens"]["input"]), (2, 40))
 

@@ -1,7 +1,8 @@
 """`status`: one screen, in the order of the user's questions."""
 
+import os
 import re
-import shlex
+import time
 from unittest import mock
 
 import ralph
@@ -200,7 +201,7 @@ class Screen(FreshTest):
         screen = self.screen()
         self.assertRegex(screen, r"^Ralph loop \w+ \(claude\) blocked: the 3 tasks .* set aside\n")
         labels = list(dict.fromkeys(re.findall(r"(?m)^(\w+):", screen)))
-        expected = ["Needs", "Check", "Audits", "Review", "Edited", "Prompt", "Until"]
+        expected = ["Needs", "Check", "Audits", "Review", "Said", "Edited", "Prompt", "Until"]
         self.assertEqual(labels, [*expected, "Next"])
         for number in (1, 3, 5):
             self.assertIn(f"{NEED}{number}", " ".join(screen.split()))
@@ -252,23 +253,86 @@ class Screen(FreshTest):
         self.assert_loop(status="running", reason="nothing has been heard from it for 30m")
         self.assertRegex(self.screen(), '(?s)^[^\n]*running: nothing has been.*"continue".*cancel')
 
-    def test_after_a_reboot_the_commands_under_next_get_the_night_going_again(self):
+    def test_after_a_reboot_the_line_under_next_goes_on_or_says_why_the_loop_has_ended(self):
         self.fake_sleep()
-        for options, kill, commands in (
-            ([], self.run_next, ["script"]),
-            ([], self.run_to_end, ["script"]),
-            ([], lambda: self.ralph("next"), ["cancel", "setup", "script"]),
-            (["--max-duration", "1h"], self.run_next, ["cancel", "setup", "script"]),
-            (["--run-retries", "0"], self.run_next, ["cancel", "setup", "script"]),
+        for options, kill, status in (
+            ([], self.run_next, "running"),
+            ([], self.run_to_end, "running"),
+            ([], lambda: self.ralph("next"), "running"),
+            (["--max-duration", "1h"], self.run_next, "max_duration"),
+            (["--run-retries", "0"], self.run_next, "interrupted"),
         ):
             self.new_project()
             self.setup(*options)
-            self.ralph("script", "claude")
+            self.ralph("next", "--claim")
             kill()
             self.later(7200)
-            self.assertIn("nothing has been heard", self.screen().splitlines()[0])
-            steps = self.screen().partition("Next:")[2].partition("to steer")[0]
-            lines = [shlex.split(line) for line in re.findall(r'ralph\.py"? ([a-z][^|\n]*)', steps)]
-            self.assertEqual([words[0] for words in lines], commands)
-            self.assertEqual([self.ralph(*words).code for words in lines], [0] * len(lines))
-            self.run_next()
+            self.assertRegex(
+                self.screen(), "(?s)^[^\n]*script is not running.*Next: [^\n]* script "
+            )
+            self.assertEqual(self.ralph("script", "claude").code, 0)
+            os.utime(self.ralph("next", "--claim").out, (time.time() + 60,) * 2)
+            self.assertEqual(self.ralph("next").code, int(status != "running"))
+            self.assert_loop(status=status)
+
+    def test_every_ending_shows_what_was_said_and_where_to_read_the_rest(self):
+        chat = self.chat(Claude)
+        for end in (
+            chat.stop,
+            lambda text: [chat.shell("ls"), chat.stop(text), self.ralph("cancel")],
+        ):
+            for text in ("The server is down.", f"{NEED * 2}That is why."):
+                chat.start("Task --stall-limit 1")
+                end(text)
+                screen, id = " ".join(self.screen().split()), self.loops()[0]["id"]
+                self.assertIn(f"Said: {text[:100]}", screen)
+                self.assertEqual(f"the rest: status {id}" in screen, len(text) > 100)
+                self.assertIn(text, self.ralph("status", id).out)
+
+    def test_a_running_loop_shows_its_actions_and_the_latest_instruction(self):
+        chat = self.chat(Claude)
+        chat.start(NEED * 2)
+        self.ralph("setup", "--resume", "Keep the public API as it is")
+        chat.shell("ls")
+        self.assertRegex(
+            self.screen(), "(?s)1 action so far.*Steered: Keep the public API as it is"
+        )
+
+    def test_each_runs_conversation_and_transcript_are_named(self):
+        self.setup()
+        runs = []
+        for _ in range(2):
+            runs.append(self.run_next())
+            runs[-1].stop()
+        shown = self.ralph("status", self.loops()[0]["id"]).out
+        for run, record in zip(runs, self.journal()):
+            self.assertIn(
+                f"Conversation: {run.conversation}\n  Transcript: {run.transcript}", shown
+            )
+            self.assertEqual(record["transcript"], str(run.transcript))
+
+    def test_a_higher_cap_is_advised_only_if_the_loop_was_getting_somewhere(self):
+        for ticks, is_advised in (("    ", False), ("x   ", False), ("   x", True)):
+            chat = self.chat(Claude)
+            self.write("plan.md", "- [ ] Step\n" * 9)
+            chat.start("--tasks plan.md --max-iterations 4")
+            for number, tick in enumerate(ticks):
+                self.write("plan.md", self.read("plan.md").replace("[ ]", f"[{tick}]", 1))
+                self.write("a.py", str(number))
+                chat.edit("a.py")
+                chat.stop()
+            self.assertEqual("--max-iterations 8" in self.screen(), is_advised)
+            self.assertEqual("getting nowhere" in self.screen(), not is_advised)
+
+    def test_on_gemini_a_check_that_is_a_script_gets_a_warning_and_a_form_that_works(self):
+        for player, check, is_warned in (
+            (Gemini, "./test.sh", True),
+            (Gemini, "sh ci/test.sh", True),
+            (Gemini, "pytest tests/test_a.py", False),
+            (Claude, "./test.sh", False),
+        ):
+            self.new_project()
+            notice = self.chat(player).start(f"Task --completion-check '{check}'").notice
+            self.ralph("cancel")
+            for text in (notice, self.screen()):
+                self.assertEqual(bool(re.search("(?s)by policy.*make test", text)), is_warned)

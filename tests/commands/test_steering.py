@@ -94,8 +94,9 @@ class Steering(ProjectTest):
         def follow(pattern, text):
             return wiring.run_command(re.search(pattern, text)[1], self.root, None).stdout.decode()
 
-        status = follow("Watch: (.*)", chat.start("Task").notice)
+        notice = chat.start("Task").notice
+        status = follow("Watch: (.*)", notice.replace(" watch ", " status "))
         follow("to steer it: (.*)", status)
         self.assertIn("from the user: TEXT", chat.stop().refeed)
         follow("to stop it: (.*)", status)
-        self.assert_loop(status="cancelled")
+        self.assertIn("cancelled", follow("Watch: (.*)", notice))

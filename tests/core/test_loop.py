@@ -40,6 +40,7 @@ class Turns(ProjectTest):
             self.assertIn("2 iterations", chat.start("Task --max-iterations 2").notice)
             self.assertEqual(chat.stop().notice, "Ralph: iteration 2 of 2")
             self.later(90)
+            chat.shell("ls")
             summary = chat.stop().notice
             self.assertRegex(
                 summary, r"(?s)cap.*2 of 2, 1m, 0 commits.*--resume --max-iterations 4"

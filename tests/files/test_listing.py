@@ -242,8 +242,8 @@ class When(LookTest):
             (lambda: self.ralph("cancel"), "cancelled"),
         ):
             chat.start("Task")
-            with mock.patch("ralph.Look.walk", side_effect=KeyboardInterrupt):
-                self.assertRaises(KeyboardInterrupt, end)
+            with mock.patch("ralph.Look.walk", side_effect=SystemExit):
+                self.assertRaises(SystemExit, end)
             self.assert_loop(status=status)
 
     def test_a_deleted_loop_takes_its_listing_with_it(self):

@@ -653,7 +653,7 @@ class FreshSession(Session):
         given_up = self.chat
         self.fail_run()
         if not self.retries or self.last_turn or self.repeats == self.retries:
-            self.end("error" if self.retries else "interrupted")
+            self.end(self.limit(with_cap=False) or ("error" if self.retries else "interrupted"))
         self.repeats += self.run == "failed"
         self.run_next()
         self.test.assertTrue(given_up.shell("ls").context.orders_stop)

@@ -13,8 +13,10 @@ PLAN = '--tasks prd.json --completion-check "make test"'
 KILL = {"text": "Too late.", "run": "kill -9 -$(cat ../host.pid)"}
 IN_OWN_GROUP = """setsid -w sh -c 'echo $$ > ../host.pid; exec "$@"' -"""
 FAKE_CLOCK = """\
-import os, time
-def sleep(seconds):
+import os, sys, time
+def sleep(seconds, sleep=time.sleep):
+    if "next" not in sys.argv:
+        return sleep(seconds)
     with open(os.path.join(os.path.dirname(__file__), "waits"), "a") as file:
         print(seconds, file=file)
 time.sleep = sleep

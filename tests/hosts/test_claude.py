@@ -14,6 +14,7 @@ from .base import COMMIT, SLOW, HostTest, call
 from .budgets_and_dialogs import BudgetsAndDialogs
 from .files import Files
 from .fresh import Fresh
+from .nights import Nights
 from .plans import Plans
 from .scenarios import OlderTools, Scenarios, TypingInMidTurn
 from .several_loops import SeveralLoops
@@ -32,6 +33,7 @@ class Claude(
     Fresh,
     SeveralLoops,
     Skipping,
+    Nights,
     HostTest,
 ):
     host, reopen = "claude", ("--continue",)
@@ -173,6 +175,13 @@ class Claude(
         self.assertIn(
             "fork-context-ref", "".join(p.read_text() for p in self.lab.home.rglob("*.jsonl"))
         )
+
+    def test_the_users_own_allowed_tools_take_the_whole_shell_away(self):
+        self.script_arguments = "-- --allowedTools 'Edit,Bash(make test)'"
+        self.write("Makefile", "test:\n\ttouch ../checked\n")
+        script = [self.shell("touch other"), self.shell("make test"), DONE]
+        run = self.run_lines(self.recipe("Task --completion-check 'make test'"), script)
+        self.assertEqual((run.code, (self.root / "other").exists()), (0, False), run.output)
 
     def test_a_usage_limit_makes_next_wait(self):
         self.without_retries()

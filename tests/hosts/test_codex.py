@@ -8,6 +8,7 @@ from .base import COMMIT, SLOW, HostTest, call
 from .budgets_and_dialogs import BudgetsAndDialogs
 from .files import Files
 from .fresh import PLAN, Fresh
+from .nights import Nights
 from .plans import Plans
 from .scenarios import Scenarios, TypingInMidTurn
 from .several_loops import SeveralLoops
@@ -86,6 +87,7 @@ class Installed(
     Fresh,
     SeveralLoops,
     Skipping,
+    Nights,
     CodexTest,
 ):
     script_arguments, headless_words = f"-- {TRUST}", ("exec", TRUST)
@@ -113,6 +115,23 @@ class Installed(
         work = self.shell(f"touch a.py b.py; git add . && {COMMIT} -m Work")
         self.run_lines(self.recipe(), [work, *steps])
         self.assert_loop(status="completed", commits=0, review=[])
+
+    def test_with_gits_folder_added_to_the_sandbox_each_task_is_committed(self):
+        self.script_arguments += " --add-dir .git"
+        tick, _, *last = self.plan(2)
+        self.git("add", ".")
+        self.commit("Plan")
+        commit = self.shell(f"{COMMIT} -am Task")
+        run = self.run_lines(self.recipe(), [tick, commit, "One.", last[0], commit, *last[1:]])
+        self.assertIn("if git lets you", run.turns[0])
+        self.assert_loop(status="completed", commits=2)
+
+    def test_the_users_own_profile_or_reviewer_takes_the_place_of_the_sandbox(self):
+        self.write(self.lab.home / ".codex/mine.config.toml", 'sandbox_mode = "read-only"\n')
+        for arguments, may_write in (("--profile mine", False), ("--approve-for-me", True)):
+            self.script_arguments = f"-- {TRUST} {arguments}"
+            run = self.run_lines(self.recipe("Task"), [self.shell("touch made"), DONE])
+            self.assertEqual((run.code, (self.root / "made").exists()), (0, may_write), run.output)
 
     def test_a_usage_limit_and_a_broken_stream_are_waited_out(self):
         waited, steps = self.fake_clock(), self.plan(1)

@@ -9,6 +9,7 @@ from .base import HostTest, call
 from .budgets_and_dialogs import BudgetsAndDialogs
 from .files import Files
 from .fresh import Fresh
+from .nights import Nights
 from .plans import Plans
 from .scenarios import OlderTools, Scenarios
 from .several_loops import SeveralLoops
@@ -16,7 +17,16 @@ from .skipping import Skipping
 
 
 class Gemini(
-    Scenarios, OlderTools, BudgetsAndDialogs, Files, Plans, Fresh, SeveralLoops, Skipping, HostTest
+    Scenarios,
+    OlderTools,
+    BudgetsAndDialogs,
+    Files,
+    Plans,
+    Fresh,
+    SeveralLoops,
+    Skipping,
+    Nights,
+    HostTest,
 ):
     host, permissions, reopen = "gemini", ("--yolo",), ("--resume", "latest")
     loop, status, cancel, help = "/ralph:loop", "/ralph:status", "/ralph:cancel", "/ralph:help"
@@ -87,6 +97,17 @@ class Gemini(
         )
         self.assertIn("in parallel", run.turns[2])
         self.assert_loop(status="completed", iteration=2)
+
+    def test_a_script_that_prints_its_name_is_denied_and_the_advised_form_is_not(self):
+        self.write("test.sh", '#!/bin/sh\necho "$0 ran"; test -f good\n').chmod(0o755)
+        self.write("Makefile", "test:\n\t./test.sh\n")
+        for check, status in (("./test.sh", "max_iterations"), ("make test", "completed")):
+            (self.root / "good").unlink(missing_ok=True)
+            script = [self.shell(check), self.shell("touch good"), self.shell(check), DONE]
+            typed = f"{self.loop} Task --completion-check '{check}' --max-iterations 1"
+            output = self.headless(typed, script).output
+            self.assertEqual("denies a script by policy" in output, status != "completed")
+            self.assert_loop(status=status)
 
     def test_a_check_that_uses_curl_can_pass(self):
         script = [self.shell("curl --version"), DONE]

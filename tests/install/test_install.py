@@ -154,6 +154,15 @@ class Install(ProjectTest):
                 {bool(re.search(r"\|\||&&", command)) for command in commands}, {False}
             )
 
+    def test_on_windows_no_hosts_command_has_such_an_operator(self):
+        for launcher, python in (("other.exe", "python -IS"), ("py.exe", "py -3 -IS")):
+            os.environ["PATH"] = str(self.write(f"../bin/{launcher}", "").parent)
+            with mock.patch("ralph.WINDOWS", True):
+                self.ralph("install", "claude", "gemini", "cursor")
+            for host in ("claude", "gemini", "cursor"):
+                for command in re.findall('"command": "(.*)', self.read(wiring.SETTINGS[host])):
+                    self.assertRegex(command, f"^{python} [^|&]*$")
+
     def test_cursors_file_follows_its_documented_rules(self):
         self.ralph("install", "cursor")
         settings = json.loads(self.read(".cursor/hooks.json"))

@@ -133,6 +133,17 @@ class Retries(FreshTest):
         self.ralph("setup", "--resume")
         self.assertEqual([self.wait_for_next(), self.wait_for_next()], [0, 10])
 
+    @on_each_cli
+    def test_a_run_that_dies_before_its_first_hook_is_a_crash_if_hooks_saw_an_earlier_one(
+        self, chat
+    ):
+        self.setup("--run-retries", "2")
+        self.ralph("script", chat.name)
+        self.run_to_end(player=type(chat))
+        self.assertEqual([self.ralph("next").code for _ in range(3)], [0, 0, 0])
+        self.assert_shell_loop_ends("error", "after 2 repeats")
+        self.assert_loop(iteration=2)
+
     def test_a_usage_limit_uses_up_no_repeat(self):
         self.setup("--run-retries", "1")
         for _ in range(3):
