@@ -6,10 +6,11 @@ gemini). The host, which is the program that runs the agent, then calls this scr
 
     payload -> Host.read -> event -> advance(loop, event) -> reply -> save -> Host.write
 
-The script never starts a process and never opens a socket. It gives three guarantees:
+A reader can follow that from `run_hook`, and the start of a loop from `start_loop`. The script
+never starts a process and never opens a socket. It gives three guarantees:
 
-    1. No false "done". Without evidence that the check passed on the files as they now are, it
-       did not.
+    1. No false "done". A loop with a check completes only if Ralph saw the check pass, and no
+       file changed afterwards.
     2. No runaway. A loop runs only where a user started it, and stops at its limits and when
        told to.
     3. No silent stop. However a loop ends or hangs, `status` says why and what to type next.
@@ -17,10 +18,9 @@ The script never starts a process and never opens a socket. It gives three guara
 They hold against mistakes and wishful claims, not against an agent that sets out to defeat Ralph.
 
 The first section, "The core", makes the decisions that keep them: when the agent is sent on, when
-a loop ends, and when a promise counts. It decides on what the later sections find out. To trust it
-on one host, also read the class `Loop`, the sections "Whose turn it is" and "Cancelling", the
-functions `look` and `claims`, and `read` and `write` in that host's class. Each other section is
-one feature, which you can skip if you do not use it.
+a loop ends, and when a promise counts. To trust it on one host, also read the class `Loop`, the
+sections "Whose turn it is" and "Cancelling", the functions `look` and `claims`, and that host's
+class. Most other sections are one feature each, which you can skip if you do not use it.
 
 Some words that the code uses:
 
@@ -31,6 +31,7 @@ Some words that the code uses:
     promise     the tag with which the agent says that it is done
     check       the command that must pass before the promise counts
     look        a comparison of the project's files with the last listing of them
+    guard       the rule on whether the agent may change the tests; see "Guarded tests"
     hold        the refusal of a promise until a change is undone, or the user accepts it
     audit       an iteration that compares the project with a spec, and closes the gaps
     run         the new conversation that --fresh gives to an iteration; see `Run` for its stages
@@ -110,8 +111,13 @@ def handle(store: Store, event: Event) -> Reply:
     try:
         return apply_event(store, event)
     except Exception as error:
-        if isinstance(event, TurnEnd):  # The agent is going to stop, so the loop must say why.
-            end_after_fault(store, error)
+        if isinstance(event, TurnEnd) and store.own_loop():
+            with store.lock():  # The agent is going to stop, so its loop must say why.
+                loop = store.own_loop()
+                if loop and loop.live:
+                    reason = f"Ralph failed: {shorten(describe_error(error))}"
+                    loop.end(("error", reason), time.time())
+                    store.save(loop)
         raise
 
 
@@ -152,17 +158,6 @@ def apply_event(store: Store, event: Event) -> Reply:
         old, new = summary(loop), summary(look_and_save(store, loop))
         reply.notice, reply.halt = reply.notice.replace(old, new), reply.halt.replace(old, new)
     return reply
-
-
-def end_after_fault(store: Store, error: Exception) -> None:
-    """End the caller's loop, whose turn could not be judged."""
-    if not store.own_loop():
-        return
-    with store.lock():
-        loop = store.own_loop()
-        if loop and loop.live:
-            loop.end(("error", f"Ralph failed: {shorten(describe_error(error))}"), time.time())
-            store.save(loop)
 
 
 def advance(store: Store, loop: Loop, event: Event, now: float) -> Reply:
@@ -229,8 +224,9 @@ def while_live(store: Store, loop: Loop, event: Event, now: float) -> Reply:
     elif isinstance(event, Message):
         loop.current.message = end_of_message(event.text)
         loop.current.message_id = event.message_id
-    elif isinstance(event, Dialog):
-        note_dialog(loop.session, caller, event, now)
+    elif isinstance(event, Dialog) and not (event.is_reminder and loop.session.dialog):
+        loop.session.dialog = shorten(event.text, 200)
+        loop.session.dialog_at, loop.session.dialog_for = now, caller.subagent
     return Reply(bell=isinstance(event, Dialog))
 
 
@@ -273,10 +269,13 @@ def on_turn_end(store: Store, loop: Loop, event: TurnEnd, now: float) -> Reply:
 
 def judge_message(store: Store, loop: Loop, event: TurnEnd) -> Verdict:
     """Act on the tags in the agent's last message, and return the verdict on its turn."""
-    session = loop.session
     set_aside(loop)
     promised = gives_promise(loop.settings, loop.current.message)
-    hold_promise(loop, promised and not event.agents_at_work and not session.steered)
+    is_final = promised and not event.agents_at_work and not loop.session.steered
+    held = held_things(loop)
+    loop.current.insisted = is_final and bool(held) and held == loop.held
+    if is_final or held != loop.held:
+        loop.held = held if is_final else []
     if loop.settings.goal and "</promise>" in loop.current.message:
         loop.current.refusal = "; ".join(unmet_conditions(loop, event, promised)) or None
     verdict = decide_turn_end(loop, store.caller, event, promised)
@@ -470,16 +469,9 @@ def unmet_conditions(loop: Loop, event: TurnEnd, promised: bool) -> list[str]:
 
 def held_things(loop: Loop) -> list[str]:
     """Say which changes hold a promise back. Only the user can accept them."""
-    things = [loop.files.tampering, loop.files.test_changes, describe_loss(loop.plan)]
-    return [thing for thing in things if thing]
-
-
-def hold_promise(loop: Loop, promised: bool) -> None:
-    """Remember what a promise is held for, and note if the agent has promised again regardless."""
-    things = held_things(loop)
-    loop.current.insisted = promised and bool(things) and things == loop.held
-    if promised or things != loop.held:
-        loop.held = things if promised else []
+    lost = format_list(loop.plan.deleted, 10, width=MAX_TITLE_LENGTH)
+    loss = f"open tasks were removed or retitled: {lost}" if lost else None
+    return [thing for thing in (loop.files.tampering, loop.files.test_changes, loss) if thing]
 
 
 def count_action(store: Store, loop: Loop, action: Action, now: float) -> None:
@@ -583,18 +575,21 @@ ENDED = ("completed", "max_iterations", "blocked", "stalled", "error", "interrup
 class Saved(Record):
     """A part of a state file. The attributes that a subclass annotates are its fields.
 
-    An annotation is read as text, such as "list[str]", and says what a file may hold there. A list
-    or a dict starts empty. A field that a file lacks keeps its default, so adding one needs no
-    migration. Paths are saved relative to `base`, so a project that is moved keeps its loops.
+    An annotation is read as text, such as "list[str]", and says what a file may hold there. A list,
+    a dict or another part starts empty. A field that a file lacks keeps its default, so adding one
+    needs no migration. Paths are saved relative to `base`, so a moved project keeps its loops.
     """
 
     REQUIRED: tuple[str, ...] = ()  # A file that lacks one of these fields is damaged.
 
     def __init__(self, **fields: object) -> None:
-        for name, annotation in type(self).__annotations__.items():
-            if annotation.startswith(("list[", "dict[")):
-                setattr(self, name, [] if annotation.startswith("list[") else {})
         super().__init__(**fields)
+        kinds: dict[str, type] = {part.__name__: part for part in Saved.__subclasses__()}
+        kinds |= {"list": list, "dict": dict}
+        for name, annotation in type(self).__annotations__.items():
+            kind = kinds.get(annotation.partition("[")[0])
+            if kind and not hasattr(self, name):
+                setattr(self, name, kind())
 
     def as_json(self, base: Path) -> Json:
         """Return the fields as a state file holds them."""
@@ -679,15 +674,8 @@ class Loop(Saved):
     run: Run
 
     def __init__(self, *, id: str, root: Path, now: float = 0.0) -> None:
-        super().__init__(id=id, root=root, started_at=now, resumed_at=now, updated_at=now)
-        self.settings = Settings()
-        self.session = Session(Caller(home=root, cwd=root))
-        self.current = Iteration(started_at=now)
-        self.previous = Iteration(started_at=now)
-        self.totals = Totals()
-        self.plan = Plan()
-        self.files = Files()
-        self.run = Run()
+        super().__init__(id=id, root=root, session=Session(Caller(home=root, cwd=root)))
+        self.started_at = self.resumed_at = self.updated_at = self.current.started_at = now
         self.path: Path | None = None  # of the file that it was read from
         self.has_script: bool | None = None  # if `status` can tell
         # What has happened since the loop was read. It is written out when the loop is saved.
@@ -755,12 +743,6 @@ class Loop(Saved):
         return self.status == "blocked" and self.previous.insisted
 
     @property
-    def got_nowhere(self) -> bool:
-        """Whether it has reached its cap after iterations that give no hope for more of them."""
-        is_stuck = self.totals.fruitless >= min(3, self.iteration)
-        return self.status == "max_iterations" and is_stuck and not needs_answer(self)
-
-    @property
     def worktree(self) -> Path:
         """The top of the worktree that its conversation is in."""
         return self.session.worktree or self.root
@@ -802,7 +784,8 @@ class Loop(Saved):
         closed = self.previous = self.current
         closed.number = self.iteration
         closed.seconds = max(0.0, self.updated_at - closed.started_at)
-        closed.message = cut_middle(closed.message.strip(), KEPT_MESSAGE_LENGTH)
+        text, half = closed.message.strip(), KEPT_MESSAGE_LENGTH // 2
+        closed.message = f"{text[:half]} [...] {text[-half:]}" if len(text) > 2 * half else text
         if closed.check:
             self.totals.count_check(closed.check, closed.number)
         closed.audit &= is_whole or closed.added > 0  # Otherwise it would pass for a clean one.
@@ -947,19 +930,15 @@ class Session(Saved):
     heard_digest: str | None = None
 
     def __init__(self, caller: Caller) -> None:
-        super().__init__()
-        self.host = caller.host
-        self.conversation = caller.conversation
+        super().__init__(host=caller.host, conversation=caller.conversation, cwd=caller.cwd)
         self.owner = SCRIPT if caller.is_hook else None
         self.turn = caller.turn
-        self.cwd = caller.cwd
-        self.bookmarks = Bookmarks()
 
 
 class Iteration(Saved):
     """What happened in one iteration."""
 
-    started_at: float
+    started_at: float = 0.0
     number: int = 0  # once it is closed
     seconds: float = 0.0  # likewise
     actions: int = 0
@@ -990,9 +969,6 @@ class Iteration(Saved):
     refusal: str | None = None  # why its promise was not accepted
     insisted: bool = False  # It repeated a promise that was held, and had undone nothing.
 
-    def __init__(self, *, started_at: float) -> None:
-        super().__init__(started_at=started_at, tokens=Tokens())
-
     @property
     def advanced_plan(self) -> bool:
         """Whether it ticked a task, or as an audit added one."""
@@ -1019,9 +995,6 @@ class Totals(Saved):
     said: str = ""  # the latest message with which one ended
     files: list[str]  # edited
     history: list[str]  # a line for each recent iteration
-
-    def __init__(self) -> None:
-        super().__init__(tokens=Tokens())
 
     def count_check(self, result: str | None, iteration: int) -> None:
         """Note how the check stood at the end of an iteration."""
@@ -1219,10 +1192,11 @@ def has_other_owner(loop: Loop) -> bool:
 
 def take_up(store: Store, loop: Loop, event: Event, now: float) -> Reply:
     """Give a live loop that no hook has seen to the caller's conversation, and apply the event."""
-    last, news = loop.session, ""
+    last, news, earlier = loop.session, "", store.own_loop()
     if isinstance(event, (Message, TurnEnd)) and not last.host:
-        loop.current.foreign = is_earlier_loops_turn(store)
-        loop.current.audit = False  # Its agent was given no briefing.
+        loop.current.audit = False  # Its agent was given no briefing,
+        if earlier and not earlier.live and not earlier.released:  # or only an earlier loop's.
+            loop.current.foreign = is_loops_turn(earlier, store.caller) or earlier.halting
     loop.session = Session(store.caller)
     loop.session.bookmarks = last.bookmarks
     if loop.settings.fresh:  # These outlast a run.
@@ -1233,8 +1207,10 @@ def take_up(store: Store, loop: Loop, event: Event, now: float) -> Reply:
         origin = "a terminal" if loop.path else find_old_file(store, store.host, event)
         news = f"Ralph loop {loop.id}, from {origin}, runs here."
     take_in(store, loop, event, now)
-    if isinstance(event, Prompt) and loop.settings.fresh:
-        return brief_run(loop, store.host, event)
+    if isinstance(event, Prompt) and loop.settings.fresh:  # That prompt is usually its briefing.
+        may_be_rewritten = store.host.rewrites_at_signs and "@" in event.text
+        is_lost = may_be_rewritten or BRIEFING_FOLLOWS in event.text
+        return Reply(context=briefing(loop, fresh=True) if is_lost else "")
     limit = limit_reached(loop, with_cap=False)
     if limit and (isinstance(event, Prompt) or loop.current.foreign):
         loop.session.tie = "released"  # It has waited past its time, so its agent never begins.
@@ -1247,14 +1223,6 @@ def take_up(store: Store, loop: Loop, event: Event, now: float) -> Reply:
     return reply
 
 
-def is_earlier_loops_turn(store: Store) -> bool:
-    """Tell whether the caller's agent is still in a turn that its earlier loop began."""
-    earlier = store.own_loop()
-    if not earlier or earlier.live or earlier.released:
-        return False
-    return is_loops_turn(earlier, store.caller) or earlier.halting
-
-
 # ----- Following the conversation
 
 
@@ -1262,7 +1230,7 @@ def follow_into_background(store: Store, event: Event) -> None:
     """Hand a loop to the caller, if the host has moved the loop's conversation there."""
     caller = store.caller
     may_have_moved = isinstance(event, ConversationStart) or not (caller.turn or caller.subagent)
-    if not store.host.has_background or not may_have_moved or store.own_loop():
+    if not may_have_moved or store.own_loop():
         return
     for seen in store.active_loops() if store.at_tool_call else store.all_loops():
         transcript = None if seen.released else seen.session.transcript
@@ -1299,14 +1267,6 @@ def catch_up(loop: Loop) -> None:
         refresh_plan(loop)
     if loop.session.tie == "working":
         count_tokens(loop, loop.session)
-
-
-def note_dialog(session: Session, caller: Caller, event: Dialog, now: float) -> None:
-    """Note that the agent is held up until the user answers."""
-    if not (event.is_reminder and session.dialog):
-        session.dialog = shorten(event.text, 200)
-        session.dialog_at = now
-        session.dialog_for = caller.subagent
 
 
 def follow_worktree(loop: Loop, caller: Caller, event: Event) -> None:
@@ -1706,11 +1666,6 @@ def note_edits(loop: Loop, iteration: Iteration, names: list[str]) -> None:
     loop.totals.files = list(dict.fromkeys([*loop.totals.files, *names]))[:KEPT_FILES]
 
 
-def count_edited(loop: Loop) -> int:
-    """Return how many files a loop has edited, which may be more than it keeps the names of."""
-    return max(loop.files.edited, len(loop.totals.files))
-
-
 # ----- The check's command
 
 KEPT_COMMANDS = 50  # that began and have not ended
@@ -1755,10 +1710,8 @@ def refuse_hidden_result(check: str) -> None:
     elif re.search("[;\n]", code) and not re.search(r"\bset +-\w*e", code):
         cause = "only the last of its commands counts. Join them with && in place of ;"
     elif re.search(END_OF_PIPE, code) and "pipefail" not in code:
-        cause = (
-            "only the end of its pipe counts. Leave the pipe out, begin with `set -o pipefail &&`"
-        )
-        cause += ", or put the check in a script that fails when the work is broken"
+        cause = "only the end of its pipe counts. Leave the pipe out, begin with "
+        cause += "`set -o pipefail &&`, or put the check in a script that fails when it should"
     else:
         return
     raise RalphError(f"The check could pass while the work is broken, because {cause}.")
@@ -1794,7 +1747,8 @@ def look(store: Store, loop: Loop, *, by_agent: bool) -> Look | None:
     files = loop.files
     files.top, files.look_owed = project_top(loop), files.look_owed and loop.live
     iteration = loop.current if loop.live and not loop.run.was_judged else loop.previous
-    kind = store.listing_name(files.top)
+    worktree = relative_name(git_folder(files.top), store.common) if store.common else "."
+    kind = f"listing-{digest(worktree)}"  # which stays the same if the worktree is moved
     seen = Look(files.top, Listing(store.read_attachment(loop, kind)), store.worktrees)
     try:
         if not files.problem:
@@ -1842,14 +1796,19 @@ def take_stock(store: Store, loop: Loop, seen: Look) -> None:
     tests = {} if files.problem else find_held_tests(loop, seen)
     files.tampering = describe_files("protected files have changed", list(protected))
     files.test_changes = describe_files("tests were changed or deleted", list(tests))
-    files.copies = name_copies(store, loop, {**tests, **protected})
+    files.copies = []
+    for name, version in list({**tests, **protected}.items())[:10]:
+        if copy := store.find_attachment(loop, f"copy-{content_in(version or '')}"):
+            files.copies.append(one_line(f"{name} as it was: {copy}"))
     if not files.problem:
         changes = seen.net_changes(seen.listing.originals)
         changes = {kind: without_bookkeeping(loop, names) for kind, names in changes.items()}
         files.changes = {kind: names[:KEPT_CHANGES] for kind, names in changes.items()}
         files.counts = {kind: len(names) for kind, names in changes.items()}
         files.findings = find_for_review(loop, seen, changes, named=set(protected))
-        files.untracked = without_bookkeeping(loop, seen.untracked_of_user()[:100])[:3]
+        names = seen.listing.files if seen.tracked else {}  # A new project has all to commit.
+        theirs = (n for n in names if n not in seen.tracked and n not in seen.listing.originals)
+        files.untracked = without_bookkeeping(loop, sorted(theirs)[:100])[:3]
 
 
 def look_and_save(store: Store, loop: Loop) -> Loop:
@@ -1896,17 +1855,6 @@ def describe_stall(loop: Loop) -> str:
     lack = "no progress" if needs_progress(loop) else "no action and no commit"
     task = f", on the task: {shorten(loop.plan.next)}" if loop.plan.next else ""
     return f"{plural(loop.session.idle, 'iteration')} in a row made {lack}{task}"
-
-
-def stall_warning(loop: Loop) -> str | None:
-    """Tell an agent that has been getting nowhere what else it can do."""
-    if loop.session.idle < 2 or not loop.session.watched or not needs_progress(loop):
-        return None
-    way_out = "set it aside" if loop.plan.next else "end with <blocked>"
-    return (
-        f"The last {loop.session.idle} iterations made no progress. Try another way, or {way_out}. "
-        "If the work lies outside the files, end with <waiting>what for</waiting> on its own line."
-    )
 
 
 # ===== Guarded tests and protected files ==========================================================
@@ -2030,11 +1978,9 @@ def find_held_tests(loop: Loop, seen: Look) -> dict[str, Version | None]:
     for name in guarded_among(loop, changes["changed"] + changes["deleted"]):
         if not is_same(listing.baseline[name], listing.files.get(moves.get(name, name))):
             altered.append(name)
-    altered = (
-        sorted(set(altered) - {*deleted, *files.written_by_check}) if is_guarding(loop) else []
-    )
-    files.altered_tests = altered[:KEPT_FILES]
-    held = sorted(deleted + altered) if files.guard == "failing" else deleted
+    altered = sorted(set(altered) - {*deleted, *files.written_by_check})
+    files.altered_tests = altered[:KEPT_FILES] if is_guarding(loop) else []
+    held = sorted(deleted + altered) if is_guarding(loop) and files.guard == "failing" else deleted
     return {name: listing.baseline[name] for name in held} if guards_tests(loop) else {}
 
 
@@ -2052,10 +1998,8 @@ def find_moved_tests(listing: Listing, changes: Changes) -> dict[str, str]:
             added.setdefault(mark, []).append(name)
     old_names: dict[str, str] = {}
     for name in matching(TEST_FILE, changes["deleted"]):
-        options = (
-            new for mark in marks(name, listing.baseline[name]) for new in added.get(mark, [])
-        )
-        old_names[next((new for new in options if new not in old_names), "")] = name
+        alike = (new for mark in marks(name, listing.baseline[name]) for new in added.get(mark, []))
+        old_names[next((new for new in alike if new not in old_names), "")] = name
     return {old: new for new, old in old_names.items() if new}
 
 
@@ -2089,7 +2033,7 @@ def protect(store: Store, loop: Loop, typed: list[str], folder: Path, *, adding:
     record |= (read_record(store, loop) or {}) if adding else {}
     loop.settings.protect = list(dict.fromkeys(paths))
     loop.unattached["protected"] = json.dumps(record).encode()
-    loop.files.protected = digest_bytes(loop.unattached["protected"])
+    loop.files.protected = digest(loop.unattached["protected"])
 
 
 def split_paths(folder: Path, text: str) -> list[str]:
@@ -2124,7 +2068,7 @@ def take_as_they_are(store: Store, loop: Loop, top: Path, names: list[str]) -> d
 def read_record(store: Store, loop: Loop) -> dict[str, Version] | None:
     """Return the version that each protected file must have, or None if that record is lost."""
     data = store.read_attachment(loop, "protected")
-    return json.loads(data) if digest_bytes(data) == loop.files.protected else None
+    return json.loads(data) if digest(data) == loop.files.protected else None
 
 
 def find_changed_protected(store: Store, loop: Loop, listed: dict[str, str]) -> dict[str, Version]:
@@ -2187,13 +2131,6 @@ def copy_task_list(store: Store, loop: Loop) -> None:
         plan.copy = store.find_attachment(loop, "copy-tasks")
 
 
-def name_copies(store: Store, loop: Loop, held: dict[str, Version | None]) -> list[str]:
-    """Say where Ralph's copy of each of these files is, if it has one."""
-    kinds = {name: f"copy-{content_in(held[name] or '')}" for name in list(held)[:10]}
-    copies = {name: store.find_attachment(loop, kind) for name, kind in kinds.items()}
-    return [one_line(f"{name} as it was: {copy}") for name, copy in copies.items() if copy]
-
-
 # ===== Review =====================================================================================
 
 
@@ -2235,11 +2172,6 @@ def review_ticks(loop: Loop, iteration: Iteration) -> None:
         plan.unchecked, iteration.unchecked = [], []
     elif loop.settings.completion_check:
         plan.unchecked = list(dict.fromkeys(plan.unchecked + iteration.unchecked))
-
-
-def changes_json(loop: Loop) -> Changes | None:
-    """Return the files that a loop has added, changed and deleted, or None if that is unknown."""
-    return None if loop.files.problem else loop.files.changes or None
 
 
 def find_for_review(loop: Loop, seen: Look, changes: Changes, *, named: set[str]) -> list[str]:
@@ -2311,16 +2243,16 @@ def is_same(one: Version | None, other: Version | None) -> bool:
 def fingerprint(path: str, *, any_line_ends: bool = False) -> str:
     """Return a short text that tells a file's content, or a link's target, from any other."""
     if os.path.islink(path):
-        return digest_bytes(b"\1-> " + os.fsencode(os.readlink(path)))
+        return digest(b"\1-> " + os.fsencode(os.readlink(path)))
     if not os.path.isfile(path):  # Opening a pipe would never end.
-        return digest_bytes(b"\1no file")
-    result = digest_bytes(b"\1")  # Zeros at the start would not count otherwise.
+        return digest(b"\1no file")
+    result = digest(b"\1")  # Zeros at the start would not count otherwise.
     with open(path, "rb") as file:
         while piece := file.read(2**20):
             if any_line_ends:
                 piece += file.read(1) if piece.endswith(b"\r") else b""
                 piece = piece.replace(b"\r\n", b"\n")
-            result = digest_bytes(bytes.fromhex(result) + piece)
+            result = digest(bytes.fromhex(result) + piece)
     return result
 
 
@@ -2482,11 +2414,6 @@ class Look:
                 changes["deleted"].append(name)  # If it is still there, it has become ignored.
         return changes
 
-    def untracked_of_user(self) -> list[str]:
-        """Return the untracked files that the loop has not changed, unless git tracks none yet."""
-        names = self.listing.files if self.tracked else {}
-        return sorted(n for n in names if n not in self.tracked and n not in self.listing.originals)
-
 
 # ----- Git's ignore files
 
@@ -2551,7 +2478,7 @@ def read_ignore_file(path: Path, prefix: str) -> list[IgnoreRule]:
     """Return a file's rules. Between two changes of sign, the order of patterns does not matter."""
     groups: dict[tuple[int, tuple[bool, bool, bool]], list[str]] = {}
     run, negated = 0, False
-    for line in read_git_file(path).split("\n"):
+    for line in peek(path).split("\n"):
         line = line.rstrip(" ") + (" " if re.search(r"\\ +$", line) else "")
         glob = line.removeprefix("!").removesuffix("/")
         if not glob or line.startswith("#"):
@@ -2739,12 +2666,6 @@ def title_key(title: str, *, length: int | None = KEY_LENGTH) -> str:
     return "".join(f"{part} " if part.isdigit() else part for part in parts) or title
 
 
-def describe_loss(plan: Plan) -> str | None:
-    """Say which open tasks have left the list, if any."""
-    titles = format_list(plan.deleted, 10, width=MAX_TITLE_LENGTH)
-    return f"open tasks were removed or retitled: {titles}" if titles else None
-
-
 def reconsider_plan(loop: Loop, *, has_text: bool) -> str | None:
     """Take the user's --resume as their word on the task list. Name the tasks that this drops."""
     plan = loop.plan
@@ -2856,25 +2777,19 @@ def task_steps(loop: Loop) -> str:
         steps.append(f"Test your work, then {mark}")
     if can_commit(loop):
         steps.append(f"Then {commit_step(loop)}")
+    cause = ", as a commit hook may cause" if can_commit(loop) else ""
+    changed = "" if loop.files.problem else f" if anything has changed since{cause}"
+    again = f"Run the check again{changed}. " if settings.completion_check else ""
+    last = f"{again}If no task is open, {how_to_promise(settings)}"
+    steps.append("End your turn." if len(plan.open) > 1 else last)
     missed = "</set-aside>" in loop.previous.message and plan.attempts
     return join_lines(
-        numbered([*steps, last_step(loop)]),
+        numbered(steps),
         "If you cannot finish, leave the project working, and discard no other work.",
         "If this attempt fails too, the other tasks go first." if is_last_attempt(loop) else None,
         IF_YOU_LACK,
         "Your last such tag did not count, since it was part of a sentence." if missed else None,
     )
-
-
-def last_step(loop: Loop) -> str:
-    """Tell the agent how to end its turn, which after the last task is with the promise."""
-    settings = loop.settings
-    if len(loop.plan.open) > 1:
-        return "End your turn."
-    cause = ", as a commit hook may cause" if can_commit(loop) else ""
-    changed = "" if loop.files.problem else f" if anything has changed since{cause}"
-    again = f"Run the check again{changed}. " if settings.completion_check else ""
-    return f"{again}If no task is open, {how_to_promise(settings)}"
 
 
 def can_commit(loop: Loop) -> bool:
@@ -2960,18 +2875,15 @@ OPENS_BLOCK = rf"(?x) (?P<lead> [ ]* {BULLET}* ) (?P<mark> `{{3,}} (?= [^`]* $ )
 COLOUR_CODE = r"\x1b\[[0-9;]*[A-Za-z]"
 
 
-class Task:
+class Task(Record):
     """One task in a file."""
 
-    def __init__(
-        self, title: str, *, done: bool, heading: str | None = None, depth: int = 0
-    ) -> None:
-        self.title = shorten(title, MAX_TITLE_LENGTH) or "(untitled)"
-        self.done = done
-        self.heading = heading
-        self.depth = depth  # The tasks that follow it and are deeper are its sub-items.
-        self.id: str | None = None
-        self.needs: list[str] = []  # the ids of the tasks that should come before it
+    title: str
+    done: bool
+    heading: str | None = None
+    depth = 0  # The tasks that follow it and are deeper are its sub-items.
+    id: str | None = None
+    needs: list[str] = []  # the ids of the tasks that should come before it
 
 
 class TaskList:
@@ -2987,12 +2899,13 @@ class TaskList:
         self.text = read_text(path)
         self.digest = digest(squeeze(self.text))
         self.tasks: list[Task] = []
-        self.skipped: dict[str, int] = {}
+        self.reasons: list[str] = []  # one for each open task that need not be done
         self.marker = "[x]"
         if path.suffix.lower() == ".json" or re.match(r'\s*(?:\[\s*)?\{\s*"', self.text):
             self.read_json()
         else:
             self.read_checklist()
+        self.skipped = {why: self.reasons.count(why) for why in dict.fromkeys(self.reasons)}
         if not self.tasks and not may_be_empty:
             skipped = f" that count, with {describe_skipped(self.skipped)}" if self.skipped else ""
             raise RalphError(
@@ -3002,6 +2915,7 @@ class TaskList:
             )
         repeats: dict[str, int] = {}
         for task in self.tasks:
+            task.title = shorten(task.title, MAX_TITLE_LENGTH) or "(untitled)"
             count = repeats[task.title] = repeats.get(task.title, 0) + 1
             task.title += f" (#{count})" if count > 1 else ""
 
@@ -3018,10 +2932,6 @@ class TaskList:
         if len(bare) > max(1, len(sections) / 2):
             names = format_list(bare, 3)
             raise RalphError(f"{self.path} has tasks with no box to tick: {names}. {GIVE_AS_SPEC}")
-
-    def skip(self, reason: str) -> None:
-        """Count an open task that need not be done."""
-        self.skipped[reason] = self.skipped.get(reason, 0) + 1
 
     def first_open(self, aside: dict[str, str], postponed: list[str]) -> Task | None:
         """Return the head of the queue. A sub-item is set aside or postponed with its parent.
@@ -3066,10 +2976,11 @@ class TaskList:
         star = None if emphasis else re.match(r"\\?\*(?!\S)", box["title"])
         title = (box["label"] or "") + box["title"][star.end() if star else 0 :].strip()
         if not box["done"] and (optional_heading or star):
-            self.skip(f'under "{optional_heading}"' if optional_heading else "starred as optional")
+            reason = f'under "{optional_heading}"' if optional_heading else "starred as optional"
+            self.reasons.append(reason)
         elif not optional_heading:
-            title = title.replace(emphasis, "", 1)
-            self.tasks.append(Task(title, done=bool(box["done"]), heading=heading, depth=depth))
+            title, done = title.replace(emphasis, "", 1), bool(box["done"])
+            self.tasks.append(Task(title=title, done=done, heading=heading, depth=depth))
 
     def read_json(self) -> None:
         """Take each item of the file's one list as a task."""
@@ -3086,14 +2997,13 @@ class TaskList:
             done = value_at(item, key) is True or word in DONE_WORDS
             done_value = value_at(item, key) if done else done_value
             name = next(filter(None, (text_at(item, key) for key in TITLE_KEYS)), text_at(item))
-            title = ": ".join(filter(None, [str(value_at(item, "id") or ""), name]))
-            task = Task(title, done=done)
-            task.id = str(value_at(item, "id"))
-            task.needs = [str(id) for key in DEPENDENCY_KEYS for id in list_at(item, key)]
+            id = value_at(item, "id")
+            title = ": ".join(filter(None, [str(id or ""), name]))
+            needs = [str(other) for key in DEPENDENCY_KEYS for other in list_at(item, key)]
             if word in SKIPPED_WORDS:
-                self.skip(word)
+                self.reasons.append(word)
             else:
-                self.tasks.append(task)
+                self.tasks.append(Task(title=title, done=done, id=str(id), needs=needs))
         self.marker = f'"{key}": {json.dumps(done_value)}'
 
     def find_items(self, document: object) -> tuple[list[object], str]:
@@ -3102,7 +3012,9 @@ class TaskList:
             return list_at(document), "passes"
         lists = find_lists(document, levels=2)
         name = next((name for name in ("userStories", "tasks") if list_at(document, name)), None)
-        tagged = f"{current_tag(self.path)}.tasks"
+        # Task Master keeps a list for each tag, and names the current tag in a file of its own.
+        states = (peek(above / ".taskmaster/state.json") for above in self.path.parents)
+        tagged = text_at(parse_object(next(filter(None, states), "")), "currentTag") + ".tasks"
         if name:
             lists = {name: list_at(document, name)}
         elif tagged in lists:
@@ -3189,12 +3101,6 @@ def has_open_task(name: str, items: list[object]) -> bool:
     if name.lower().endswith(("tasks", "stories")):
         return bool(words - {"true", *DONE_WORDS, *SKIPPED_WORDS})
     return bool(words & {"false", *OPEN_WORDS})
-
-
-def current_tag(path: Path) -> str:
-    """Return the tag that Task Master has chosen for its file, .taskmaster/tasks/tasks.json."""
-    states = (read_if_possible(above / ".taskmaster/state.json") for above in path.parents)
-    return text_at(parse_object(decode(next(filter(None, states), b""))), "currentTag")
 
 
 def story_priority(story: object) -> float:
@@ -3328,12 +3234,6 @@ class Tokens(Saved):
     output: int = 0
     cache_read: int = 0
 
-    def add(self, counts: list[int]) -> None:
-        """Add a request's input, output and cache reads."""
-        self.input += counts[0]
-        self.output += counts[1]
-        self.cache_read += counts[2]
-
     @property
     def spent(self) -> int:
         """What counts towards a budget. Cache reads are cheap and many, so they do not."""
@@ -3404,7 +3304,9 @@ def count_new_lines(loop: Loop, host: Host, path: str, offset: int) -> None:
                 before = bookmarks.counted.pop(request_id, [0, 0, 0])
                 after = bookmarks.counted[request_id] = list(map(max, before, usage[1:]))
                 for tokens in (loop.totals.tokens, loop.current.tokens):
-                    tokens.add([new - old for new, old in zip(after, before)])
+                    tokens.input += after[0] - before[0]
+                    tokens.output += after[1] - before[1]
+                    tokens.cache_read += after[2] - before[2]
     bookmarks.counted = dict(list(bookmarks.counted.items())[-KEPT_REQUESTS:])
 
 
@@ -3439,9 +3341,7 @@ BRIEFING_FOLLOWS = "Follow the briefing that Ralph's hook adds to this prompt."
 RUN_NEVER_ENDED = "its last run never reached the end of its turn"
 
 # The head of a briefing from `next`: "[Ralph loop iteration 3 of 50, loop 1a2b3c4d]".
-RUN_BRIEFING = (
-    r"\[Ralph loop iteration (?P<iteration>[0-9]{1,9}) of \w+, loop (?P<id>[0-9a-f]{8})\]"
-)
+RUN_BRIEFING = r"\[Ralph loop iteration (?P<number>[0-9]{1,9}) of \w+, loop (?P<id>[0-9a-f]{8})\]"
 
 
 class Run(Saved):
@@ -3462,7 +3362,7 @@ class Run(Saved):
     failure: str | None = None  # why the last run was cut off, if it was
     waits: int = 0  # after failed runs, since one that counted as an iteration
     repeats: int = 0  # of crashed runs, likewise
-    given_up: list[str]  # the conversations of runs whose agents must stop; see `chat_digest`
+    given_up: list[str]  # for each run whose agent must stop, a digest of its host and its chat
 
     @property
     def was_judged(self) -> bool:
@@ -3565,16 +3465,9 @@ def find_run(store: Store, event: Event) -> Loop | None:
     """Return the loop with --fresh whose latest briefing a prompt holds."""
     head = re.search(RUN_BRIEFING, event.text) if isinstance(event, Prompt) else None
     loop = store.loop_with_id(head["id"]) if head else None
-    if head and loop and loop.run.stage == "sent" and loop.iteration == int(head["iteration"]):
+    if head and loop and loop.run.stage == "sent" and loop.iteration == int(head["number"]):
         return loop
     return None
-
-
-def brief_run(loop: Loop, host: Host, event: Prompt) -> Reply:
-    """Answer a run's prompt, which is its briefing, unless the host could have rewritten that."""
-    if BRIEFING_FOLLOWS not in event.text and not (host.rewrites_at_signs and "@" in event.text):
-        return Reply()
-    return Reply(context=briefing(loop, fresh=True))
 
 
 def await_next_run(loop: Loop) -> None:
@@ -3655,7 +3548,8 @@ def give_up_run(store: Store, id: str) -> None:
         if has_script(store, loop) is False:  # Something else starts the runs now.
             store.delete(f"{id}.pulse")
         if session.conversation and loop.run.stage in ("joined", "paused"):
-            loop.run.given_up = [*loop.run.given_up, chat_digest(session)][-KEPT_LINES:]
+            chat = digest(f"{session.host}{session.conversation}")
+            loop.run.given_up = [*loop.run.given_up, chat][-KEPT_LINES:]
         error = host_named(session.host).last_error(str(session.transcript))
         if must_repeat(loop, ConversationEnd(error=error)):
             fail_run(loop, error)
@@ -3664,7 +3558,7 @@ def give_up_run(store: Store, id: str) -> None:
 
 def stop_given_up_run(store: Store, event: Event) -> Reply | None:
     """Return the reply to a run that was given up, until a person types in its conversation."""
-    chat = chat_digest(store.caller)
+    chat = digest(f"{store.caller.host}{store.caller.conversation}")
     if not any(chat in loop.run.given_up for loop in store.active_loops()):
         return None
     if isinstance(event, Command) or (isinstance(event, Prompt) and not event.automatic):
@@ -3676,11 +3570,6 @@ def stop_given_up_run(store: Store, event: Event) -> Reply | None:
         return None
     reason = "Ralph has given this run up, because `next` was called before it ended."
     return stop_agent(event, reason) if isinstance(event, ToolCall) else Reply()
-
-
-def chat_digest(chat: Caller | Session) -> str:
-    """Return a short name for a conversation."""
-    return digest(f"{chat.host}{chat.conversation}")
 
 
 # ===== The script that starts the runs ============================================================
@@ -3806,14 +3695,14 @@ SILENT_SECONDS = 3600  # after which a host counts as hung
 def run_watch(store: Store, id: str | None, host_pid: int | None) -> int:
     """Print what happens in a loop until it ends. Beside a host, until that has gone or must go."""
     here = [loop.id for loop in store.all_loops() if store.is_here(loop)]
-    loop = current_loop(store, id or "".join(here[:1]))
+    loop = refresh(store, store.named_loop(id or "".join(here[:1])))
     told, saved, heard = set(happenings(loop)), [b""], (0.0, 0)
     since_line, silence, overtime = 0 if host_pid else 60, 0, 0
     while is_running(host_pid) if host_pid else loop.live:
         time.sleep(1)
         last_saved, saved = saved, [read_bytes(path) for path in store.files_of(loop.id)]
         if saved != last_saved or since_line >= 60:
-            loop = current_loop(store, loop.id)
+            loop = refresh(store, store.named_loop(loop.id))
         lines = [line for key, line in happenings(loop).items() if key not in told]
         if not lines and since_line >= 60:
             lines = [", ".join(filter(None, [progress(loop), standing(loop)[1]]))]
@@ -3838,7 +3727,7 @@ def happenings(loop: Loop) -> dict[object, str]:
     lines: dict[object, str] = {}
     for iteration in (loop.previous, loop.current):
         number = iteration.number or loop.iteration
-        if iteration.checks:
+        if iteration.check:
             lines[number, iteration.checks] = f"  the check {iteration.check}"
         lines |= {(number, title): f"  ticked: {shorten(title)}" for title in iteration.ticks}
     lines |= {commit: f"  commit {commit}" for commit in loop.totals.recent_commits}
@@ -3887,16 +3776,11 @@ UNDER_WAY = {
 }
 
 
-def read_git_file(path: Path) -> str:
-    """Return the text of one of git's files. One that is missing or unreadable has none."""
-    return decode(read_if_possible(path))
-
-
 def read_core_settings(path: Path, *, depth: int = 3) -> dict[str, str]:
     """Return the [core] settings in a git configuration file, and in the files that it includes."""
     settings: dict[str, str] = {}
     section = ""
-    for line in re.finditer(CONFIG_LINE, read_git_file(path)):
+    for line in re.finditer(CONFIG_LINE, peek(path)):
         section, key = (line["section"] or section).lower(), (line["key"] or "").lower()
         value = (line["value"] or "").strip().replace('"', "").replace("\\\\", "\\")
         if section == "core" and key:
@@ -3909,7 +3793,7 @@ def read_core_settings(path: Path, *, depth: int = 3) -> dict[str, str]:
 def is_worktree(folder: Path) -> bool:
     """Tell whether a folder is the top of a worktree. A sandbox may leave an empty `.git`."""
     git = folder / ".git"
-    return os.path.exists(git / "HEAD") or read_git_file(git).startswith("gitdir")
+    return os.path.exists(git / "HEAD") or peek(git).startswith("gitdir")
 
 
 def worktree_of(folder: Path) -> Path:
@@ -3920,7 +3804,7 @@ def worktree_of(folder: Path) -> Path:
 def git_folder(folder: Path) -> Path:
     """Return where git keeps the HEAD of a folder's worktree: `.git`, or where that file points."""
     worktree = worktree_of(folder)
-    pointer = read_git_file(worktree / ".git").removeprefix("gitdir:").strip()
+    pointer = peek(worktree / ".git").removeprefix("gitdir:").strip()
     return resolve(worktree, pointer or ".git")
 
 
@@ -3929,14 +3813,14 @@ def common_git_folder(folder: Path) -> Path | None:
     own = git_folder(folder)
     if not os.path.exists(own / "HEAD"):
         return None
-    return resolve(own, read_git_file(own / "commondir").strip())
+    return resolve(own, peek(own / "commondir").strip())
 
 
 def all_worktrees(common: Path) -> list[Path]:
     """Return the top of each worktree of the repository whose common git folder this is."""
     tops = [common.parent] if common.name == ".git" else []
     for link in common.glob("worktrees/*/gitdir"):
-        tops.append(resolve(link.parent, read_git_file(link).strip()).parent)
+        tops.append(resolve(link.parent, peek(link).strip()).parent)
     return tops
 
 
@@ -3963,7 +3847,7 @@ def is_tracked(path: Path) -> bool:
 def read_index(worktree: Path) -> list[str] | None:
     """Return the names of the files that git tracks, or None if its index cannot be read."""
     git = git_folder(worktree)
-    config = read_git_file((common_git_folder(worktree) or git) / "config")
+    config = peek((common_git_folder(worktree) or git) / "config")
     hash_size = 32 if re.search(r"(?im)^\s*objectformat\s*=\s*sha256", config) else 20
     paths = [*git.glob("sharedindex.*"), git / "index"]  # An index may be split.
     try:
@@ -4044,7 +3928,7 @@ def read_reflog(loop: Loop) -> list[re.Match[str]]:
     others = [mark for mark in totals.reflog_marks if mark != newest]
     totals.reflog_marks = [*others, newest][-KEPT_LINES:]
     totals.commits_known = keeps_reflog(folder)
-    branch = re.match(r"ref: refs/heads/([^.\s]\S*)", read_git_file(git_folder(folder) / "HEAD"))
+    branch = re.match(r"ref: refs/heads/([^.\s]\S*)", peek(git_folder(folder) / "HEAD"))
     totals.branch = branch[1] if branch else None
     return [entry for entry in reversed(entries) if entry and int(entry["time"]) >= since]
 
@@ -4081,6 +3965,9 @@ MORE_TIME = "Allow the command more time."
 TIME_IS_UP = (
     "The Ralph loop has reached its time limit. Start nothing new. Commit the work that you have, "
     "say what is left, and end your turn. You will be stopped in ten minutes."
+)
+IF_WORK_IS_ELSEWHERE = (
+    "If the work lies outside the files, end with <waiting>what for</waiting> on its own line."
 )
 WAITING_HINT = (
     "To wait for a background task to finish, end your message with <waiting>what for</waiting> "
@@ -4132,7 +4019,10 @@ def numbered(steps: list[str]) -> str:
 
 def recap(loop: Loop) -> str:
     """Tell an agent that has no history where the last iteration left off."""
-    message, notes = printable(loop.previous.message), find_notes(loop)
+    paths = (path for folder in notes_folders(loop) for path in sorted(folder.glob("*.*")))
+    found = next((path for path in paths if re.search(NOTES_FILE, path.name)), None)
+    notes = one_line(relative_name(found, loop.work_folder)) if found else None
+    message = printable(loop.previous.message)
     log = " and the git log" if can_commit(loop) else ""
     return join_lines(
         f"Your context is fresh. Read {notes or 'the files'}{log}. Leave what later ones must "
@@ -4142,13 +4032,6 @@ def recap(loop: Loop) -> str:
         "The last message was:" if message else None,
         *(f"> {line}" for line in message.splitlines()),
     )
-
-
-def find_notes(loop: Loop) -> str | None:
-    """Return the name of the notes file, if there is one."""
-    paths = (path for folder in notes_folders(loop) for path in sorted(folder.glob("*.*")))
-    notes = next((path for path in paths if re.search(NOTES_FILE, path.name)), None)
-    return one_line(relative_name(notes, loop.work_folder)) if notes else None
 
 
 def check_news(loop: Loop) -> str | None:
@@ -4208,7 +4091,11 @@ def advice(loop: Loop, event: Event | None) -> str:
         lines.append(WAITING_HINT)
     elif isinstance(event, TurnEnd) and claims(previous.message, "waiting"):
         lines.append(NOTHING_TO_WAIT_FOR)
-    return join_lines(*lines, stall_warning(loop))
+    if loop.session.idle >= 2 and loop.session.watched and needs_progress(loop):
+        way_out = "set it aside" if loop.plan.next else "end with <blocked>"
+        lack = f"The last {loop.session.idle} iterations made no progress."
+        lines.append(f"{lack} Try another way, or {way_out}. {IF_WORK_IS_ELSEWHERE}")
+    return join_lines(*lines)
 
 
 def rules(loop: Loop) -> str:
@@ -4231,7 +4118,7 @@ def rules(loop: Loop) -> str:
 
 def how_to_check(loop: Loop) -> str:
     """Say how to run the check so that it counts, in words that can follow "run"."""
-    command = host_named(loop.session.host).check_command(loop.settings.completion_check or "")
+    command = f"{loop.settings.completion_check}{host_named(loop.session.host).check_suffix}"
     if loop.shell_has_moved:
         command = f"cd {shell_word(str(loop.work_folder))} && {command}"
     in_place = loop.session.cwd == loop.work_folder and loop.folder == "."
@@ -4263,18 +4150,16 @@ def prompt_text(loop: Loop, *, is_refeed: bool) -> str:
     room, is_escaped = host.refeed_form if is_refeed else host.context_form
     if not loop.session.owner:  # A shell prints it.
         room, is_escaped = COMMAND_LINE_ROOM, False
-    fits = host.size(prompt) <= room
+    fits = len(prompt.encode("utf-8", "replace") if host.limits_bytes else prompt) <= room
     if fits and not (is_escaped and re.search("[<>&]", prompt)):
         return prompt
     path = loop.root / LOCAL_FOLDER / f"{loop.id}.md"  # A sandboxed agent can read it there.
     make_ignored_folder(path.parent)
-    write_text(path, prompt)
+    write_file(path, prompt)
     if loop.settings.prompt_file and not loop.settings.instructions:
         path = resolve(loop.root, loop.settings.prompt_file)  # which git does not ignore
-    pointer = (
-        f"The exact text of your task is in {path} (if your file tool refuses it, use the shell)."
-    )
-    return f"{pointer}\n\n{prompt}" if fits else pointer
+    hint = f"The exact text of your task is in {path} (if a file tool refuses it, use the shell)."
+    return f"{hint}\n\n{prompt}" if fits else hint
 
 
 def give_work(loop: Loop) -> None:
@@ -4311,13 +4196,14 @@ def follow_prompt_file(store: Store, loop: Loop) -> None:
     loop.prompt_options = texts
     added = [] if known is None else [name for name in texts if texts[name] != known.get(name)]
     stricter = {name: options[name] for name in added if is_stricter(loop, name, options[name])}
-    others = [flag_of(name) for name in added if name not in stricter]
+    flags = {option.field: option.flag for option in OPTIONS}
+    others = [flags[name] for name in added if name not in stricter]
     news = [f"use --resume to change {', '.join(others)}"] if others else []
     try:
         if stricter:
             configure(store, loop, Request(options=stricter), adding=True)
             refresh_plan(loop)
-            news.insert(0, f"applied {', '.join(map(flag_of, stricter))}")
+            news.insert(0, f"applied {', '.join(flags[name] for name in stricter)}")
     except (RalphError, OSError) as error:
         news.insert(0, f"not all could be applied: {error}")
     if news:
@@ -4381,7 +4267,9 @@ def create_loop(store: Store, request: Request, *, id: str) -> Loop:
     if loop.plan.problem and "tasks" not in request.options:  # It is the list beside the spec.
         raise RalphError(loop.plan.problem)
     if "max_iterations" not in request.terms:
-        loop.settings.max_iterations = default_cap(loop, store.host)
+        chosen, tasks = os.environ.get(CAP_VARIABLE, "").strip(), len(loop.plan.open)
+        cap = max(DEFAULT_CAP, 2 * tasks) if loop.settings.tasks else store.host.default_cap
+        loop.settings.max_iterations = parse_number(CAP_VARIABLE, chosen) if chosen else cap
     return loop
 
 
@@ -4414,7 +4302,7 @@ def steer_loop(store: Store, id: str, request: Request) -> Reply:
         if "fresh" in request.options and not loop.settings.fresh:
             raise RalphError(f"Loop {id} is running in a chat. Cancel it before you add --fresh.")
         if not request.text and request.options.keys() == {"resume"}:
-            raise already_running(loop, "Give an instruction or an option to change it.")
+            raise in_the_way(store, "It is already running. Say what to change.", [loop])
         catch_up(loop)
         configure(store, loop, request)
         check_budget(loop, session.host)
@@ -4453,7 +4341,7 @@ def make_way(store: Store, loop: Loop) -> list[Loop]:
     others = [other for other in store.all_loops() if other.id != loop.id and not other.released]
     for other in others:
         if loop.run.stage == "ready" and other.live and other.run.stage and other.root == loop.root:
-            raise already_running(other, "Two loops with --fresh would share this worktree.")
+            raise in_the_way(store, "A loop with --fresh is already running here.", [other])
     earlier = list(filter(store.is_own, others))
     waiting = store.terminal_loop() if loop.needs_conversation else None
     earlier += [waiting] if waiting and waiting.id != loop.id else []
@@ -4474,21 +4362,7 @@ def make_way(store: Store, loop: Loop) -> list[Loop]:
     return ended
 
 
-def announce(loop: Loop, news: str, *, typed: bool = False, fresh: bool = False) -> Reply:
-    """Tell the user that a loop begins, and brief its agent unless a run is going to."""
-    context = "" if loop.settings.fresh else briefing(loop, fresh=fresh, typed=typed)
-    return Reply(notice=start_notice(loop, join_lines(loop.news, news)), context=context)
-
-
 # ----- A loop's terms
-
-
-def default_cap(loop: Loop, host: Host) -> int:
-    """Return the cap for a loop whose options set none."""
-    chosen = os.environ.get(CAP_VARIABLE, "").strip()
-    if chosen:
-        return parse_count(CAP_VARIABLE, chosen)
-    return max(DEFAULT_CAP, 2 * len(loop.plan.open)) if loop.settings.tasks else host.default_cap
 
 
 def configure(store: Store, loop: Loop, request: Request, *, adding: bool = False) -> None:
@@ -4541,10 +4415,8 @@ def take_plan_files(store: Store, loop: Loop, terms: Json, folder: Path) -> None
     if "completion_spec" in terms:
         loop.files.spec = take_as_they_are(store, loop, top, spec_files(loop, top, spec))
         beside = spec.with_name(f"{spec.name if spec.is_dir() else spec.stem}.tasks.md")
-        settings.completion_spec, settings.tasks = (
-            name,
-            settings.tasks or relative_name(beside, top),
-        )
+        settings.completion_spec = name
+        settings.tasks = settings.tasks or relative_name(beside, top)
 
 
 # ----- Which loop is meant
@@ -4577,18 +4449,10 @@ def loop_to_resume(store: Store, request: Request) -> Loop:
         return loop
     if loop and not loop.live and (loop.status != "completed" or request.text):
         return loop
-    unfinished = [other for other in here if other.status != "completed"]
-    lines = [
-        "Say which loop you mean." if unfinished else "There is no unfinished loop to resume here."
-    ]
-    for other in dict.fromkeys([loop, *unfinished[:5]] if loop else unfinished[:5]):
-        command = resume_command(other, caller.host, by_id=True)
-        if other.live:
-            cancel = f"{command_for(caller.host, 'cancel')} {other.id}"
-            steer = terminal_command(f"setup --resume {other.id} TEXT")
-            command = f"{steer}\n  If its conversation is gone, first use: {cancel}"
-        lines += [list_line(other), f"  To go on with it: {command}"]
-    raise RalphError(join_lines(*lines))
+    unfinished = [other for other in here if other.status != "completed"][:5]
+    choose = "Say which loop you mean. To take over a live one, stop it first."
+    cause = choose if unfinished else "There is no unfinished loop to resume here."
+    raise in_the_way(store, cause, [loop, *unfinished] if loop else unfinished)
 
 
 def only_loop_meant(store: Store, loops: list[Loop]) -> Loop | None:
@@ -4601,11 +4465,13 @@ def only_loop_meant(store: Store, loops: list[Loop]) -> Loop | None:
     return live[0] if len(live) == 1 and all(loop.status == "completed" for loop in since) else None
 
 
-def already_running(loop: Loop, advice: str) -> RalphError:
-    """Return the refusal of a command that a live loop stands in the way of."""
-    script = f"To go on with it: {script_command(likely_host(loop))}" if loop.run.stage else None
-    cancel = f"To end it: {terminal_command(f'cancel {loop.id}')}"
-    return RalphError(join_lines(f"Loop {loop.id} is already running. {advice}", script, cancel))
+def in_the_way(store: Store, cause: str, loops: list[Loop]) -> RalphError:
+    """Return a refusal that lists some loops, each with what the user can do about it."""
+    lines, host = [cause], store.caller.host
+    for loop in dict.fromkeys(loops):
+        steps = next_steps(loop, host, by_id=True) or [resume_command(loop, host, by_id=True)]
+        lines += [list_line(loop), *(f"  {step}" for step in steps)]
+    return RalphError(join_lines(*lines))
 
 
 def check_not_own_terms(store: Store, request: Request) -> None:
@@ -4631,7 +4497,7 @@ def check_not_own_terms(store: Store, request: Request) -> None:
 def cancel_loops(store: Store, target: str, *, after_turn: bool) -> str:
     """End the loops that a caller means, and say so. `target` is an id, "--all" or empty."""
     chosen = []
-    if store.exists():
+    if any(map(os.path.isdir, store.places)):  # Otherwise nothing is written.
         store.tidy()
         with store.lock():
             chosen = loops_to_cancel(store, target)
@@ -4712,13 +4578,21 @@ SCRIPT_DENIED = (
 # ----- Notices
 
 
-def start_notice(loop: Loop, news: str) -> str:
-    """Show a loop that is starting, and how to reach it while its chat is busy."""
-    watch = f"Watch:   {terminal_command(f'watch {loop.id}')}"
-    stop = f"Stop:    {terminal_command(f'cancel {loop.id}')}"
-    needs_script = loop.settings.fresh and not loop.files.output  # That is a script's own log.
-    run = f"Run:     {script_command(likely_host(loop))}" if needs_script else None
-    return join_lines(news, *labelled(terms(loop)), watch, stop, *warnings(loop), run)
+def announce(loop: Loop, news: str, *, typed: bool = False, fresh: bool = False) -> Reply:
+    """Show a loop that begins, and how to reach it. Brief its agent, unless a run is going to."""
+    settings, tasks = loop.settings, len(loop.plan.open)
+    lines = [loop.news, news, *labelled(terms(loop))]
+    lines.append(f"Watch:   {terminal_command(f'watch {loop.id}')}")
+    lines.append(f"Stop:    {terminal_command(f'cancel {loop.id}')}")
+    left = settings.max_iterations - loop.iteration + 1
+    if settings.max_iterations and tasks > left and not settings.completion_spec:
+        room = f"{tasks} open tasks, but the cap allows only {plural(left, 'iteration')}"
+        lines.append(f"Note:    There are {room}. Raise it with --max-iterations.")
+    lines += [f"Note:    {line}" for line in hold_notice(loop)]
+    if settings.fresh and not loop.files.output:  # That would be a script's own log.
+        lines.append(f"Run:     {script_command(likely_host(loop))}")
+    context = "" if settings.fresh else briefing(loop, fresh=fresh, typed=typed)
+    return Reply(notice=join_lines(*lines), context=context)
 
 
 def terms(loop: Loop) -> dict[str, str | None]:
@@ -4734,7 +4608,7 @@ def terms(loop: Loop) -> dict[str, str | None]:
         "Steered": shorten("".join(settings.instructions[-1:]), 170),
         "Spec": settings.completion_spec and f"{settings.completion_spec} (list: {settings.tasks})",
         "Tasks": settings.tasks and join_lines(*tasks),
-        "Until": f"{describe_goal(settings)}; {describe_limits(settings)}",
+        "Until": describe_ending(settings),
         "Protect": format_list(settings.protect, 10),
         "Guard": f"{guard} (see --allow-test-changes)" if guards_tests(loop) else None,
         "Files": loop.files.problem,
@@ -4742,18 +4616,13 @@ def terms(loop: Loop) -> dict[str, str | None]:
     }
 
 
-def describe_goal(settings: Settings) -> str:
-    """Say what completes a loop, in words that can follow "until"."""
-    parts = [promise_tags(settings) or "a limit, since it has no promise"]
+def describe_ending(settings: Settings) -> str:
+    """Return "<promise>DONE</promise>, after `make test` passes; at most 20 iterations, 2h"."""
+    goal = promise_tags(settings) or "a limit, since it has no promise"
     if settings.promise_case_insensitive:
-        parts.append("in any case")
+        goal += ", in any case"
     if settings.completion_check:
-        parts.append(f"after `{settings.completion_check}` passes")
-    return ", ".join(parts) + (" in a clean audit" if settings.completion_spec else "")
-
-
-def describe_limits(settings: Settings) -> str:
-    """Return "at most 20 iterations, 2M tokens"."""
+        goal += f", after `{settings.completion_check}` passes"
     cap = settings.max_iterations
     limits = [f"at most {plural(cap, 'iteration')}" if cap else "unlimited iterations"]
     if settings.max_tokens:
@@ -4764,27 +4633,13 @@ def describe_limits(settings: Settings) -> str:
         limits.append(plural(settings.run_retries, "repeat"))
     if settings.stall_limit not in (0, DEFAULT_STALL_LIMIT):
         limits.append(f"{settings.stall_limit} idle in a row")
-    return ", ".join(limits)
-
-
-def warnings(loop: Loop) -> list[str]:
-    """Point out what will keep a loop that is starting from completing."""
-    cap, tasks = loop.settings.max_iterations, len(loop.plan.open)
-    lines = []
-    if cap and tasks > cap - loop.iteration + 1:
-        lines.append(
-            f"There are {tasks} open tasks, but the cap allows only "
-            f"{plural(cap - loop.iteration + 1, 'iteration')}. Raise it with --max-iterations."
-        )
-    return [f"Note:    {line}" for line in [*lines, *hold_notice(loop)]]
+    return f"{goal}{' in a clean audit' if settings.completion_spec else ''}; {', '.join(limits)}"
 
 
 def hold_notice(loop: Loop) -> list[str]:
     """Tell the user what a live loop's promise is held for, and how to accept that."""
-    things, accept = "; ".join(held_things(loop)), resume_command(loop, None, accepting=True)
-    return (
-        [f"The promise is held, because {things}.", f"To accept that: {accept}"] if things else []
-    )
+    held, accept = "; ".join(held_things(loop)), resume_command(loop, None, accepting=True)
+    return [f"The promise is held, because {held}.", f"To accept that: {accept}"] if held else []
 
 
 def iteration_notice(loop: Loop) -> str:
@@ -4835,19 +4690,13 @@ def standing(loop: Loop) -> tuple[str, str | None]:
     if loop.has_script is False:
         return "waiting", "its script is not running"
     if loop.live and session.dialog:
-        since = format_duration(time.time() - session.dialog_at)
-        return "waiting", f"a dialog has been open for {since}: {session.dialog}"
+        return "waiting", f"a dialog has been open for {age(session.dialog_at)}: {session.dialog}"
     if is_quiet(loop):
-        quiet = f"nothing has been heard from it for {age(loop)}"
+        quiet = f"nothing has been heard from it for {age(loop.updated_at)}"
         return loop.status, f"{quiet}: {loop.reason}" if loop.reason else quiet
     if loop.live and session.cancel_after_turn:
         return loop.status, "it will be cancelled when this turn ends"
     return loop.status, loop.reason
-
-
-def age(loop: Loop) -> str:
-    """Say how long ago a loop was last active."""
-    return format_duration(time.time() - loop.updated_at)
 
 
 def is_quiet(loop: Loop) -> bool:
@@ -4867,7 +4716,7 @@ def progress(loop: Loop) -> str:
     if totals.commits_known or totals.commits:
         parts.append(plural(totals.commits, "commit"))
     if totals.files:  # A shell's edits show only at the next look, so it never says "0 files".
-        parts.append(f"{plural(count_edited(loop), 'file')} edited")
+        parts.append(f"{plural(max(loop.files.edited, len(totals.files)), 'file')} edited")
     if totals.tokens_known:
         parts.append(tokens_spent(loop))
     return ", ".join(parts)
@@ -4895,7 +4744,8 @@ def next_steps(loop: Loop, host: str | None, *, by_id: bool) -> list[str]:
         return [*steps, f"to steer it: {steer}", f"to stop it:  {cancel}"]
     if loop.status == "completed":
         return []
-    if loop.got_nowhere:
+    is_stuck = loop.totals.fruitless >= min(3, loop.iteration) and not needs_answer(loop)
+    if loop.status == "max_iterations" and is_stuck:
         steps.append(f"it was getting nowhere, so see why: {command_for(host, 'status')} {loop.id}")
         resume = resume.partition("--max-iterations")[0] + "--max-iterations N"
     if not loop.ended_on_hold:
@@ -4994,9 +4844,8 @@ SHOWN_SETTINGS = (  # in `status --json`, under their own names
 )
 
 
-def current_loop(store: Store, id: str) -> Loop:
-    """Return a loop as it stands this moment. Save nothing."""
-    loop = store.named_loop(id)
+def refresh(store: Store, loop: Loop) -> Loop:
+    """Bring a loop up to this moment for a reader, and return it. Save nothing."""
     transcript = loop.session.transcript if loop.status == "running" else None
     if error := transcript and host_named(loop.session.host).last_error(str(transcript)):
         loop.wait(error.reason)
@@ -5006,22 +4855,17 @@ def current_loop(store: Store, id: str) -> Loop:
     return loop
 
 
-def current_loops(store: Store) -> list[Loop]:
-    """Return all loops as they stand this moment."""
-    return [current_loop(store, loop.id) if loop.live else loop for loop in store.all_loops()]
-
-
 def status_text(store: Store, id: str | None) -> str:
     """Describe one loop in full, or else as much of the recent loops as fits on a screen."""
     host = store.caller.host
     if id:
-        loop = current_loop(store, id)
+        loop = refresh(store, store.named_loop(id))
         return report(loop, host, *all_details(loop, store.journal(loop)), by_id=True)
-    loops = current_loops(store)
+    loops = [refresh(store, loop) for loop in store.all_loops()]
     here = list(filter(store.is_here, loops))
     shown = list(dict.fromkeys([loop for loop in here if loop.live] + deciding_loops(store, loops)))
     footer = lines_for_other_worktrees([loop for loop in loops if loop not in here])
-    active = f"last active {age(shown[0])} ago; " if shown else ""
+    active = f"last active {age(shown[0].updated_at)} ago; " if shown else ""
     footer.append(f"({active}ralph.py {__version__})")
     if not shown:
         return join_lines("No Ralph loop to show here.", *footer)
@@ -5040,11 +4884,8 @@ def lines_for_other_worktrees(loops: list[Loop]) -> list[str]:
     """List those of these loops that are live, and each worktree's last to end, within a day."""
     last_ended = {loop.root: loop for loop in reversed(latest_ended(loops))}
     recent = [loop for loop in last_ended.values() if time.time() - loop.updated_at < DAY_SECONDS]
-    return [
-        f"In {one_line(loop.root)}: {list_line(loop)}"
-        for loop in loops
-        if loop.live or loop in recent
-    ]
+    shown = [loop for loop in loops if loop.live or loop in recent]
+    return [f"In {one_line(loop.root)}: {list_line(loop)}" for loop in shown]
 
 
 def report(loop: Loop, host: str | None, *details: str, by_id: bool = False) -> str:
@@ -5053,10 +4894,8 @@ def report(loop: Loop, host: str | None, *details: str, by_id: bool = False) -> 
     first, cause = split_headline(loop)
     is_need = needs_answer(loop)
     needs = [f"{title}\n  {need}" for title, need in plan.aside.items()]
-    postponed = [
-        f"{shorten(title, 50)} (postponed; {plural(count, 'attempt')})"
-        for title, count in plan.postponed.items()
-    ]
+    attempts = {title: plural(count, "attempt") for title, count in plan.postponed.items()}
+    postponed = [f"{shorten(title, 50)} (postponed; {attempts[title]})" for title in attempts]
     said = squeeze(re.sub(SHOWN_TAG, "", totals.said or loop.previous.message))
     said = said if len(said) < 170 else f"{said[:140]}... (the rest: status {loop.id})"
     facts = {
@@ -5069,7 +4908,7 @@ def report(loop: Loop, host: str | None, *details: str, by_id: bool = False) -> 
     work = {
         "Said": None if loop.live else said,
         "Diff": diff,
-        "Edited": None if diff else format_list(totals.files, 5, total=count_edited(loop)),
+        "Edited": None if diff else format_list(totals.files, 5, total=loop.files.edited),
         "Since": loop.later_refusal and f"a new loop was refused: {loop.later_refusal}",
     }
     steps = next_steps(loop, host or loop.session.host, by_id=by_id)
@@ -5099,14 +4938,14 @@ def all_details(loop: Loop, journal: list[Json]) -> list[str]:
     spent = f"{format_count(tokens.input)} in, {format_count(tokens.output)} out"
     spent += f", and {format_count(tokens.cache_read)} read from cache"
     details = terms(loop) | {
-        "Active": f"{age(loop)} ago",
+        "Active": f"{age(loop.updated_at)} ago",
         "Tokens": spent if totals.tokens_known else None,
         "Commits": format_list(totals.recent_commits[::-1], KEPT_LINES, total=totals.commits),
         "Folder": one_line(loop.work_folder),
         "Branch": totals.branch,
         "Chat": loop.session.conversation,
     }
-    for kind, names in (changes_json(loop) or {}).items():
+    for kind, names in () if loop.files.problem else loop.files.changes.items():
         details[kind.title()] = format_list(names, 50, total=loop.files.counts.get(kind, 0))
     # The first release kept no journal, only a line for each recent iteration.
     recorded = {str(record.get("iteration")) for record in journal}
@@ -5155,9 +4994,7 @@ def progress_bar(loop: Loop) -> str:
     if loop.plan.tasks:
         done, total = sum(loop.plan.tasks.values()), len(loop.plan.tasks)
     filled = min(20, 20 * done // total) if total else 0
-    if loop.status == "completed":
-        filled = 20
-    return f"[{'#' * filled:-<20}]"
+    return f"[{'#' * (20 if loop.status == 'completed' else filled):-<20}]"
 
 
 def labelled(texts: dict[str, str | None]) -> list[str]:
@@ -5173,11 +5010,6 @@ def wrap(text: str, head: str) -> list[str]:
         room = SCREEN_WIDTH - len(head) - len(indent)
         lines += [indent + part for part in re.findall(rf"\S.{{0,{room - 1}}}(?= |$)|\S+", line)]
     return [f"{'' if number else head:{len(head)}}{line}" for number, line in enumerate(lines)]
-
-
-def clip(line: str) -> str:
-    """Return a line as it is, or cut to fit a screen."""
-    return line if len(line) <= SCREEN_WIDTH else line[: SCREEN_WIDTH - 3] + "..."
 
 
 def status_json(loop: Loop) -> Json:
@@ -5203,20 +5035,10 @@ def status_json(loop: Loop) -> Json:
         "commits": loop.totals.commits,
         "recent_commits": loop.totals.recent_commits,
         "files": loop.totals.files,
-        "changes": changes_json(loop),
+        "changes": None if loop.files.problem else loop.files.changes or None,
         "review": review(loop),
         "started_at": format_time(loop.started_at),
         "updated_at": format_time(loop.updated_at),
-    }
-
-
-def full_status_json(loop: Loop, journal: list[Json]) -> Json:
-    """Describe a loop and all of its iterations to a program."""
-    return status_json(loop) | {
-        "conversation": loop.session.conversation,
-        "branch": loop.totals.branch,
-        "base_commit": loop.totals.base_commit,
-        "iterations": journal,
     }
 
 
@@ -5232,9 +5054,8 @@ def deciding_loops(store: Store, loops: list[Loop]) -> list[Loop]:
 def is_success(store: Store, loops: list[Loop]) -> bool:
     """Tell whether both of those have completed, and no later loop has been refused."""
     deciding = deciding_loops(store, loops)
-    return bool(deciding) and all(
-        loop.status == "completed" and not loop.later_refusal for loop in deciding
-    )
+    failed = [loop for loop in deciding if loop.status != "completed" or loop.later_refusal]
+    return bool(deciding) and not failed
 
 
 def record_refusal(store: Store, cause: str) -> None:
@@ -5275,13 +5096,10 @@ def record_iteration(loop: Loop, *, again: bool = False) -> None:
         "conversation": loop.session.conversation,
         "transcript": loop.session.transcript and str(loop.session.transcript),
     }
-    if closed.task:
-        record["task"] = closed.task
-    if closed.ticks:
-        record["ticked"] = closed.ticks[:KEPT_FILES]
-    if closed.audit:
-        record["audit"] = {"added": closed.added}
-    loop.unjournaled.append(record | {"again": True} if again else record)
+    audit = {"added": closed.added} if closed.audit else None
+    ticked = closed.ticks[:KEPT_FILES]
+    optional = {"task": closed.task, "ticked": ticked, "audit": audit, "again": again}
+    loop.unjournaled.append(record | {key: value for key, value in optional.items() if value})
 
 
 def describe_deeds(loop: Loop, iteration: Iteration) -> str:
@@ -5292,16 +5110,13 @@ def describe_deeds(loop: Loop, iteration: Iteration) -> str:
         result = f"promise refused: {iteration.refusal}"
     ticks = iteration.ticks
     if iteration.audit:
-        deeds = f"added {plural(iteration.added, 'task')}" + (
-            f", did {len(ticks)}" if ticks else ""
-        )
+        deeds = f"added {plural(iteration.added, 'task')}{f', did {len(ticks)}' if ticks else ''}"
         return f"{'audit':10} {deeds:37} {result}".rstrip()
     if iteration.task:
         done = f"{len(ticks)} done" if len(ticks) > 1 else "done"
         outcome = done if ticks else iteration.outcome or "not done"
-        return (
-            f"{outcome:10} {shorten(', '.join(ticks) or iteration.task, 36):37} {result}".rstrip()
-        )
+        deeds = shorten(", ".join(ticks) or iteration.task, 36)
+        return f"{outcome:10} {deeds:37} {result}".rstrip()
     parts = [plural(iteration.actions, "action")] if loop.session.watched else []
     if iteration.commits:
         parts.append(plural(iteration.commits, "commit"))
@@ -5315,12 +5130,10 @@ def describe_deeds(loop: Loop, iteration: Iteration) -> str:
 
 def describe_iteration(record: Json) -> str:
     """Describe one line of a journal. The agent's text is set off, so it cannot pass for ours."""
-    parts = [
-        format_duration(count_at(record, "seconds")),
-        plural(count_at(record, "actions"), "action"),
-    ]
-    if record.get("commits"):
-        parts.append(plural(count_at(record, "commits"), "commit"))
+    seconds, actions, commits = (count_at(record, key) for key in ("seconds", "actions", "commits"))
+    parts = [format_duration(seconds), plural(actions, "action")]
+    if commits:
+        parts.append(plural(commits, "commit"))
     if record.get("tokens"):
         spent = count_at(record, "tokens", "input") + count_at(record, "tokens", "output")
         parts.append(f"{format_count(spent)} tokens")
@@ -5441,15 +5254,13 @@ def convert_old_state(store: Store, path: Path) -> Loop:
             request.add(option.flag, value)
     if fields.get("promise_case_insensitive", "").lower() == "true":
         request.add("--promise-case-insensitive")
-    if fields.get("completion_promise") == "" and not matching(
-        "^completion", list(request.options)
-    ):
+    has_goal = any(name.startswith("completion") for name in request.options)
+    if fields.get("completion_promise") == "" and not has_goal:
         request.add("--no-promise")  # That tool would have gone on until its cap.
     loop = create_loop(store, request, id=f"{number % (2**32 - 5):08x}")
-    loop.iteration = max(1, parse_count("iteration", fields.get("iteration") or "1"))
-    begin_session(
-        loop, Caller(home=store.caller.home, cwd=store.caller.cwd, host=store.caller.host)
-    )
+    loop.iteration = max(1, parse_number("iteration", fields.get("iteration") or "1"))
+    caller = store.caller
+    begin_session(loop, Caller(home=caller.home, cwd=caller.cwd, host=caller.host))
     return loop
 
 
@@ -5457,9 +5268,8 @@ def parse_old_state(text: str) -> dict[str, str]:
     """Return the fields of a JSON object, or of Markdown with front matter, as text."""
     state = parse_object(text)
     if state is not None:
-        return {
-            OLD_KEYS.get(key, key): "" if state[key] is None else str(state[key]) for key in state
-        }
+        texts = {key: "" if value is None else str(value) for key, value in state.items()}
+        return {OLD_KEYS.get(key, key): text for key, text in texts.items()}
     parts = re.split(r"(?m)^---[ \t]*$", text.lstrip(), maxsplit=2)
     if len(parts) != 3 or parts[0]:
         raise RalphError("It is neither a JSON object nor front matter between two --- lines.")
@@ -5482,7 +5292,7 @@ def parse_front_matter_value(text: str) -> str:
 
 def put_away(store: Store, path: Path, loop: Loop) -> None:
     """Move an older tool's file into the store, so that nothing starts its loop again."""
-    write_bytes(store.folder / f"{loop.id}.old", read_bytes(path))
+    write_file(store.folder / f"{loop.id}.old", read_bytes(path))
     discard(path)
 
 
@@ -5504,39 +5314,16 @@ def cancel_old_loops(store: Store) -> list[Loop]:
 
 OLD_INDEX = "(slot|chat|given-up|terminal|fresh|ended)-"  # A slot, of format 1, holds its loop.
 
-# Format 1 had one flat object. These are its keys, under the part of a loop that now has them.
-FORMAT_1_KEYS = {
-    "loop": "id status reason iteration folder started_at resumed_at updated_at",
-    "settings": (
-        "task instructions prompt_file max_iterations max_duration stall_limit completion_promise "
-        "completion_regex promise_case_insensitive completion_check"
-    ),
-    "session": (
-        "host conversation owner turn cwd followups watched continuable idle silent heard "
-        "heard_digest"
-    ),
-    "current": "iteration_at actions acted_at edited new_commits check message message_id",
-    "totals": "seconds commits recent_commits reflog_marks files history",
-}
-FORMAT_1_RENAMED = {
-    "continuable": "just_ended",
-    "heard": "heard_length",
-    "iteration_at": "started_at",
-    "new_commits": "commits",
-}
-
 
 def migrate_format_1(old: Json) -> Json:
-    """Return a state file of format 1 in format 2. Raise KeyError if it lacks a key."""
-    parts = {}
-    for part, keys in FORMAT_1_KEYS.items():
-        # Format 1 wrote "" for a text that is not set. Leaving it out gives the field's default.
-        set_keys = [key for key in keys.split() if old[key] != ""]
-        parts[part] = {FORMAT_1_RENAMED.get(key, key): old[key] for key in set_keys}
-    parts["settings"].setdefault("completion_check", None)
-    if old["check"] == PASSED:  # In format 1, a pass was always the latest action.
-        parts["current"]["check_ended_at"] = old["acted_at"]
-    return parts.pop("loop") | parts
+    """Return a state file of format 1 in format 2. It was flat, so each part takes its own keys."""
+    flat = {key: old[key] for key in old if old[key] != ""}  # That stood for a text not set.
+    settings = flat | {"completion_check": old["completion_check"] or None}
+    session = flat | {"just_ended": old["continuable"], "heard_length": old["heard"]}
+    current = flat | {"started_at": old["iteration_at"], "commits": old["new_commits"]}
+    current |= {"task": None, "seconds": 0, "check_ended_at": old["acted_at"]}  # A pass came last.
+    parts: Json = {"settings": settings, "session": session, "current": current, "totals": flat}
+    return flat | parts | {"files": {}}
 
 
 def migrate_format_2(old: Json) -> Json:
@@ -5569,10 +5356,11 @@ def old_indexes(store: Store) -> list[Path]:
     return [path for path in paths if re.match(OLD_INDEX, path.name) and not is_from_clone(path)]
 
 
-def migrate_release_1_6(loop: Loop, saved: object) -> None:
+def migrate_release_1(loop: Loop, saved: object) -> None:
     """Fill in what a loop that was saved by release 1.6 or earlier held in another form."""
-    loop.settings.allow_test_changes = True  # It keeps the terms that it has.
-    loop.settings.run_retries = loop.settings.run_retries or DEFAULT_RETRIES
+    settings = loop.settings
+    settings.allow_test_changes = True  # It keeps the terms that it has.
+    settings.run_retries = settings.run_retries or DEFAULT_RETRIES
     loop.previous.insisted = (loop.reason or "").startswith("open tasks were deleted, which")
     check = loop.previous.check or text_at(saved, "totals", "check_failure") or None
     loop.totals.count_check(check, loop.previous.number if loop.previous.check else 0)
@@ -5580,16 +5368,13 @@ def migrate_release_1_6(loop: Loop, saved: object) -> None:
     loop.current.ticks = done[: count_at(saved, "current", "ticked")]
     if loop.files.counts and not any(loop.files.counts.values()) and saw_everything(loop):
         loop.plan.unearned = done[len(loop.current.ticks) : count_at(saved, "plan", "ticked")]
-
-
-def migrate_release_1_5(loop: Loop, saved: object) -> None:
-    """Fill in what a loop that was saved by release 1.5 or earlier held in another form."""
+    if value_at(saved, "release"):  # Only 1.6 wrote that, so the rest is for those before it.
+        return
     if not loop.live and not value_at(saved, "session", "just_ended"):
         loop.session.tie = "released"
     elif value_at(saved, "session", "other_prompt"):
         loop.session.tie = "diverted"
-    settings = loop.settings  # It stored the defaults as if the user had given them.
-    if settings.task == settings.default_task:
+    if settings.task == settings.default_task:  # They stored defaults as if the user gave them.
         settings.task = ""
     promise, settings.completion_promise = settings.completion_promise, None
     if settings.promise != promise:
@@ -5659,10 +5444,6 @@ class Store:
     def top_of(self, folder: Path) -> Path:
         """Return the top of the project, in the worktree that holds a folder."""
         return worktree_of(folder) if worktree_of(folder) in self.worktrees else self.root
-
-    def exists(self) -> bool:
-        """Tell whether anything has ever been saved for this project."""
-        return any(os.path.isdir(place) for place in self.places)
 
     def base(self, place: Path) -> Path:
         """Return the folder that the paths saved in a place are relative to."""
@@ -5782,11 +5563,6 @@ class Store:
             records.append(record)
         return sorted(records, key=lambda record: count_at(record, "iteration"))
 
-    def listing_name(self, top: Path) -> str:
-        """Return the kind of a worktree's listing. It stays the same if the worktree is moved."""
-        name = relative_name(git_folder(top), self.common) if self.common else "."
-        return f"listing-{digest(name)}"
-
     def find_attachment(self, loop: Loop, kind: str) -> Path | None:
         """Return a file that is kept beside a loop's own, or is about to be, if there is one."""
         paths = [place / f"{loop.id}.{kind}" for place in self.places]
@@ -5817,7 +5593,7 @@ class Store:
     def save(self, loop: Loop) -> None:
         """Write a loop with its attachments, and only then record what has happened to it."""
         for kind, data in loop.unattached.items():
-            write_bytes(self.folder / f"{loop.id}.{kind}", data)
+            write_file(self.folder / f"{loop.id}.{kind}", data)
             for place in set(self.places) - {self.folder}:
                 discard(place / f"{loop.id}.{kind}")
         if loop.status == "completed":
@@ -5825,7 +5601,7 @@ class Store:
         path, source = self.path_for(loop), loop.path
         path.parent.mkdir(exist_ok=True)
         saved = {"version": STATE_FORMAT} | loop.as_json(self.base(self.folder))
-        write_text(path, json.dumps(saved) + "\n")
+        write_file(path, json.dumps(saved) + "\n")
         for copy in {*self.files_of(loop.id), source or path} - {path}:
             discard(copy)
         loop.path, self.active = path, None
@@ -5895,10 +5671,8 @@ def read_loop(path: Path, base: Path) -> Loop | None:
             raise ValueError("a field has no such value")
     except (KeyError, ValueError):
         raise RalphError(f"{path} {DAMAGED}") from None
-    if version <= 2 and not value_at(saved, "release"):
-        migrate_release_1_5(loop, saved)
     if version <= 2:
-        migrate_release_1_6(loop, saved)
+        migrate_release_1(loop, saved)
     loop.path = path
     loop.expire(time.time())
     return loop
@@ -5917,8 +5691,9 @@ def find_store(callers: list[Caller], *, at_tool_call: bool = False) -> Store:
     """
     nearest = []
     for caller in callers:
-        roots = project_roots(caller.home)
-        stores = [Store(caller, root, at_tool_call=at_tool_call) for root in roots]
+        above = (caller.home, *caller.home.parents)
+        roots = [top for top in above if is_worktree(top) or os.path.exists(top / LOCAL_FOLDER)]
+        stores = [Store(caller, root, at_tool_call=at_tool_call) for root in roots or [caller.home]]
         for store in stores:
             if len(callers) == len(stores) == 1 or store.own_loop():
                 return store
@@ -5926,18 +5701,8 @@ def find_store(callers: list[Caller], *, at_tool_call: bool = False) -> Store:
     return next((store for store in nearest if store.terminal_loop()), nearest[0])
 
 
-def project_roots(folder: Path) -> list[Path]:
-    """Return the projects that hold a folder, the nearest first. With none, it is its own."""
-    roots = [
-        above
-        for above in (folder, *folder.parents)
-        if is_worktree(above) or os.path.exists(above / LOCAL_FOLDER)
-    ]
-    return roots or [folder]
-
-
 # ===== Hosts ======================================================================================
-# Each host is one class, and all of its quirks are in that class. plugin/README.md has the facts.
+# Each host is one class, and all of its quirks are in that class. plugin/HOSTS.md has the facts.
 
 SIGNATURE = "# Written by ralph.py. Delete this line to keep your edits."
 ALLOWS_TOOLS = r"^--allowed-?[tT]ools[=\n](?:mcp_[^\s,]*[\s,]+)*(?!mcp_)\w"  # of the host's own
@@ -5999,7 +5764,7 @@ def last_agent_text(transcript: str) -> str:
 
 def hook_entry(command: str, **fields: object) -> Json:
     """Return an entry of a host's settings that runs a command."""
-    return {"hooks": [{"command": command, "type": "command", **fields}]}
+    return {"hooks": [{"command": command, "type": "command", "timeout": 30, **fields}]}
 
 
 def add_specific(output: Json, payload: Json, **fields: object) -> None:
@@ -6028,13 +5793,14 @@ class Host:
     default_cap = DEFAULT_CAP
     refeed_form = (40_000, False)  # the longest prompt that a re-feed holds; whether < is escaped
     context_form = (3_000, False)  # the same, for a briefing that goes beside a prompt
+    limits_bytes = False  # Those two lengths are in bytes, and not in characters.
     counts_tokens = False
     clears_context = False  # A re-feed starts with no history.
     hides_folder = False  # Its shell keeps its folder, but a call reports one only if it names it.
     rewrites_at_signs = False  # In the prompt on its command line, "@word" may become a path.
     can_commit = True  # in the sandbox that the agent usually has
     denies_scripts = False  # It refuses to run a script whose name has been in a command's output.
-    has_background = False  # It can move a running turn to a new conversation.
+    check_suffix = ""  # what must follow the check, for the host's report to prove its result
     halts_at_turn_end = False  # A hook can then overrule what would send the agent on, like /goal.
     answer_ends_turn = False  # Answering a command that is typed in mid-turn stops the agent.
     approval = ""  # what its hooks need before they run with no terminal; empty if it never can
@@ -6046,6 +5812,8 @@ class Host:
     shell_tools: tuple[str, ...]
     edit_tools: tuple[str, ...]
     mcp_prefix: str
+    question_event: str  # at which the tool for asking the user can be denied
+    question_tool: str
 
     command_prefix = "/"
     commands = {
@@ -6060,14 +5828,14 @@ class Host:
     settings_file: str
     required_settings: Json = {}  # what that file needs besides hooks
     has_windows_command = False  # beside each hook's usual one
-    project_folder = ""  # how a hook command names the project's top, where it does not run there
+    home_variable = ""  # names the project's top, for a hook that does not run there
     plugin_script: str  # how it names the plugin's copy of this script
 
     # ----- Reading a payload
 
     def folders(self, payload: Json) -> list[str]:
         """Return the folders in which the host may have been started, likeliest first."""
-        return [text_at(payload, "cwd")]
+        return [os.environ.get(self.home_variable, ""), text_at(payload, "cwd")]
 
     def read_callers(self, payload: Json) -> list[Caller]:
         """Return who sent a payload, as seen from each of those folders."""
@@ -6095,8 +5863,20 @@ class Host:
         return text_at(payload, self.turn_key)
 
     def read(self, payload: Json) -> Event | None:
-        """Return the event in a payload, or None if it does not concern Ralph."""
-        raise NotImplementedError
+        """Return the event in a payload, if it concerns Ralph. These are the same in most hosts."""
+        name, tool = text_at(payload, "hook_event_name"), text_at(payload, "tool_name")
+        arguments = payload.get("tool_input")
+        if name == self.question_event and tool == self.question_tool:
+            questions = list_at(arguments, "questions")
+            return Question(text=" ".join(text_at(question, "question") for question in questions))
+        if name == "PermissionRequest":
+            command = name_command(text_at(arguments, "command"))
+            return Dialog(text=f"{tool} {command} {text_at(arguments, 'file_path')}")
+        if name == "SessionStart":
+            return ConversationStart(compacted=payload.get("source") == "compact")
+        if name == "SessionEnd":
+            return ConversationEnd(error=self.last_error(text_at(payload, "transcript_path")))
+        return None
 
     def read_command(self, prompt: str) -> Command | None:
         """Return the command that a prompt starts with, if it is one of Ralph's."""
@@ -6134,17 +5914,6 @@ class Host:
         names = [text_at(payload, "tool_input", key) for key in ("file_path", "notebook_path")]
         return [name for name in names if name]
 
-    def read_question(self, payload: Json) -> Question:
-        """Return a call of the host's tool for asking the user."""
-        questions = list_at(payload, "tool_input", "questions")
-        return Question(text=" ".join(text_at(question, "question") for question in questions))
-
-    def read_permission_request(self, payload: Json) -> Dialog:
-        """Return a dialog that asks whether a tool may run."""
-        arguments = payload.get("tool_input")
-        details = [name_command(text_at(arguments, "command")), text_at(arguments, "file_path")]
-        return Dialog(text=" ".join([text_at(payload, "tool_name"), *details]))
-
     # ----- Reading a transcript
 
     def subagent_transcripts(self, transcript: Path, conversation: str) -> list[Path]:
@@ -6161,10 +5930,6 @@ class Host:
 
     # ----- Writing a reply
 
-    def size(self, text: str) -> int:
-        """Return the length of a text, as the host's limits count it."""
-        return len(text.encode("utf-16-le", "replace")) // 2
-
     def write(self, payload: Json, reply: Reply) -> Json:
         """Return the reply to a payload. This is the format that most hosts share."""
         output: Json = {"systemMessage": reply.notice} if reply.notice else {}
@@ -6178,10 +5943,6 @@ class Host:
             denial = {"permissionDecision": "deny", "permissionDecisionReason": reply.denial}
             add_specific(output, payload, **denial)
         return output
-
-    def check_command(self, check: str) -> str:
-        """Return what the agent must run, so that the host's report proves the check's result."""
-        return check
 
     # ----- Wiring
 
@@ -6201,11 +5962,6 @@ class Host:
         """The pattern that makes the host report shell, edit and MCP calls, and no others."""
         return f"^({'|'.join(self.shell_tools + self.edit_tools)}|{self.mcp_prefix}.*)$"
 
-    def project_script(self, name: str) -> str:
-        """Return how a hook command names the project's copy of this script."""
-        needs_quotes = self.project_folder or " " in name
-        return f'"{self.project_folder}{name}"' if needs_quotes else name
-
     def launchers(self, script: str, python: str | None = None) -> list[str]:
         """Return the commands that may start a script, in the order to try them."""
         return [f"{name} -IS {script}" for name in ([python] if python else PYTHONS)]
@@ -6218,9 +5974,8 @@ class Host:
 
     def hook_command(self, script: str, python: str | None) -> str:
         """Return a shell command that tries each interpreter in turn."""
-        return " || ".join(
-            f"{run} hook --host {self.name}" for run in self.launchers(script, python)
-        )
+        launchers = self.launchers(script, python)
+        return " || ".join(f"{launcher} hook --host {self.name}" for launcher in launchers)
 
     def hooks(self, script: str, python: str | None = None) -> dict[str, Json]:
         """Return Ralph's entry in the host's settings for each event."""
@@ -6237,7 +5992,6 @@ class Claude(Host):
     name = "claude"
     approval = "and neither --bare nor a managed setting that turns hooks off"
     counts_tokens = True
-    has_background = True
     halts_at_turn_end = True
     old_state_file = ".claude/ralph-loop.local.md"
     shell_variable = conversation_variable = "CLAUDE_CODE_SESSION_ID"
@@ -6245,10 +5999,11 @@ class Claude(Host):
     shell_tools = ("Bash", "PowerShell", "Monitor")
     edit_tools = ("Edit", "MultiEdit", "Write", "NotebookEdit")
     mcp_prefix = "mcp__"
+    question_event, question_tool = "PermissionRequest", "AskUserQuestion"
     permissions = ["--allowedTools", "Edit,Write,Bash,PowerShell"]
     permission_flags = f"^--permission-mode|^--dangerously-skip-permissions|{ALLOWS_TOOLS}"
     settings_file = ".claude/settings.json"
-    project_folder = "${CLAUDE_PROJECT_DIR}/"
+    home_variable = "CLAUDE_PROJECT_DIR"
     plugin_script = '"${CLAUDE_PLUGIN_ROOT}/ralph.py"'
 
     OLDER_PLUGINS = ("ralph-loop", "ralph-wiggum")
@@ -6269,9 +6024,6 @@ class Claude(Host):
     DIALOGS = ("permission_prompt", "elicitation_dialog", "agent_needs_input")
     SIGNALS = ("Exit code 130", "Exit code 137", "Exit code 143")
 
-    def folders(self, payload: Json) -> list[str]:
-        return [os.environ.get("CLAUDE_PROJECT_DIR", ""), text_at(payload, "cwd")]
-
     def read(self, payload: Json) -> Event | None:
         name = text_at(payload, "hook_event_name") or "Stop"
         if self.other_host(payload):
@@ -6287,21 +6039,13 @@ class Claude(Host):
         if name == "StopFailure":
             message = text_at(payload, "last_assistant_message")
             return TurnEnd(error=self.read_error(text_at(payload, "error"), message))
-        if name == "SessionStart":
-            return ConversationStart(compacted=payload.get("source") == "compact")
         if name == "PreToolUse" and payload.get("tool_name") == "EnterPlanMode":
             return Question(text="to approve a plan")  # Leaving plan mode opens a dialog.
-        if name == "PermissionRequest" and payload.get("tool_name") == "AskUserQuestion":
-            return self.read_question(payload)
-        if name == "PermissionRequest":
-            return self.read_permission_request(payload)
         if name == "Notification" and payload.get("notification_type") in self.DIALOGS:
             return Dialog(text=text_at(payload, "message"), is_reminder=True)
         if name == "Interrupt" and "agent_id" not in payload:
             return Interrupt()
-        if name == "SessionEnd":
-            return ConversationEnd(error=self.last_error(text_at(payload, "transcript_path")))
-        return None
+        return super().read(payload)
 
     def other_host(self, payload: Json) -> str | None:
         """Return the name of another host that runs Claude's hooks, if it sent this payload."""
@@ -6379,11 +6123,8 @@ class Claude(Host):
 
     def read_error(self, kind: str, message: str) -> HostError:
         """Return an API error, given Claude's name for its kind."""
-        return HostError(
-            text=f"{kind} {message}",
-            usage_limit=kind == "rate_limit",
-            server_fault=kind in ("server_error", "overloaded"),
-        )
+        is_limit, is_fault = kind == "rate_limit", kind in ("server_error", "overloaded")
+        return HostError(text=f"{kind} {message}", usage_limit=is_limit, server_fault=is_fault)
 
     def last_error(self, transcript: str) -> HostError | None:
         for entry in last_entries(transcript):
@@ -6435,9 +6176,9 @@ class Claude(Host):
         # Python exits 2 for a missing script, which would block a prompt or continue a turn.
         guard = "; exit 0" if python else " || exit 1"  # PowerShell 5.1 has no ||.
         command = self.hook_command(script, python) + guard
-        at_top = f'. -ef "{self.project_folder}"'  # A hook runs in the agent's current folder.
-        always = hook_entry(command, timeout=30)
-        tools = always if python else hook_entry(self.unless_idle(command, at_top), timeout=30)
+        at_top = '. -ef "${CLAUDE_PROJECT_DIR}/"'  # A hook runs in the agent's current folder.
+        always = hook_entry(command)
+        tools = always if python else hook_entry(self.unless_idle(command, at_top))
         return {
             "UserPromptSubmit": always,
             "SessionStart": {"matcher": "compact|fork"} | always,
@@ -6458,14 +6199,8 @@ class Claude(Host):
         # A plugin cannot offer commands in another's name.
         if script != self.plugin_script and self.older_plugins():
             names.update(self.aliases)
-        files = {}
-        for name, command in names.items():
-            if command == "loop":
-                text = self.loop_file(name, launchers[0])
-            else:
-                text = self.relay_file(name, command, launchers)
-            files[f".claude/commands/{name.replace(':', '/')}.md"] = text
-        return files
+        texts = {name: self.command_file(name, names[name], launchers) for name in names}
+        return {f".claude/commands/{name.replace(':', '/')}.md": texts[name] for name in names}
 
     def headless(self, args: list[str], *, piped: bool) -> list[str]:
         return ["claude", *args, "-p"]
@@ -6485,9 +6220,15 @@ class Claude(Host):
             if enabled
         ]
 
-    def loop_file(self, name: str, run: str) -> str:
-        """Return the loop command, which starts the loop itself if the prompt hook has not."""
-        setup = f"{run} setup --prompt-file {ARGUMENTS_FILE}"
+    def command_file(self, name: str, command: str, launchers: list[str]) -> str:
+        """Return a command that runs this script itself, in case the prompt hook has not."""
+        if command != "loop":
+            calls = [f"{launcher} {command}" for launcher in launchers]
+            tools = [f"  - Bash({call})" for call in calls]
+            head = front_matter(name, command, USER_ONLY, "allowed-tools:", *tools)
+            order = "Show the user this output as it is, and do nothing else."
+            return f"{head}\n\n{order}\n\n!`{' || '.join(calls)}`\n"
+        setup = f"{launchers[0]} setup --prompt-file {ARGUMENTS_FILE}"
         hint = 'argument-hint: "PROMPT [--max-iterations N] [--completion-promise TEXT]"'
         head = front_matter(name, "loop", USER_ONLY, hint, f"allowed-tools:\n  - Bash({setup})")
         return f"""\
@@ -6504,14 +6245,6 @@ to start Claude Code in the folder above this one that holds ralph.py.
 3. Run `{setup}` and follow what it prints.
 4. Warn the user that Ralph's hooks may not be loaded, and that without them nothing repeats.
 """
-
-    def relay_file(self, name: str, command: str, launchers: list[str]) -> str:
-        """Return a command that runs this script itself, in case the hooks are not loaded."""
-        calls = [f"{run} {command}" for run in launchers]
-        tools = [f"  - Bash({call})" for call in calls]
-        head = front_matter(name, command, USER_ONLY, "allowed-tools:", *tools)
-        order = "Show the user this output as it is, and do nothing else."
-        return f"{head}\n\n{order}\n\n!`{' || '.join(calls)}`\n"
 
 
 class Gemini(Host):
@@ -6532,6 +6265,7 @@ class Gemini(Host):
     shell_tools = ("run_shell_command",)
     edit_tools = ("write_file", "replace")
     mcp_prefix = "mcp_"
+    question_event, question_tool = "BeforeTool", "ask_user"
     commands = {command: f"ralph:{command}" for command in COMMAND_DESCRIPTIONS}
     permissions = ["--approval-mode=yolo"]
     permission_flags = f"^--approval-mode|^--yolo|^-y$|{ALLOWS_TOOLS}"
@@ -6569,8 +6303,6 @@ class Gemini(Host):
             typed = re.sub(self.EXPANDED_COMMAND, r"/\1 ", text, count=1)
             prompt = Prompt(text=text, automatic=self.is_refeed(payload), may_be_from_hook=True)
             return self.read_command(typed) or prompt
-        if name == "BeforeTool" and payload.get("tool_name") == "ask_user":
-            return self.read_question(payload)
         if name == "Notification" and payload.get("notification_type") == "ToolPermission":
             title, command = (text_at(payload, "details", key) for key in ("title", "command"))
             return Dialog(text=f"{title or 'a tool'} {name_command(command)}")
@@ -6585,23 +6317,18 @@ class Gemini(Host):
                 all_messages=text_at(payload, "prompt_response").removeprefix("[no response text]"),
                 prompt=text_at(payload, "prompt"),
             )
-        if name == "SessionEnd":
-            return ConversationEnd()
-        return None
+        return super().read(payload)
 
     def read_action(self, payload: Json) -> Action:
         """Return a tool call that has ended."""
         command = self.shell_command(payload)
-        failure = None
-        if command:
-            failure = self.read_failure(text_at(payload, "tool_response", "llmContent"))
-        if not failure and value_at(payload, "tool_response", "error"):
-            failure = "failed"
+        result = payload.get("tool_response")
+        failure = self.read_failure(text_at(result, "llmContent")) if command else None
         return Action(
             command=command,
             edited=self.edited_files(payload),
             folder=text_at(payload, "tool_input", "dir_path"),
-            failure=failure,
+            failure=failure or ("failed" if value_at(result, "error") else None),
         )
 
     def read_failure(self, result: str) -> str | None:
@@ -6615,10 +6342,8 @@ class Gemini(Host):
             return "did not run to its end, or model.summarizeToolOutput hid its exit code"
         # Gemini's own lines come just before the process group. Without it, any line may be one.
         body = result.rpartition("\nProcess Group PGID: ")[0]
-        if body:
-            line = re.search(self.FAILURE_LINE + self.ONLY_TRAILER_FOLLOWS, body[-1000:])
-        else:
-            line = re.search(self.FAILURE_LINE, result[-1000:])
+        pattern = self.FAILURE_LINE + (self.ONLY_TRAILER_FOLLOWS if body else "")
+        line = re.search(pattern, (body or result)[-1000:])
         if not line:
             return None
         return "was killed by a signal" if line[1] == "Signal" else f"failed (Exit code {line[2]})"
@@ -6692,7 +6417,7 @@ class Cursor(Host):
 
     # Cursor reports exit code 0 for a command that timed out, was put in the background or was
     # denied. So the check prints its own exit code, which in PowerShell is "True".
-    PRINT_EXIT_CODE = '; echo "ralph-check=$?"'
+    check_suffix = '; echo "ralph-check=$?"'
     PRINTED_EXIT_CODE = r"ralph-check=([0-9]+|True|False)\b"  # Its stderr may come after that.
 
     LOOP_SKILL = """\
@@ -6754,7 +6479,7 @@ The task, in the user's own words.
         folder = text_at(arguments, "cwd") or text_at(arguments, "working_directory")
         command = self.shell_command(payload)
         return Action(
-            command=command.strip().removesuffix(self.PRINT_EXIT_CODE) if command else None,
+            command=command.strip().removesuffix(self.check_suffix) if command else None,
             edited=self.edited_files(payload),
             folder=os.path.join(text_at(payload, "cwd"), folder),
             failure=self.read_failure(payload),
@@ -6773,16 +6498,13 @@ The task, in the user's own words.
         result = parse_object(text_at(payload, "tool_output"))
         if value_at(result, "exitCode"):
             return f"failed (exit {value_at(result, 'exitCode')})"
-        if not command.strip().endswith(self.PRINT_EXIT_CODE):
-            return f"was run without `{self.PRINT_EXIT_CODE}` after it, so it has no exit code"
+        if not command.strip().endswith(self.check_suffix):
+            return f"was run without `{self.check_suffix}` after it, so it has no exit code"
         output = text_at(result, "output") or text_at(result, "stdout")
         codes = re.findall(self.PRINTED_EXIT_CODE, output)
         if not codes:
             return "printed no exit code (it timed out, was denied or was sent to the background)"
         return next((f"failed (exit {code})" for code in codes if code not in ("0", "True")), None)
-
-    def check_command(self, check: str) -> str:
-        return check + self.PRINT_EXIT_CODE
 
     def write(self, payload: Json, reply: Reply) -> Json:
         output: Json = {}
@@ -6825,6 +6547,7 @@ class Codex(Host):
 
     name = "codex"
     refeed_form = (5_000, True)  # Codex cuts a whole re-feed near 10,000 bytes.
+    limits_bytes = True
     counts_tokens = True
     can_commit = False
     answer_ends_turn = True
@@ -6837,6 +6560,7 @@ class Codex(Host):
     shell_tools = ("Bash",)
     edit_tools = ("apply_patch",)
     mcp_prefix = "mcp__"
+    question_event, question_tool = "PreToolUse", "request_user_input"
     command_prefix = "$"
     aliases = {f"ralph:{command}": command for command in COMMAND_DESCRIPTIONS}
     permissions = ["--sandbox", "workspace-write"]
@@ -6848,7 +6572,6 @@ class Codex(Host):
     has_windows_command = True
     plugin_script = '"${PLUGIN_ROOT}/ralph.py"'
 
-    QUESTION_TOOL = "request_user_input"
     # The kind of an error that is worth waiting out: '{"...": {"http_status_code": 503}}'.
     TEMPORARY_ERROR = r'_limit|internal_server_error|overloaded|"http_status_code": (429|5)'
     # Hooks run in the folder where Codex was started, and no variable names the project's top.
@@ -6864,25 +6587,17 @@ class Codex(Host):
         if name == "UserPromptSubmit" and is_main_agent:
             text = text_at(payload, "prompt").strip()
             return self.read_command(text) or Prompt(text=text, may_be_queued=True)
-        if name == "PreToolUse" and payload.get("tool_name") == self.QUESTION_TOOL:
-            return self.read_question(payload)
         if name == "PreToolUse" and self.is_action(payload):
             return ActionStart(command=self.shell_command(payload))
         if name == "PostToolUse" and self.is_action(payload):
             return self.read_action(payload)
-        if name == "PermissionRequest":
-            return self.read_permission_request(payload)
         if name == "Stop":
             return TurnEnd(message=unescape(text_at(payload, "last_assistant_message")))
-        if name == "SessionStart":
-            return ConversationStart(compacted=payload.get("source") == "compact")
         if name == "SubagentStop":
             return SubagentEnd()
         if name == "Interrupt" and is_main_agent:
             return Interrupt(may_be_signal=True)
-        if name == "SessionEnd":
-            return ConversationEnd(error=self.last_error(text_at(payload, "transcript_path")))
-        return None
+        return super().read(payload)
 
     def read_action(self, payload: Json) -> Action:
         """Return a tool call that has ended. Only the transcript has its exit code and folder."""
@@ -6934,9 +6649,6 @@ class Codex(Host):
                 return HostError(text=message, server_fault=is_temporary) if message else None
         return None
 
-    def size(self, text: str) -> int:
-        return len(text.encode("utf-8", "replace"))
-
     def write(self, payload: Json, reply: Reply) -> Json:
         # No hook can halt Codex, and it ignores a reply that has a key which it does not know.
         is_shown = payload.get("hook_event_name") != "SessionEnd"
@@ -6959,15 +6671,13 @@ class Codex(Host):
         command = self.hook_command(script, python) + " || exit 1"
         windows = command.replace(" || ", "; if ($?) { exit 0 }; ")  # PowerShell 5.1 has no ||.
         command = (self.GO_TO_TOP.format(script) if script != self.plugin_script else "") + command
-        always = hook_entry(command, commandWindows=windows, timeout=30)
+        always = hook_entry(command, commandWindows=windows)
         briefly = hook_entry(command, commandWindows=windows, timeout=3)  # Codex allows no more.
-        tools = hook_entry(
-            self.unless_idle(f"{{ {command}; }}"), commandWindows=windows, timeout=30
-        )
+        tools = hook_entry(self.unless_idle(f"{{ {command}; }}"), commandWindows=windows)
         return {
             "UserPromptSubmit": always,
             "SessionStart": {"matcher": "compact"} | always,
-            "PreToolUse": {"matcher": f"{self.action_matcher}|^{self.QUESTION_TOOL}$"} | tools,
+            "PreToolUse": {"matcher": f"{self.action_matcher}|^{self.question_tool}$"} | tools,
             "PostToolUse": {"matcher": self.action_matcher} | tools,
             "PermissionRequest": tools,
             "Stop": always,
@@ -7077,14 +6787,17 @@ OPTION_NAMED = {option.flag: option for option in OPTIONS}
 OPTION_NAMED["--promise"] = OPTION_NAMED["--completion-promise"]
 
 IF_PROSE = "If it is part of the task, put it in `backticks`."
-UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600}
-DURATION_PART = r"([0-9]{1,6}(?:\.[0-9]+)?)([smh])"  # 1.5h
+UNITS = {"TIME": {"s": 1, "m": 60, "h": 3600}, "AMOUNT": {"k": 1_000, "m": 1_000_000}}
 
-# A number of tokens: 200000, 200,000 or 0.2m.
-AMOUNT = r"""(?x)
-    (?P<whole> [0-9]{1,12} | [0-9]{1,3} (?: [,_][0-9]{3} ){1,3} )
-  | (?P<number> [0-9]{1,6} (?: \.[0-9]{1,3} )? ) (?P<unit> [km] )
-"""
+# How each kind of number is written, and what a refusal calls it.
+NUMBERS = {
+    "N": (r"\d{1,9}", "a whole number such as 20"),
+    "TIME": (r"0|(\d{1,6}(\.\d+)?[smh]){1,3}", "a time such as 90m or 8h"),  # also 1h30m
+    "AMOUNT": (  # also 200000 and 200,000
+        r"\d{1,12}|\d{1,3}([,_]\d{3}){1,3}|\d{1,6}(\.\d{1,3})?[km]",
+        "an amount such as 500k or 2M",
+    ),
+}
 
 POSIX_CLASSES = {  # as in the C locale
     "[:alnum:]": "0-9A-Za-z",
@@ -7129,30 +6842,14 @@ def compile_ere(pattern: str, *, ignore_case: bool = False) -> re.Pattern[str]:
         raise RalphError(f"--completion-regex is not a valid pattern ({error}). Fix it.") from None
 
 
-def parse_count(name: str, text: str) -> int:
-    """Return a whole number. `name` says in the refusal what the number was for."""
-    if not re.fullmatch("[0-9]{1,9}", text):
-        raise RalphError(f"{name} takes a whole number such as 20, not '{shorten(text, 40)}'.")
-    return int(text)
-
-
-def parse_duration(text: str) -> int:
-    """Return the seconds in a time such as 90m or 1h30m."""
-    if not re.fullmatch(f"0|(?:{DURATION_PART}){{1,3}}", text.lower()):
-        raise RalphError(f"--max-duration takes a time such as 90m or 8h, not '{shorten(text)}'.")
-    parts = re.findall(DURATION_PART, text.lower())
-    seconds = sum(float(number) * UNIT_SECONDS[unit] for number, unit in parts)
-    return max(1, round(seconds)) if seconds else 0
-
-
-def parse_amount(text: str) -> int:
-    """Return a number of tokens such as 500k, 1.5M or 200,000."""
-    amount = re.fullmatch(AMOUNT, text.lower())
-    if not amount:
-        raise RalphError(f"--max-tokens takes an amount such as 500k or 2M, not '{shorten(text)}'.")
-    if amount["whole"]:
-        return int(re.sub("[,_]", "", amount["whole"]))
-    return round(float(amount["number"]) * (1_000 if amount["unit"] == "k" else 1_000_000))
+def parse_number(name: str, text: str, kind: str = "N") -> int:
+    """Return a count, or a number of seconds or tokens. `name` says in a refusal what it is for."""
+    pattern, example = NUMBERS[kind]
+    if not re.fullmatch(pattern, text.lower(), re.ASCII):
+        raise RalphError(f"{name} takes {example}, not '{shorten(text, 40)}'.")
+    parts = re.findall(r"([\d.]+)([a-z]?)", re.sub("[,_]", "", text.lower()))
+    total = sum(float(number) * (UNITS[kind][unit] if unit else 1) for number, unit in parts)
+    return max(1, round(total)) if total else 0
 
 
 def parse_value(flag: str, text: str) -> str | int:
@@ -7162,27 +6859,18 @@ def parse_value(flag: str, text: str) -> str | int:
         text = squeeze(re.sub("</?promise>", "", text))
     if not 0 < len(text.strip()) <= MAX_VALUE_LENGTH:
         raise RalphError(f"{flag} needs a value, of up to {MAX_VALUE_LENGTH} characters.")
-    if kind == "N":
-        return parse_count(flag, text)
-    if kind == "AMOUNT":
-        return parse_amount(text)
-    if kind == "TIME":
-        return parse_duration(text)
+    if kind in NUMBERS:
+        return parse_number(flag, text, kind)
     if kind == "ERE":
         compile_ere(text)  # A bad pattern is refused now, while the user is still there.
         return text
     return text.strip()
 
 
-def check_prompt_size(size: int, *, limit: int = MAX_PROMPT_BYTES) -> None:
-    """Refuse a prompt that has more bytes than the limit."""
-    if size > limit:
+def check_prompt_size(size: int) -> None:
+    """Refuse a prompt that has this many bytes at least, if that is too many."""
+    if size > MAX_PROMPT_BYTES:
         raise RalphError("The prompt is over 1 MB. Shorten it, and let it name files to read.")
-
-
-def flag_of(field: str) -> str:
-    """Return the flag of the option that sets a field."""
-    return "--" + field.replace("_", "-")
 
 
 def as_texts(options: Json) -> dict[str, str]:
@@ -7287,9 +6975,7 @@ def is_near_miss(word: str, flag: str) -> bool:
     return within_edits(word, flag, edits) or (len(word) > 4 and flag.startswith(word))
 
 
-def match_flag(
-    word: str, before: str, after: str, *, first: bool, after_option: bool
-) -> str | None:
+def match_flag(word: str, before: str, after: str, *, first: bool, in_group: bool) -> str | None:
     """Return the flag that a word is, or None if it is prose. Refuse one that may be a mistake."""
     spelling = re.sub("^-?[\u2013\u2014]+-?", "--", word)
     if spelling == "--resume" and not first:
@@ -7303,7 +6989,7 @@ def match_flag(
         meant = list(in_full)
     if meant and spelling not in OTHER_FLAGS:
         raise RalphError(f"{word} is not an option. Did you mean {' or '.join(meant)}? {IF_PROSE}")
-    if after_option:
+    if in_group:
         raise RalphError(f"Ralph has no {word}. If it is part of a value, quote that. {IF_PROSE}")
     return None
 
@@ -7447,7 +7133,7 @@ class TextParser:
         end, before = start, self.text[max(0, start - 200) : start].rpartition("\n")[2]
         while word := self.match(rf"{GAP}({FLAG})", end):
             rest = self.text[word.end() : word.end() + 200]
-            flag = match_flag(word[1], before, rest, first=end == 0, after_option=bool(group))
+            flag = match_flag(word[1], before, rest, first=end == 0, in_group=bool(group))
             if not flag:
                 return start
             value, is_bare, end = self.read_value(flag, word.end())
@@ -7494,9 +7180,7 @@ class TextParser:
 
 def parse_text(text: str, host: Host = DEFAULT_HOST) -> Request:
     """Return the prompt and the options in text that was typed in a chat or saved in a file."""
-    room_for_options = 5 * MAX_VALUE_LENGTH
-    size = len(text.encode("utf-8", "replace"))
-    check_prompt_size(size, limit=MAX_PROMPT_BYTES + room_for_options)
+    check_prompt_size(len(text) - 5 * MAX_VALUE_LENGTH)  # Some of it may be options.
     request = TextParser(text).parse()
     if request.options.keys() & {"fresh", "run_retries"}:
         raise RalphError(
@@ -7528,9 +7212,7 @@ def take_options(words: list[str], before: str, *, first: bool) -> list[Typed]:
     group: list[Typed] = []
     while word := words and re.fullmatch(rf"(?s)({FLAG})(?:[=\xa0](.*)|([,.:;]\S*))?", words[0]):
         after = words[0][len(word[1]) :] + as_typed(words[1:5])
-        flag = match_flag(
-            word[1], before, after, first=first and not group, after_option=bool(group)
-        )
+        flag = match_flag(word[1], before, after, first=first and not group, in_group=bool(group))
         if not flag:
             break
         del words[0]
@@ -7555,7 +7237,7 @@ def read_prompt_file(path: Path) -> Request:
     """Return the prompt and the options in a file."""
     if not path.is_file():
         raise RalphError(f"{path} is not a file. Check the path after --prompt-file.")
-    check_prompt_size(path.stat().st_size, limit=3 * MAX_PROMPT_BYTES)  # too long in any encoding
+    check_prompt_size(path.stat().st_size // 3)  # which allows for UTF-16 and for options
     text = read_text(path)
     if path.name.endswith(ARGUMENTS_FILE):
         path.unlink()
@@ -7612,19 +7294,16 @@ def merge_hooks(settings: Json, ours: dict[str, Json]) -> Json:
             hooks[name] = entries
         elif list_at(old, name):
             del hooks[name]
-    merged = dict(settings)
     if hooks:
-        merged["hooks"] = hooks
-    elif old:
-        del merged["hooks"]
-    return merged
+        return settings | {"hooks": hooks}
+    return {key: value for key, value in settings.items() if key != "hooks" or not old}
 
 
 def put_file(path: Path, text: str) -> None:
     """Write a file of the project. If it is a link, write the file that it points to."""
     target = resolve(path)
     target.parent.mkdir(parents=True, exist_ok=True)
-    write_text(target, text)
+    write_file(target, text)
 
 
 def remove_file(path: Path) -> None:
@@ -7658,7 +7337,8 @@ def change_hooks(host: Host, ours: dict[str, Json]) -> None:
 
 def wire(host: Host, script: str | None, python: str | None = None) -> list[str]:
     """Wire a host to a script in the current folder, or to none. Return what is left to do."""
-    named = host.project_script(script or "")
+    named = f"${{{host.home_variable}}}/{script}" if host.home_variable else script or ""
+    named = f'"{named}"' if re.search("[$ ]", named) else named
     if WINDOWS and not python and not host.has_windows_command:  # PowerShell 5.1 has no ||.
         has_launcher = any(os.path.exists(f"{folder}/py.exe") for folder in os.get_exec_path())
         python = "py -3" if has_launcher else "python"
@@ -7680,6 +7360,12 @@ def wire(host: Host, script: str | None, python: str | None = None) -> list[str]
     return left
 
 
+def wire_all(hosts: list[Host], script: str | None, python: str | None = None) -> None:
+    """Wire or unwire each host as far as it can be, and then report what is left to do."""
+    if left := [line for host in hosts for line in wire(host, script, python)]:
+        raise RalphError(join_lines(*left))
+
+
 def place_for_script() -> str:
     """Return where the project's copy of this script is, or should be, from the current folder."""
     here = resolve(Path())
@@ -7690,19 +7376,6 @@ def place_for_script() -> str:
     settings = " ".join(decode(read_bytes(Path(host.settings_file))) for host in HOSTS.values())
     wired = (name for name in re.findall(WIRED_SCRIPT, settings) if script_version(Path(name)))
     return next((name for name in wired if resolve(here, name).is_relative_to(here)), "ralph.py")
-
-
-def copy_script(target: Path) -> None:
-    """Copy this script into the project, and say which version it replaces."""
-    if resolve(target) == SCRIPT:
-        return
-    earlier = script_version(target)
-    if os.path.lexists(target) and not earlier:
-        raise RalphError("This folder has a ralph.py that is not Ralph. Rename it first.")
-    put_file(target, read_text(SCRIPT))
-    if earlier and earlier != __version__:
-        verb = "Upgraded" if is_older(earlier, __version__) else "Downgraded"
-        say(f"{verb} {target} from {earlier} to {__version__}.")
 
 
 def install(hosts: list[Host], python: str | None) -> None:
@@ -7717,29 +7390,24 @@ def install(hosts: list[Host], python: str | None) -> None:
     script = place_for_script()
     if not re.fullmatch(r"[\w.][\w ./-]*", script):
         raise RalphError(f"A hook cannot name {script} safely. Move it to a plainer path.")
-    copy_script(Path(script))
+    earlier = script_version(Path(script))
+    if os.path.lexists(script) and not earlier:
+        raise RalphError("This folder has a ralph.py that is not Ralph. Rename it first.")
+    if resolve(Path(script)) != SCRIPT:
+        put_file(Path(script), read_text(SCRIPT))
+    if earlier and earlier != __version__:
+        verb = "Upgraded" if is_older(earlier, __version__) else "Downgraded"
+        say(f"{verb} {script} from {earlier} to {__version__}.")
     shell_store().tidy()  # The new hooks would not look for a live loop in the old layout.
-    left = [line for host in hosts for line in wire(host, script, python)]
-    if left:
-        raise RalphError(join_lines(*left))
+    wire_all(hosts, script, python)
     for host in hosts:
-        command = command_for(host.name, "loop")
-        say(f"Installed. Start {host.name} in this folder and type: {command} YOUR TASK")
-        for warning in host.install_warnings():
-            say(warning)
+        start = f"Start {host.name} in this folder and type: {command_for(host.name, 'loop')}"
+        say(join_lines(f"Installed. {start} YOUR TASK", *host.install_warnings()))
+    say(f"If this project uses Ruff or Black, have it exclude {script}.")
     if common_git_folder(resolve(Path())):
         names = [name for host in hosts for name in (host.settings_file, *host.command_files(""))]
         files = " ".join(map(shell_word, [script, *names]))
         say(f"Commit these files, or `git stash -u` will remove them:\ngit add {files}")
-
-
-def uninstall(hosts: list[Host]) -> None:
-    """Unwire hosts from the current folder."""
-    left = [line for host in hosts for line in wire(host, None)]
-    if left:
-        raise RalphError(join_lines(*left))
-    for host in hosts:
-        say(f"Removed Ralph from {host.name}. ralph.py and the saved loops were kept.")
 
 
 # ===== Commands ===================================================================================
@@ -7846,22 +7514,16 @@ def run_command(store: Store, command: Command) -> Reply:
     if name == "cancel":
         target = command.text.replace("--after-turn", "").strip()
         return Reply(answer=cancel_loops(store, target, after_turn=target != command.text))
-    forget_turn(store)
+    if store.own_loop():
+        with store.lock():  # A host counts this as a new turn, in which the loop must still go on.
+            loop = store.own_loop()
+            if loop and loop.live and not is_loops_turn(loop, store.caller):
+                loop.session.turn, loop.session.followups = None, 0
+                store.save(loop)
     if name == "status":
         id = command.text if re.fullmatch(LOOP_ID, command.text) else None
         return Reply(answer=join_lines(status_text(store, id), *store.faults.values()))
     return Reply(answer=usage(store.caller.host))
-
-
-def forget_turn(store: Store) -> None:
-    """Let the caller's loop go on in the next turn, since a host counts a command as a new one."""
-    if store.own_loop():
-        with store.lock():
-            loop = store.own_loop()
-            if loop and loop.live and not is_loops_turn(loop, store.caller):
-                loop.session.turn = None
-                loop.session.followups = 0
-                store.save(loop)
 
 
 # ----- In a shell
@@ -7908,7 +7570,8 @@ def run_mode(args: list[str]) -> int:
     elif parsed.mode == "help":
         say(usage(shell_store().caller.host))
     elif parsed.remove:
-        uninstall([HOSTS[name] for name in parsed.hosts])
+        wire_all([HOSTS[name] for name in parsed.hosts], None)
+        say(f"Removed Ralph from {', '.join(parsed.hosts)}. ralph.py and its loops were kept.")
     else:
         install([HOSTS[name] for name in parsed.hosts], parsed.python)
     return 0
@@ -7980,10 +7643,14 @@ def run_setup(store: Store, words: list[str]) -> int:
 
 def run_status(store: Store, options: argparse.Namespace) -> int:
     """Report on one loop or on this worktree's, and change nothing."""
-    named = current_loop(store, options.id) if options.id else None
+    named = refresh(store, store.named_loop(options.id)) if options.id else None
     if options.json:
-        here = [status_json(loop) for loop in current_loops(store) if store.is_here(loop)]
-        described = [full_status_json(named, store.journal(named))] if named else here
+        here = filter(store.is_here, store.all_loops())
+        described = [status_json(refresh(store, loop)) for loop in here]
+        if named:
+            more: Json = {"conversation": named.session.conversation, "branch": named.totals.branch}
+            more |= {"base_commit": named.totals.base_commit, "iterations": store.journal(named)}
+            described = [status_json(named) | more]
         say(format_json({"version": __version__, "loops": described}, indent=2))
     else:
         say(status_text(store, options.id))
@@ -8035,17 +7702,14 @@ def squeeze(text: str) -> str:
     return " ".join(text.split())
 
 
-def shorten(text: str, width: int = 80) -> str:
-    """Return the text on one printable line, cut to fit the width."""
-    line = printable(squeeze(text.lstrip()[: width * 10]))
+def clip(line: str, width: int = SCREEN_WIDTH) -> str:
+    """Return a line as it is, or cut to fit the width."""
     return line if len(line) <= width else line[: width - 3] + "..."
 
 
-def cut_middle(text: str, length: int) -> str:
-    """Return about this much of the text, from its start and its end."""
-    if len(text) <= length:
-        return text
-    return f"{text[: length // 2]} [...] {text[-length // 2 :]}"
+def shorten(text: str, width: int = 80) -> str:
+    """Return the text on one printable line, cut in that way."""
+    return clip(printable(squeeze(text.lstrip()[: width * 10])), width)
 
 
 def join_lines(*lines: str | None) -> str:
@@ -8079,6 +7743,11 @@ def format_duration(seconds: float) -> str:
     return f"{minutes}m" if minutes else f"{seconds}s"
 
 
+def age(moment: float) -> str:
+    """Say in that way how long ago something happened."""
+    return format_duration(time.time() - moment)
+
+
 def format_count(number: int) -> str:
     """Return "950", "12.3k" or "2M"."""
     for unit, size in (("M", 1_000_000), ("k", 1_000)):
@@ -8092,14 +7761,10 @@ def format_time(seconds: float) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
 
 
-def digest(text: str) -> str:
-    """Return a short fingerprint that is safe as a file name. Saved state depends on its value."""
-    return digest_bytes(text.encode("utf-8", "surrogatepass"))
-
-
-def digest_bytes(data: bytes) -> str:
-    """Return the remainder of the bytes, read as a number, by a prime. It is no secure hash."""
-    return f"{int.from_bytes(data, 'big') % (2**80 - 65):020x}"
+def digest(content: str | bytes) -> str:
+    """Return a short fingerprint, which is no secure hash. Saved state depends on its value."""
+    data = content.encode("utf-8", "surrogatepass") if isinstance(content, str) else content
+    return f"{int.from_bytes(data, 'big') % (2**80 - 65):020x}"  # the remainder by a prime
 
 
 def describe_error(error: Exception) -> str:
@@ -8150,9 +7815,7 @@ def object_at(value: object, *keys: str) -> Json:
 def number_at(value: object, *keys: str) -> float | None:
     """Return the number under these keys, or None if it is missing, negative or absurdly large."""
     found = value_at(value, *keys)
-    if isinstance(found, (int, float)) and 0 <= found < 1e11:
-        return found
-    return None
+    return found if isinstance(found, (int, float)) and 0 <= found < 1e11 else None
 
 
 def count_at(value: object, *keys: str) -> int:
@@ -8227,6 +7890,11 @@ def read_if_possible(path: Path, tail: int | None = None) -> bytes:
         return b""
 
 
+def peek(path: Path) -> str:
+    """Return the text of such a file, in which no damage is a fault."""
+    return decode(read_if_possible(path))
+
+
 def last_lines(path: Path, size: int) -> list[bytes]:
     """Return the lines in the last `size` bytes of such a file, the newest first."""
     return read_if_possible(path, size).splitlines()[::-1]
@@ -8242,8 +7910,9 @@ def move(source: Path, target: Path) -> None:
             wait_if_busy(error, since)
 
 
-def write_bytes(path: Path, data: bytes) -> None:
+def write_file(path: Path, content: str | bytes) -> None:
     """Replace a file completely or not at all, whoever else writes it, and keep its mode."""
+    data = content.encode("utf-8", "backslashreplace") if isinstance(content, str) else content
     draft = path.with_name(f"{path.name}.{os.urandom(4).hex()}.ralph-tmp")
     try:
         with draft.open("wb") as file:
@@ -8255,11 +7924,6 @@ def write_bytes(path: Path, data: bytes) -> None:
         move(draft, path)
     finally:
         draft.unlink(missing_ok=True)
-
-
-def write_text(path: Path, text: str) -> None:
-    """Replace a file in that way, with text in UTF-8."""
-    write_bytes(path, text.encode("utf-8", "backslashreplace"))
 
 
 def append_record(path: Path, record: Json) -> None:

@@ -77,7 +77,7 @@ class Resume(ProjectTest):
         chat.start("Task")
         other = self.chat(Claude)
         loop_id = self.loops()[0]["id"]
-        self.assertIn(f"/cancel-ralph {loop_id}", other.start("--resume").refusal)
+        self.assertIn(f"cancel {loop_id}", other.start("--resume").refusal)
         other.command("cancel", loop_id)
         other.start("--resume")
         self.assertEqual(chat.stop(), {})

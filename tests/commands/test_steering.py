@@ -39,7 +39,7 @@ class Steering(ProjectTest):
         second, first = (loop["id"] for loop in self.loops())
         self.assert_refused(self.ralph("setup", "--resume", "More"), first, second)
         self.assert_refused(self.ralph("setup", "--resume", "0123abcd"), "no loop 0123abcd")
-        self.assert_refused(self.ralph("setup", "--resume", first), "Give an instruction")
+        self.assert_refused(self.ralph("setup", "--resume", first), "Say what to change")
         self.ralph("cancel", second)
         self.ralph("setup", "--resume", first, "--max-iterations", "7")
         self.assert_loop(id=first, prompt="a", max_iterations=7)

@@ -9,7 +9,7 @@ from ..helpers.project import DONE
 from .base import SLOW
 
 # A command that never ends, and says that it has begun.
-ENDLESS = "touch ../begun; sleep 600"
+ENDLESS = "touch begun; sleep 600"
 
 
 class Nights:
@@ -57,7 +57,7 @@ class Nights:
         self.fake_clock()
         with self.open_shell([self.shell(ENDLESS), DONE]) as shell:
             shell.say(self.recipe("Task").replace("| sh", "| sh -s night"))
-            shell.wait((self.root.parent / "begun").exists)
+            shell.wait((self.root / "begun").exists)
             scripts = [pid for pid, line in self.processes().items() if line[-1:] == [b"night"]]
             os.kill(min(scripts), signal.SIGTERM)
             self.assert_nothing_is_left(shell)
@@ -69,7 +69,7 @@ class Nights:
     def test_ctrl_c_ends_the_host_and_its_command(self):
         with self.open_shell([self.shell(ENDLESS)]) as shell:
             shell.say(self.recipe("Task"))
-            shell.wait((self.root.parent / "begun").exists)
+            shell.wait((self.root / "begun").exists)
             shell.keys("C-c")
             shell.wait(self.status_is("cancelled"))
             self.assert_nothing_is_left(shell)

@@ -28,7 +28,7 @@ class Plans:
         aside = [{"task": "Task 3.", "reason": "the billing key"}]
         self.assert_loop(status="blocked", tasks={"done": 14, "total": 15}, set_aside=aside)
 
-    def test_a_failing_check_comes_first_and_a_task_that_is_never_ticked_stalls(self):
+    def test_a_failing_check_comes_first_and_a_task_that_is_never_ticked_gives_way(self):
         self.checklist(3)
         script = [self.shell("false"), self.tick("1"), "Ticked."]
         script += [self.shell("ls; echo {n}"), "I'll try again."] * 3
@@ -37,7 +37,8 @@ class Plans:
         self.assertRegex(run.turns[3], "(?s)check failed.*Fix that first.*next one: Task 2")
         self.assertIn("attempt 2", run.turns[5])
         self.assertIn("no progress", run.turns[7])
-        self.assertRegex(self.ralph("status").out, "stalled: .*Task 2")
+        postponed = [{"task": "Task 2.", "attempts": 3}]
+        self.assert_loop(status="stalled", postponed=postponed)
 
     def test_ticking_every_box_at_once_is_reviewed(self):
         self.checklist(15)

@@ -121,10 +121,10 @@ class Install(ProjectTest):
         def sync(descriptor):
             steps.append((os.fstat(descriptor).st_size, path.read_text()))
             if len(steps) == 1:
-                ralph.write_text(path, "another writer's")
+                ralph.write_file(path, "another writer's")
 
         with mock.patch("os.fsync", sync):
-            ralph.write_text(path, "new")
+            ralph.write_file(path, "new")
         self.assertEqual((steps, path.read_text()), ([(3, "old"), (16, "old")], "new"))
 
     def test_python_picks_one_interpreter(self):
