@@ -17,7 +17,7 @@ lint: $(TOOLS)/lint/bin/mypy
 	$(TOOLS)/lint/bin/mypy --strict ralph.py
 	$(TOOLS)/lint/bin/mypy --strict --platform win32 ralph.py
 
-test-hosts: $(TOOLS)/hosts/node_modules/.bin/codex $(TOOLS)/powershell/bin/pwsh
+test-hosts: $(TOOLS)/hosts/node_modules/.bin/codex $(TOOLS)/cursor/node_modules $(TOOLS)/powershell/bin/pwsh
 	$(PYTHON) tests/run.py tests/hosts
 
 test-windows: $(TOOLS)/windows/python.exe $(TOOLS)/powershell/bin/pwsh
@@ -43,6 +43,12 @@ $(TOOLS)/lint/bin/mypy:
 $(TOOLS)/hosts/node_modules/.bin/codex:
 	npm install --prefix $(TOOLS)/hosts @anthropic-ai/claude-code@2.1.358 \
 	  @google/gemini-cli@0.72.0 @openai/codex@0.177.3 @github/copilot@1.0.102
+
+$(TOOLS)/cursor/node_modules: | $(TOOLS)/node22/bin/node
+	PATH="$$PWD/$(TOOLS)/node22/bin:$$PATH" npm install --prefix $(TOOLS)/cursor --ignore-scripts @cursor/sdk@1.5.3
+
+$(TOOLS)/node22/bin/node:
+	$(CONDA) "$$PWD/$(TOOLS)/node22" nodejs=22
 
 $(TOOLS)/windows/python.exe:
 	$(CONDA) "$$PWD/$(TOOLS)/windows" --platform win-64 python=3.11

@@ -6727,6 +6727,8 @@ def read_payload() -> Json:
     text = decode(sys.stdin.buffer.read(MAX_PAYLOAD_BYTES))
     if sys.stdin.buffer.read(1):
         raise RalphError("The hook's input is over 50 MB, and was not read.")
+    if not text and "CURSOR_VERSION" in os.environ:  # Its input can miss Claude's chain of `||`.
+        return {"cursor_version": os.environ["CURSOR_VERSION"]}
     payload = parse_object(text)
     if payload is None:
         raise RalphError("The hook's input is not a JSON object. Only a host should run it.")
