@@ -210,6 +210,23 @@ def spec_runs(cases):
     return report("a folder of specs", loop["iteration"], 2, " runs", f"{requests} requests")
 
 
+def watch_load(cases, seconds=60):
+    """Measure the share of a core that `watch` takes, start included, at an action a second."""
+    cases.new_project()
+    chat = cases.chat(Claude)
+    chat.start("Task")
+    watch = subprocess.Popen(
+        [sys.executable, SCRIPT, "watch"], cwd=cases.root, stdout=subprocess.PIPE
+    )
+    for _ in range(seconds):
+        chat.shell("ls")
+        time.sleep(1)
+    cases.ralph("cancel")
+    assert b"cancelled" in watch.stdout.read()
+    usage = os.wait4(watch.pid, 0)[2]
+    return report("watch, of one core", 100 * (usage.ru_utime + usage.ru_stime) / seconds, 1, "%")
+
+
 def looks(cases):
     """Measure what the number of a project's files costs."""
     small_call, _, _ = cases.project(100)
@@ -243,7 +260,7 @@ def main():
             ("iteration 5,000 / iteration 5", cases.iteration(5000), fifth, 1.15),
         ]
         results = [*(compare(*row) for row in rows), parser_growth(), plan_growth(cases)]
-        results.append(spec_runs(cases))
+        results += [spec_runs(cases), watch_load(cases)]
         peak = max(case.megabytes() for _, case, _, _ in rows[2:])
         results.append(report("peak memory", peak, MAX_MEGABYTES, " MB"))
         for name, case, limit in (
