@@ -7732,8 +7732,8 @@ def format_list(names: list[str], most: int, *, total: int = 0, width: int = 80)
 
 
 def matching(pattern: str, names: list[str]) -> list[str]:
-    """Return the names in which a pattern is found."""
-    return list(filter(re.compile(pattern).search, names))
+    """Return the names in which a pattern is found. With no names, save compiling it."""
+    return list(filter(re.compile(pattern).search, names)) if names else []
 
 
 def format_duration(seconds: float) -> str:
