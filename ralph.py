@@ -56,6 +56,7 @@ __version__ = "3.0.0"
 SCRIPT = Path(os.path.realpath(__file__))
 
 Json = dict[str, object]
+Match = re.Match[str]
 Verdict = tuple[str, str]  # a loop's status, and the reason for it
 
 
@@ -115,8 +116,7 @@ def handle(store: Store, event: Event) -> Reply:
             with store.lock():  # The agent is going to stop, so its loop must say why.
                 loop = store.own_loop()
                 if loop and loop.live:
-                    reason = f"Ralph failed: {shorten(describe_error(error))}"
-                    loop.end(("error", reason), time.time())
+                    loop.end(("error", f"Ralph failed: {shorten(describe_error(error))}"))
                     store.save(loop)
         raise
 
@@ -127,13 +127,12 @@ def apply_event(store: Store, event: Event) -> Reply:
     `advance` can be slow, so it first runs without the lock. If somebody has changed the loop
     meanwhile, that result is dropped and it runs again, this time with the lock held.
     """
-    now = time.time()
     await_message(store, event)
     loop = find_loop(store, event)
     if not loop:
         return Reply()
     before, turns = loop.snapshot(), loop.totals.turns
-    reply = advance(store, loop, event, now)
+    reply = advance(store, loop, event)
     try:
         with store.lock():
             saved = find_loop(store, event)
@@ -143,7 +142,7 @@ def apply_event(store: Store, event: Event) -> Reply:
             is_new = saved.live and not saved.session.owner
             if saved.snapshot() != before:
                 loop, before = saved, saved.snapshot()
-                reply = advance(store, loop, event, now)
+                reply = advance(store, loop, event)
             if is_new and store.is_own(loop):
                 make_way(store, loop)
             if loop.unlogged or loop.snapshot() != before:
@@ -160,73 +159,73 @@ def apply_event(store: Store, event: Event) -> Reply:
     return reply
 
 
-def advance(store: Store, loop: Loop, event: Event, now: float) -> Reply:
+def advance(store: Store, loop: Loop, event: Event) -> Reply:
     """Apply an event to a loop, and return the reply."""
     if loop.run.stage == "sent" and not loop.live:  # It ended before this run began.
         return Reply(answer=summary(loop))
     release_in_later_turn(loop, store.caller, event)
     count_tokens(loop, store.caller)
     if is_sent_back(loop, store.caller, event):
-        loop.reopen(now)
+        loop.reopen()
     if not loop.live:
-        return after_end(store, loop, event, now)
+        return after_end(store, loop, event)
     if loop.run.stage == "judged" or loop.run.has_failed:
-        return between_runs(store, loop, event, now)
+        return between_runs(store, loop, event)
     if not loop.session.owner:
-        return take_up(store, loop, event, now)
-    take_in(store, loop, event, now)
-    return while_live(store, loop, event, now)
+        return take_up(store, loop, event)
+    take_in(store, loop, event)
+    return while_live(store, loop, event)
 
 
-def take_in(store: Store, loop: Loop, event: Event, now: float) -> None:
+def take_in(store: Store, loop: Loop, event: Event) -> None:
     """Bring a live loop up to date with what has happened, before anything is decided."""
     follow_worktree(loop, store.caller, event)
     if loop.files.top != project_top(loop):  # It has moved, or an earlier release saved it.
         look(store, loop, by_agent=True)
     if isinstance(event, Action):
-        count_action(store, loop, event, now)
+        count_action(store, loop, event)
     observe(loop, store.caller, event)
     count_commits(loop)
-    loop.touch(now)
+    loop.touch()
     if loop.settings.completion_spec or not isinstance(event, (ToolCall, Message)):
         refresh_plan(loop)  # Only a spec's tasks come and go within one turn.
 
 
-def while_live(store: Store, loop: Loop, event: Event, now: float) -> Reply:
+def while_live(store: Store, loop: Loop, event: Event) -> Reply:
     """Apply an event to a loop whose conversation is at work."""
     caller = store.caller
     if must_repeat(loop, event):
         return fail_run(loop, event.error)
     if isinstance(event, Prompt):
-        return on_prompt(store, loop, event, now)
+        return on_prompt(store, loop, event)
     if isinstance(event, ActionStart):
-        note_command_start(loop, event, now)
+        note_command_start(loop, event)
     if isinstance(event, ToolCall):
-        reply = enforce_limits(loop, caller, event, now)
+        reply = enforce_limits(loop, caller, event)
         if isinstance(event, Action) and not caller.subagent:
             reply.context = reply.context or warn_of_miss(loop, event) or ask_to_wrap_up(loop)
         return reply
     if isinstance(event, TurnEnd):
-        return on_turn_end(store, loop, event, now)
+        return on_turn_end(store, loop, event)
     if isinstance(event, Question):
-        return turn_back(loop, event, now)
+        return turn_back(loop, event)
     if isinstance(event, ConversationStart) and event.compacted and loop.status == "running":
         if not loop.current.audit and not caller.subagent:  # An audit stays one.
             give_task(loop)
         return Reply(context="" if caller.subagent else briefing(loop))
     if isinstance(event, Interrupt):
-        return finish(loop, ("interrupted", "the user stopped the turn"), now)
+        return finish(loop, ("interrupted", "the user stopped the turn"))
     if isinstance(event, ConversationEnd) and loop.run.stage == "paused":
         await_next_run(loop)
     elif isinstance(event, ConversationEnd):
         verdict = ("error", event.error.reason) if event.error else CONVERSATION_ENDED
-        return finish(loop, verdict, now)
+        return finish(loop, verdict)
     elif isinstance(event, Message):
         loop.current.message = end_of_message(event.text)
         loop.current.message_id = event.message_id
     elif isinstance(event, Dialog) and not (event.is_reminder and loop.session.dialog):
         loop.session.dialog = shorten(event.text, 200)
-        loop.session.dialog_at, loop.session.dialog_for = now, caller.subagent
+        loop.session.dialog_at, loop.session.dialog_for = event.at, caller.subagent
     return Reply(bell=isinstance(event, Dialog))
 
 
@@ -245,18 +244,20 @@ NEWER_PROMPT = ("interrupted", "a newer prompt took its place")
 CONVERSATION_ENDED = ("interrupted", "its conversation ended")
 
 
-def on_turn_end(store: Store, loop: Loop, event: TurnEnd, now: float) -> Reply:
+def on_turn_end(store: Store, loop: Loop, event: TurnEnd) -> Reply:
     """Judge a turn by the files, the task list and the agent's last message."""
     session = loop.session
     if loop.status == "waiting" and not limit_reached(loop):
-        loop.next_iteration(now)  # No prompt hook has reported the wake-up.
+        loop.next_iteration()  # No prompt hook has reported the wake-up.
     follow_prompt_file(store, loop)
     if not event.agents_at_work:
         seen = look(store, loop, by_agent=True)
         loop.current.check = check_at_turn_end(loop, seen)
     note_turn_end(loop, event)
     if loop.current.foreign and not event.error and not session.cancel_after_turn:
-        loop.current = Iteration(started_at=now)  # The turn was another loop's, so begin again.
+        loop.current = Iteration(
+            started_at=event.at
+        )  # The turn was another loop's, so begin again.
         session.idle = session.silent = 0
         return refeed(loop, event)
     verdict = judge_message(store, loop, event)
@@ -264,7 +265,7 @@ def on_turn_end(store: Store, loop: Loop, event: TurnEnd, now: float) -> Reply:
     if is_whole:
         end_attempt(loop, goes_on=verdict[0] == "running")
     loop.close_iteration(is_whole=is_whole)
-    return carry_out(loop, verdict, event, now)
+    return carry_out(loop, verdict, event)
 
 
 def judge_message(store: Store, loop: Loop, event: TurnEnd) -> Verdict:
@@ -284,12 +285,12 @@ def judge_message(store: Store, loop: Loop, event: TurnEnd) -> Verdict:
     return verdict
 
 
-def carry_out(loop: Loop, verdict: Verdict, event: TurnEnd, now: float) -> Reply:
+def carry_out(loop: Loop, verdict: Verdict, event: TurnEnd) -> Reply:
     """After a turn, end the loop, wait, or send the agent on."""
     status, reason = verdict
     if status not in LIVE:
         loop.files.look_owed = event.agents_at_work  # Otherwise it has just been made.
-        reply = finish(loop, verdict, now, bell=True)
+        reply = finish(loop, verdict, bell=True)
         if status in HARD_STOPS and host_named(loop.session.host).halts_at_turn_end:
             reply.halt = "The Ralph loop has ended."
         return reply
@@ -301,7 +302,7 @@ def carry_out(loop: Loop, verdict: Verdict, event: TurnEnd, now: float) -> Reply
     if loop.settings.fresh:
         await_next_run(loop)
         return waiting_notice(loop)
-    loop.next_iteration(now)
+    loop.next_iteration()
     return refeed(loop, event)
 
 
@@ -363,27 +364,29 @@ def refeed(loop: Loop, event: TurnEnd) -> Reply:
     return Reply(notice=iteration_notice(loop), briefing=text)
 
 
-def wake(loop: Loop, now: float) -> Reply:
+def wake(loop: Loop) -> Reply:
     """Begin the next iteration of a loop that was waiting, beside the prompt that wakes it."""
     limit = limit_reached(loop)
     if limit:
-        return finish(loop, limit, now)
-    loop.next_iteration(now)
+        return finish(loop, limit)
+    loop.next_iteration()
     give_work(loop)
     return Reply(notice=iteration_notice(loop), context=briefing(loop))
 
 
-def enforce_limits(loop: Loop, caller: Caller, event: Event, now: float) -> Reply:
+def enforce_limits(loop: Loop, caller: Caller, event: Event) -> Reply:
     """In mid-turn, halt an agent that has spent the budget, or has overrun its time to finish."""
     told_at = loop.session.told_to_finish
-    is_overdue = loop.out_of_time and now - min(told_at.values(), default=now) >= FINISH_SECONDS
+    is_overdue = loop.out_of_time and any(
+        event.at - at >= FINISH_SECONDS for at in told_at.values()
+    )
     limit = limit_reached(loop, with_cap=False)
     if limit and (loop.budget_spent or is_overdue):
         refresh_plan(loop)
-        loop.end(limit, now)
+        loop.end(limit)
         return halt(loop, event)
     if loop.out_of_time and isinstance(event, Action) and (caller.subagent or "") not in told_at:
-        told_at[caller.subagent or ""] = now
+        told_at[caller.subagent or ""] = event.at
         return Reply(context=TIME_IS_UP)
     return Reply()
 
@@ -404,18 +407,18 @@ def stop_agent(event: Event, reason: str) -> Reply:
     return Reply(halt=reason, context=order)
 
 
-def turn_back(loop: Loop, event: Question, now: float) -> Reply:
+def turn_back(loop: Loop, event: Question) -> Reply:
     """Deny a question, which would hold the loop up all night, unless the agent insists."""
     loop.current.questions += 1
     if loop.current.questions < MAX_QUESTIONS:
         return Reply(denial=f"{NOBODY_IS_WATCHING} Otherwise decide for yourself, and go on.")
     reason = f"the agent keeps asking you: {shorten(event.text, 500)}"
-    return finish(loop, ("blocked", reason), now, bell=True)
+    return finish(loop, ("blocked", reason), bell=True)
 
 
-def finish(loop: Loop, verdict: Verdict, now: float, *, bell: bool = False) -> Reply:
+def finish(loop: Loop, verdict: Verdict, *, bell: bool = False) -> Reply:
     """End a loop, and say why. The bell is for a user who is away, and did not end it."""
-    loop.end(verdict, now)
+    loop.end(verdict)
     if verdict == NEWER_PROMPT:
         loop.session.tie = "diverted"
     return Reply(notice=ending_notice(loop), bell=bell)
@@ -442,10 +445,8 @@ def unmet_conditions(loop: Loop, event: TurnEnd, promised: bool) -> list[str]:
             unmet.append(f"'{shorten(others[-1], 60)}' is not the loop's promise")
         else:
             unmet.append("the tag was quoted or part of a sentence")
-    if loop.settings.completion_check and current.check is None:
-        unmet.append("the check was not run in that iteration")
-    elif loop.settings.completion_check and current.check != PASSED:
-        unmet.append(f"the check {current.check}")
+    if loop.settings.completion_check and current.check != PASSED:
+        unmet.append(f"the check {current.check or 'was not run in that iteration'}")
     if stated_need(loop, current):
         unmet.append("the same message gives up")
     unmet += held_things(loop)
@@ -474,24 +475,24 @@ def held_things(loop: Loop) -> list[str]:
     return [thing for thing in (loop.files.tampering, loop.files.test_changes, loss) if thing]
 
 
-def count_action(store: Store, loop: Loop, action: Action, now: float) -> None:
+def count_action(store: Store, loop: Loop, action: Action) -> None:
     """Count an action with the files that it edited, and note what it means for the check."""
     current = loop.current
     folder = action_folder(loop, store, action)
     attempt = judge_attempt(loop, action, folder)
-    current.check = check_after(loop, action, attempt, now)
+    current.check = check_after(loop, action, attempt)
     has_passed, is_first = attempt == current.check == PASSED, loop.files.guard == "new"
     if has_passed or (is_failure(attempt) and loop.files.guard != "failing" and is_guarding(loop)):
         seen = look(store, loop, by_agent=True)
         current.check_listing = seen.listing.id if seen else None
-        current.check_ended_at = now if has_passed else current.check_ended_at
+        current.check_ended_at = action.at if has_passed else current.check_ended_at
         settle_guard(loop, seen, is_first=is_first and find_check(loop, action) == ("", ""))
     if loop.files.guard == "new":
         loop.files.guard = "open"
     note_work(store, loop, action, folder or loop.work_folder)
     current.actions += 1
     current.checks += attempt is not None
-    current.acted_at = now
+    current.acted_at = action.at
     current.message_id = None  # What was said before an action is not the last message.
     loop.session.running.pop(digest(action.command or ""), None)
 
@@ -521,7 +522,7 @@ def judge_attempt(loop: Loop, action: Action, folder: Path | None) -> str | None
     return action.failure or PASSED
 
 
-def check_after(loop: Loop, action: Action, attempt: str | None, now: float) -> str | None:
+def check_after(loop: Loop, action: Action, attempt: str | None) -> str | None:
     """Return how the check stands after an action, given what `judge_attempt` made of it.
 
     A pass proves nothing about files that may have changed while it ran, so the clocks matter:
@@ -530,7 +531,7 @@ def check_after(loop: Loop, action: Action, attempt: str | None, now: float) -> 
         [check...[edit]....]    Another action ended after the check began.
         [check...[build..]..]   Another action began before the check ended, and ends after it.
     """
-    current = loop.current
+    current, now = loop.current, action.at
     began_at = loop.session.running.get(digest(action.command or ""), now)
     if attempt == PASSED and began_at < min(current.started_at, now):
         return "was begun in an earlier iteration"
@@ -624,17 +625,15 @@ class Saved(Record):
 
 def has_type(value: object, annotation: str) -> bool:
     """Tell whether a JSON value fits a field's annotation, such as "list[str]" or "int | None"."""
-    if annotation.endswith(" | None"):
-        return value is None or has_type(value, annotation.removesuffix(" | None"))
-    if annotation.startswith("list["):
-        item_type = annotation.removeprefix("list[").removesuffix("]")
-        return isinstance(value, list) and all(has_type(item, item_type) for item in value)
-    if annotation.startswith("dict[str, "):
-        item_type = annotation.removeprefix("dict[str, ").removesuffix("]")
-        return isinstance(value, dict) and has_type(list(value.values()), f"list[{item_type}]")
-    if isinstance(value, (int, float)) and not isinstance(value, bool):
-        return annotation in (type(value).__name__, "float") and 0 <= value < 1e15
-    return type(value).__name__ == annotation.replace("Path", "str")
+    if value is None:
+        return annotation.endswith(" | None")
+    kind, _, inner = annotation.removesuffix(" | None").replace("Path", "str").partition("[")
+    if type(value).__name__ != kind and (type(value), kind) != (int, "float"):
+        return False
+    if isinstance(value, (list, dict)):
+        items = value.values() if isinstance(value, dict) else value
+        return all(has_type(item, inner[:-1].removeprefix("str, ")) for item in items)
+    return not isinstance(value, (int, float)) or 0 <= value < 1e15
 
 
 class Loop(Saved):
@@ -673,9 +672,9 @@ class Loop(Saved):
     files: Files
     run: Run
 
-    def __init__(self, *, id: str, root: Path, now: float = 0.0) -> None:
+    def __init__(self, *, id: str, root: Path) -> None:
         super().__init__(id=id, root=root, session=Session(Caller(home=root, cwd=root)))
-        self.started_at = self.resumed_at = self.updated_at = self.current.started_at = now
+        self.started_at = self.resumed_at = self.updated_at = self.current.started_at = time.time()
         self.path: Path | None = None  # of the file that it was read from
         self.has_script: bool | None = None  # if `status` can tell
         # What has happened since the loop was read. It is written out when the loop is saved.
@@ -756,10 +755,11 @@ class Loop(Saved):
         """Return the whole state as text, with which to tell whether it has changed."""
         return json.dumps(self.as_json(self.root))
 
-    def touch(self, now: float) -> None:
+    def touch(self) -> None:
         """Note that the loop is active."""
-        self.totals.seconds += max(0.0, now - self.updated_at)
-        self.updated_at = max(now, self.updated_at)
+        now = max(time.time(), self.updated_at)
+        self.totals.seconds += now - self.updated_at
+        self.updated_at = now
 
     def go_on(self) -> None:
         """Make the loop running, in the iteration that it is in."""
@@ -771,11 +771,11 @@ class Loop(Saved):
         self.status = "waiting"
         self.reason = reason
 
-    def next_iteration(self, now: float) -> None:
+    def next_iteration(self) -> None:
         """Count one more iteration."""
         self.go_on()
         self.iteration += 1
-        self.current.started_at = now
+        self.current.started_at = time.time()
         self.run.move_to("joined")
         log(self, "iteration_continue")
 
@@ -805,38 +805,38 @@ class Loop(Saved):
         if (self.status == "running" and self.run.stage != "ready") or self.run.has_failed:
             self.close_iteration(is_whole=False)
 
-    def end(self, verdict: Verdict, now: float) -> None:
+    def end(self, verdict: Verdict) -> None:
         """End the loop. One that has ended already only gets the new verdict."""
         if self.session.cancel_after_turn and verdict[0] != "completed":
             verdict = CANCELLED
         if self.live:
-            self.touch(now)
+            self.touch()
             self.cut_short()
         self.status, self.reason = verdict
         log(self, "loop_ended")
 
-    def expire(self, now: float) -> None:
+    def expire(self) -> None:
         """End a loop that has waited too long for a conversation."""
-        if self.live and self.needs_conversation and now - self.resumed_at > CLAIM_SECONDS:
+        if self.live and self.needs_conversation and time.time() - self.resumed_at > CLAIM_SECONDS:
             self.status = "interrupted"
             self.reason = "no conversation took it up within an hour"
             self.session.tie = "released"
             log(self, "loop_ended")
 
-    def resume(self, now: float) -> None:
+    def resume(self) -> None:
         """Move on to the next iteration at the user's word, whatever became of this one."""
         if self.live:
             self.cut_short()
         self.go_on()
         self.iteration += 1
-        self.current = Iteration(started_at=now)
+        self.current = Iteration(started_at=time.time())
         self.held, self.later_refusal = [], None
         self.previous.refusal, self.previous.audit = None, False
 
-    def reopen(self, now: float) -> None:
+    def reopen(self) -> None:
         """Go back to the iteration in which the loop ended, since that was not the end."""
         self.go_on()
-        self.updated_at = now
+        self.updated_at = time.time()
         self.session.tie = "working"
         log(self, "loop_started")
 
@@ -1025,6 +1025,10 @@ class Event(Record):
 
     error: HostError | None = None  # with which a turn or a conversation ended
 
+    def __init__(self, **fields: object) -> None:
+        super().__init__(**fields)
+        self.at = time.time()  # which is before any slow work of the hook's
+
 
 class Command(Event):
     """The user typed one of Ralph's commands."""
@@ -1190,7 +1194,7 @@ def has_other_owner(loop: Loop) -> bool:
     return version is not None and not is_older(version, __version__)
 
 
-def take_up(store: Store, loop: Loop, event: Event, now: float) -> Reply:
+def take_up(store: Store, loop: Loop, event: Event) -> Reply:
     """Give a live loop that no hook has seen to the caller's conversation, and apply the event."""
     last, news, earlier = loop.session, "", store.own_loop()
     if isinstance(event, (Message, TurnEnd)) and not last.host:
@@ -1206,7 +1210,7 @@ def take_up(store: Store, loop: Loop, event: Event, now: float) -> Reply:
     else:
         origin = "a terminal" if loop.path else find_old_file(store, store.host, event)
         news = f"Ralph loop {loop.id}, from {origin}, runs here."
-    take_in(store, loop, event, now)
+    take_in(store, loop, event)
     if isinstance(event, Prompt) and loop.settings.fresh:  # That prompt is usually its briefing.
         may_be_rewritten = store.host.rewrites_at_signs and "@" in event.text
         is_lost = may_be_rewritten or BRIEFING_FOLLOWS in event.text
@@ -1214,11 +1218,11 @@ def take_up(store: Store, loop: Loop, event: Event, now: float) -> Reply:
     limit = limit_reached(loop, with_cap=False)
     if limit and (isinstance(event, Prompt) or loop.current.foreign):
         loop.session.tie = "released"  # It has waited past its time, so its agent never begins.
-        return finish(loop, limit, now)
+        return finish(loop, limit)
     if isinstance(event, Prompt):
         give_work(loop)
         return announce(loop, news, fresh=loop.iteration > 1)
-    reply = while_live(store, loop, event, now)
+    reply = while_live(store, loop, event)
     reply.notice = join_lines(news, reply.notice)
     return reply
 
@@ -1345,18 +1349,18 @@ def take_unheard(session: Session, event: TurnEnd) -> str:
 # ----- Prompts
 
 
-def on_prompt(store: Store, loop: Loop, event: Prompt, now: float) -> Reply:
+def on_prompt(store: Store, loop: Loop, event: Prompt) -> Reply:
     """Apply a prompt to a loop that is live, or has just ended."""
     caller, session = store.caller, loop.session
     automatic = is_automatic(loop, event)
     same_turn = is_loops_turn(loop, caller)
     if loop.live and not automatic and re.fullmatch(ORDER_TO_STOP, event.text):
-        loop.end(CANCELLED, now)
+        loop.end(CANCELLED)
         return Reply(notice=summary(loop), context="The Ralph loop has ended. Stop working on it.")
     if loop.live and (automatic or (event.may_be_queued and same_turn)):
         session.turn = caller.turn or session.turn
         loop.current.message_id = None
-        return wake(loop, now) if loop.status == "waiting" else Reply()
+        return wake(loop) if loop.status == "waiting" else Reply()
     if loop.may_reopen:  # If another hook may have sent it, the turn's end will show that.
         session.tie = "diverted" if event.may_be_from_hook and not same_turn else "released"
         return Reply()
@@ -1368,12 +1372,12 @@ def on_prompt(store: Store, loop: Loop, event: Prompt, now: float) -> Reply:
     if says_continue and may_go_on and (loop.live or loop.continuable):
         if loop.files.look_owed:
             look(store, loop, by_agent=True)
-        loop.resume(now)
+        loop.resume()
         news = begin_session(loop, caller)
         look(store, loop, by_agent=False)
         return announce(loop, news)
     if loop.live:
-        return finish(loop, NEWER_PROMPT, now)
+        return finish(loop, NEWER_PROMPT)
     session.tie = "released"
     return Reply()
 
@@ -1410,11 +1414,11 @@ def release_in_later_turn(loop: Loop, caller: Caller, event: Event) -> None:
     session.turn = session.turn or caller.turn
 
 
-def after_end(store: Store, loop: Loop, event: Event, now: float) -> Reply:
+def after_end(store: Store, loop: Loop, event: Event) -> Reply:
     """Apply an event to a loop that has just ended."""
     caller = store.caller
     if isinstance(event, Prompt):
-        return on_prompt(store, loop, event, now)
+        return on_prompt(store, loop, event)
     if isinstance(event, ToolCall) and loop.halting:
         if isinstance(event, Action):  # It was under way when the loop ended.
             loop.files.look_owed = True
@@ -1422,10 +1426,10 @@ def after_end(store: Store, loop: Loop, event: Event, now: float) -> Reply:
     if isinstance(event, TurnEnd) and event.error and loop.reason == CONVERSATION_ENDED[1]:
         # The hook for the conversation's end has overtaken this one, which has the real cause.
         if must_repeat(loop, event):
-            loop.reopen(now)
+            loop.reopen()
             fail_run(loop, event.error)
         else:
-            loop.end(("error", event.error.reason), now)
+            loop.end(("error", event.error.reason))
     if isinstance(event, ConversationEnd) and (loop.halting or loop.may_reopen):
         loop.session.tie = "released"
     if loop.may_reopen and not caller.subagent:
@@ -1691,12 +1695,12 @@ END_OF_PIPE = r"""(?x)
 """
 
 
-def note_command_start(loop: Loop, event: ActionStart, now: float) -> None:
+def note_command_start(loop: Loop, event: ActionStart) -> None:
     """Note when a shell command began, since its end may be reported late or never."""
     running = loop.session.running
     if loop.settings.completion_check and event.command:
         running.pop(digest(event.command), None)
-        running[digest(event.command)] = now
+        running[digest(event.command)] = event.at
         loop.session.running = dict(list(running.items())[-KEPT_COMMANDS:])
 
 
@@ -1749,7 +1753,9 @@ def look(store: Store, loop: Loop, *, by_agent: bool) -> Look | None:
     iteration = loop.current if loop.live and not loop.run.was_judged else loop.previous
     worktree = relative_name(git_folder(files.top), store.common) if store.common else "."
     kind = f"listing-{digest(worktree)}"  # which stays the same if the worktree is moved
-    seen = Look(files.top, Listing(store.read_attachment(loop, kind)), store.worktrees)
+    saved = parse_object(store.read_attachment(loop, kind)) or {}
+    saved.setdefault("baseline", dict(object_at(saved, "originals")))  # Format 3 had none.
+    seen = Look(files.top, Listing(**saved), store.worktrees)
     try:
         if not files.problem:
             seen.walk(loop.work_folder)
@@ -1775,8 +1781,8 @@ def credit_work(loop: Loop, iteration: Iteration, seen: Look) -> None:
     """Take what a look has found changed as an iteration's work."""
     files, edited = loop.files, iteration.edited
     for name in seen.changed:
-        seen.listing.originals.setdefault(name, seen.earlier.files.get(name))
-        seen.listing.baseline.setdefault(name, seen.earlier.files.get(name))
+        for record in (seen.listing.originals, seen.listing.baseline):
+            record.setdefault(name, seen.earlier.files.get(name, ""))
     if seen.changed and files.guard == "new":
         files.guard = "open"
     note_edits(loop, iteration, seen.changed)
@@ -1968,7 +1974,7 @@ def guarded_among(loop: Loop, names: list[str]) -> list[str]:
     return sorted(set(scripts).union(*kinds))
 
 
-def find_held_tests(loop: Loop, seen: Look) -> dict[str, Version | None]:
+def find_held_tests(loop: Loop, seen: Look) -> Versions:
     """Note which tests have been altered. Return those that are held, as they were."""
     files, listing = loop.files, seen.listing
     changes = seen.net_changes(listing.baseline)
@@ -2057,7 +2063,7 @@ def translate_path(top: Path, folder: Path, text: str) -> tuple[str, str]:
     return path, f"{re.escape(start)}|{re.escape(prefix)}(?s:.*)"
 
 
-def take_as_they_are(store: Store, loop: Loop, top: Path, names: list[str]) -> dict[str, Version]:
+def take_as_they_are(store: Store, loop: Loop, top: Path, names: list[str]) -> Versions:
     """Return the version that each of these files must keep, and copy them."""
     versions = {name: text_version(os.path.join(top, name)) for name in sorted(set(names))}
     keep_copies(store, loop, top, versions)
@@ -2065,13 +2071,13 @@ def take_as_they_are(store: Store, loop: Loop, top: Path, names: list[str]) -> d
     return versions
 
 
-def read_record(store: Store, loop: Loop) -> dict[str, Version] | None:
+def read_record(store: Store, loop: Loop) -> Versions | None:
     """Return the version that each protected file must have, or None if that record is lost."""
     data = store.read_attachment(loop, "protected")
     return json.loads(data) if digest(data) == loop.files.protected else None
 
 
-def find_changed_protected(store: Store, loop: Loop, listed: dict[str, str]) -> dict[str, Version]:
+def find_changed_protected(store: Store, loop: Loop, listed: dict[str, str]) -> Versions:
     """Return the protected files that differ, as they were. Read those that were touched."""
     record = read_record(store, loop) if loop.settings.protect else {}
     if record is None:
@@ -2108,7 +2114,7 @@ def protection(loop: Loop) -> str | None:
 # Asked to undo a change, an agent uses git, which would lose what the user had not committed.
 
 
-def keep_copies(store: Store, loop: Loop, top: Path, versions: dict[str, Version]) -> None:
+def keep_copies(store: Store, loop: Loop, top: Path, versions: Versions) -> None:
     """Copy the newest of these files that there is room for. A copy is named after its content."""
     paths = {os.path.join(top, name): content_in(version) for name, version in versions.items()}
     files = [path for path in paths if os.path.isfile(path) and not os.path.islink(path)]
@@ -2218,6 +2224,7 @@ LOG_FILE = r"\.log$|(?:^|/)nohup\.out$"  # is listed, but while it is untracked 
 # Of a file: its stamp, which is its size, mtime and ctime, and then its fingerprint if it was read.
 # "5 1798221177174075100 1798221177174075100 00000000017820203d31"
 Version = str
+Versions = dict[str, Version]  # by the file's name
 Changes = dict[str, list[str]]  # the files "added", "changed" and "deleted"
 
 
@@ -2256,18 +2263,14 @@ def fingerprint(path: str, *, any_line_ends: bool = False) -> str:
     return result
 
 
-class Listing:
+class Listing(Saved):
     """The project's files at one look, and what the loop has done to them until then."""
 
-    def __init__(self, saved: bytes = b"") -> None:
-        """Read a saved listing. One that is missing or half written is empty, and has no id."""
-        self.id = ""
-        self.taken_at = 0  # in nanoseconds
-        self.files: dict[str, Version] = {}
-        self.originals: dict[str, Version | None] = {}  # of the files that the loop has changed
-        self.baseline: dict[str, Version | None] = {}  # the same, since the guard began
-        fields = parse_object(decode(saved)) or {}
-        vars(self).update({"baseline": dict(object_at(fields, "originals"))} | fields)
+    id: str = ""  # which one that was lost or half written does not have
+    taken_at: int = 0  # in nanoseconds
+    files: dict[str, Version]
+    originals: dict[str, Version]  # of the files that the loop has changed; "" if it added one
+    baseline: dict[str, Version]  # the same, since the guard began
 
 
 class Look:
@@ -2284,8 +2287,7 @@ class Look:
         self.settled_by = earlier.taken_at - CLOCK_TICK_NS  # A later time may have hidden a write.
         self.deadline = time.monotonic() + LOOK_SECONDS
         self.seconds_to_read = float(READ_SECONDS)
-        self.listing = Listing()
-        self.listing.id, self.listing.taken_at = os.urandom(8).hex(), time.time_ns()
+        self.listing = Listing(id=os.urandom(8).hex(), taken_at=time.time_ns())
         self.listing.originals, self.listing.baseline = earlier.originals, earlier.baseline
         self.changed: list[str] = []  # since the earlier listing, bookkeeping aside
         self.tracked: set[str] = set()
@@ -2403,7 +2405,7 @@ class Look:
         logs = {name for name in matching(LOG_FILE, changed) if name not in self.tracked}
         return sorted(set(changed) - logs)
 
-    def net_changes(self, originals: dict[str, Version | None]) -> Changes:
+    def net_changes(self, originals: Versions) -> Changes:
         """Return which of these files have been added, changed and deleted, and not put back."""
         changes: Changes = {"added": [], "changed": [], "deleted": []}
         for name, original in sorted(originals.items()):
@@ -2464,9 +2466,9 @@ def read_excludes(worktree: Path, prefix: str) -> list[IgnoreRule]:
     common = common_git_folder(worktree)
     if not common:
         return []
-    folder = resolve(Path(), os.environ.get("XDG_CONFIG_HOME") or "~/.config") / "git"
+    folder = resolve(path=os.environ.get("XDG_CONFIG_HOME") or "~/.config") / "git"
     chosen = os.environ.get("GIT_CONFIG_GLOBAL")
-    users = [Path(chosen)] if chosen else [folder / "config", resolve(Path(), "~/.gitconfig")]
+    users = [Path(chosen)] if chosen else [folder / "config", resolve(path="~/.gitconfig")]
     core = {"excludesfile": str(folder / "ignore")}
     for path in [*users, common / "config"]:
         core |= read_core_settings(path)
@@ -2491,7 +2493,7 @@ def read_ignore_file(path: Path, prefix: str) -> list[IgnoreRule]:
     return [IgnoreRule(prefix, kind, patterns) for (_, kind), patterns in groups.items()]
 
 
-def translate_glob_part(part: re.Match[str]) -> str:
+def translate_glob_part(part: Match) -> str:
     """Return the regex for one part of a pattern."""
     if part["folders"] or part["rest"]:
         return "(?:.*/)?" if part["folders"] else ".*"
@@ -2596,8 +2598,7 @@ def choose_next(plan: Plan, found: TaskList) -> None:
     plan.next = task.title if task else None
     plan.heading = task.heading if task and has_sections else None
     if task:
-        others = (other for other in found.tasks if not other.done and other is not task)
-        plan.has_siblings = any(other.heading == task.heading for other in others)
+        plan.has_siblings = [t.heading for t in found.tasks if not t.done].count(task.heading) > 1
         other = found.first_open(plan.aside, [*plan.postponed, task.title]) or task
         plan.has_other = other is not task
         plan.has_untried = plan.has_other and other.title not in plan.postponed
@@ -2969,7 +2970,7 @@ class TaskList:
                 self.add_box(box, heading, depth, optional_heading)
 
     def add_box(
-        self, box: re.Match[str], heading: str | None, depth: int, optional_heading: str | None
+        self, box: Match, heading: str | None, depth: int, optional_heading: str | None
     ) -> None:
         """Take one box as a task, unless it need not be done."""
         emphasis = box["marks"][len(box["marks"].rstrip("*_")) :]
@@ -3064,7 +3065,7 @@ def visible_lines(text: str) -> list[str]:
     return visible
 
 
-def end_of_block(lines: list[str], start: int, block: re.Match[str]) -> int | None:
+def end_of_block(lines: list[str], start: int, block: Match) -> int | None:
     """Return the number of the line after a fence or a comment, or None if its end is unclear.
 
     One that is indented lies in a list item, and ends with that item if it has not been closed.
@@ -3295,7 +3296,7 @@ def count_new_lines(loop: Loop, host: Host, path: str, offset: int) -> None:
         file.seek(offset)
         for line in file:
             is_whole = line.endswith(b"\n")
-            entry = parse_object(decode(line)) if b"tokens" in line or not is_whole else None
+            entry = parse_object(line) if b"tokens" in line or not is_whole else None
             if not is_whole and entry is None:
                 break  # The host is still writing it.
             offset = bookmarks.offsets[path] = offset + len(line)
@@ -3397,12 +3398,12 @@ def run_next(store: Store, id: str | None) -> int:
         if loop.live:
             catch_up(loop)
             follow_prompt_file(store, loop)
-            loop.touch(time.time())
+            loop.touch()
             ending = ending or decide_next(loop)
             if ending:
-                loop.end(ending, time.time())
+                loop.end(ending)
             else:
-                notice = send_run(loop, time.time())
+                notice = send_run(loop)
             store.save(loop)
     if not loop.live:
         say(summary(look_and_save(store, loop)), error=True)
@@ -3442,19 +3443,19 @@ def counts_as_iteration(loop: Loop) -> bool:
     return loop.run.was_judged or (loop.run.has_failed and got_anywhere)
 
 
-def send_run(loop: Loop, now: float) -> str:
+def send_run(loop: Loop) -> str:
     """Hand out an iteration, and leave the last run's conversation behind. Return a notice."""
     session = loop.session
     if counts_as_iteration(loop):
         loop.cut_short()
-        loop.next_iteration(now)
+        loop.next_iteration()
     elif loop.run.stage == "crashed":
         loop.run.repeats += 1
     elif loop.run.stage == "failed":
         loop.run.waits += 1
     loop.go_on()
     loop.run.move_to("sent")
-    loop.current.started_at = now
+    loop.current.started_at = loop.updated_at
     loop.current.check, loop.current.checks, loop.current.told_to_wrap_up = None, 0, False
     session.conversation = session.owner = session.dialog = session.transcript = None
     give_work(loop)
@@ -3476,7 +3477,7 @@ def await_next_run(loop: Loop) -> None:
     loop.run.move_to("judged")
 
 
-def between_runs(store: Store, loop: Loop, event: Event, now: float) -> Reply:
+def between_runs(store: Store, loop: Loop, event: Event) -> Reply:
     """Apply an event from the conversation of a run that is over."""
     session = loop.session
     if isinstance(event, TurnEnd) and event.error and loop.run.stage == "crashed":
@@ -3490,8 +3491,8 @@ def between_runs(store: Store, loop: Loop, event: Event, now: float) -> Reply:
     if not store.caller.subagent:  # The agent is back at work, so its turn is judged again.
         loop.go_on()
         loop.run.move_to("joined")
-    count_action(store, loop, event, now)
-    return enforce_limits(loop, store.caller, event, now)
+    count_action(store, loop, event)
+    return enforce_limits(loop, store.caller, event)
 
 
 # ----- Runs that fail
@@ -3528,7 +3529,7 @@ def wait_to_retry(store: Store, id: str) -> None:
     pause = 2
     for number in range(seconds // pause):
         loop = store.fresh_loop(id)
-        loop.touch(time.time())  # only to see whether a time limit has passed; it is not saved
+        loop.touch()  # only to see whether a time limit has passed; it is not saved
         if not loop.live or not loop.run.has_failed or decide_next(loop):
             return
         if number == 0:
@@ -3907,7 +3908,7 @@ def count_commits(loop: Loop) -> None:
         totals.recent_commits = [*kept, line][-KEPT_LINES:]
 
 
-def read_reflog(loop: Loop) -> list[re.Match[str]]:
+def read_reflog(loop: Loop) -> list[Match]:
     """Return the commits that are new in the reflog where the agent is, and mark them as read.
 
     A mark is the digest of an entry that was once the newest. If none is found, the time of the
@@ -4257,7 +4258,7 @@ def create_loop(store: Store, request: Request, *, id: str) -> Loop:
     """Return a new loop, which has no session yet."""
     if holds_bare_repository(store.root):
         raise RalphError("This folder holds a bare repository. Start the loop in a worktree.")
-    loop = Loop(id=id, root=store.root, now=time.time())
+    loop = Loop(id=id, root=store.root)
     if store.caller.home.is_relative_to(store.root):
         loop.folder = relative_name(store.caller.home, store.root)
     configure(store, loop, request)
@@ -4286,7 +4287,7 @@ def resume_loop(store: Store, loop: Loop, request: Request) -> str | None:
     dropped = reconsider_plan(loop, has_text=bool(request.text))
     if loop.status == "completed":  # This is a new job.
         loop.files.guard, loop.files.written_by_check = "new", []
-    loop.resume(time.time())
+    loop.resume()
     if store.caller.conversation or not loop.root.is_dir():
         loop.root = store.root
     return dropped
@@ -4302,7 +4303,9 @@ def steer_loop(store: Store, id: str, request: Request) -> Reply:
         if "fresh" in request.options and not loop.settings.fresh:
             raise RalphError(f"Loop {id} is running in a chat. Cancel it before you add --fresh.")
         if not request.text and request.options.keys() == {"resume"}:
-            raise in_the_way(store, "It is already running. Say what to change.", [loop])
+            raise RalphError(
+                with_choices(store, "It is already running. Say what to change.", [loop])
+            )
         catch_up(loop)
         configure(store, loop, request)
         check_budget(loop, session.host)
@@ -4341,7 +4344,9 @@ def make_way(store: Store, loop: Loop) -> list[Loop]:
     others = [other for other in store.all_loops() if other.id != loop.id and not other.released]
     for other in others:
         if loop.run.stage == "ready" and other.live and other.run.stage and other.root == loop.root:
-            raise in_the_way(store, "A loop with --fresh is already running here.", [other])
+            raise RalphError(
+                with_choices(store, "Another --fresh loop is already running.", [other])
+            )
     earlier = list(filter(store.is_own, others))
     waiting = store.terminal_loop() if loop.needs_conversation else None
     earlier += [waiting] if waiting and waiting.id != loop.id else []
@@ -4352,7 +4357,7 @@ def make_way(store: Store, loop: Loop) -> list[Loop]:
             continue
         catch_up(other)
         if other.live:
-            other.end(("interrupted", "a new loop took its place"), time.time())
+            other.end(("interrupted", "a new loop took its place"))
             ended.append(other)
         other.session.tie = "released"
         store.save(other)
@@ -4452,7 +4457,7 @@ def loop_to_resume(store: Store, request: Request) -> Loop:
     unfinished = [other for other in here if other.status != "completed"][:5]
     choose = "Say which loop you mean. To take over a live one, stop it first."
     cause = choose if unfinished else "There is no unfinished loop to resume here."
-    raise in_the_way(store, cause, [loop, *unfinished] if loop else unfinished)
+    raise RalphError(with_choices(store, cause, [loop, *unfinished] if loop else unfinished))
 
 
 def only_loop_meant(store: Store, loops: list[Loop]) -> Loop | None:
@@ -4465,13 +4470,13 @@ def only_loop_meant(store: Store, loops: list[Loop]) -> Loop | None:
     return live[0] if len(live) == 1 and all(loop.status == "completed" for loop in since) else None
 
 
-def in_the_way(store: Store, cause: str, loops: list[Loop]) -> RalphError:
-    """Return a refusal that lists some loops, each with what the user can do about it."""
+def with_choices(store: Store, cause: str, loops: list[Loop]) -> str:
+    """Return a message that goes on to list some loops, each with what the user can do about it."""
     lines, host = [cause], store.caller.host
     for loop in dict.fromkeys(loops):
         steps = next_steps(loop, host, by_id=True) or [resume_command(loop, host, by_id=True)]
-        lines += [list_line(loop), *(f"  {step}" for step in steps)]
-    return RalphError(join_lines(*lines))
+        lines += [list_line(store, loop), *(f"  {step}" for step in steps)]
+    return join_lines(*lines)
 
 
 def check_not_own_terms(store: Store, request: Request) -> None:
@@ -4502,7 +4507,7 @@ def cancel_loops(store: Store, target: str, *, after_turn: bool) -> str:
         with store.lock():
             chosen = loops_to_cancel(store, target)
             if len(chosen) > 1 and not target:
-                raise RalphError(cancel_choices(store))
+                raise RalphError(with_choices(store, "Give a loop's id, or --all.", chosen))
             for loop in chosen:
                 cancel_loop(store, loop, after_turn=after_turn)
     if target in ("", "--all"):
@@ -4510,11 +4515,12 @@ def cancel_loops(store: Store, target: str, *, after_turn: bool) -> str:
     if chosen:
         chosen = [loop if loop.live else look_and_save(store, loop) for loop in chosen]
         return join_lines(*(headline(loop) if loop.live else summary(loop) for loop in chosen))
+    live = [loop for loop in store.active_loops() if loop.live]
     if target not in ("", "--all") and not store.loop_with_id(target):
-        raise RalphError(join_lines(f"There is no loop {shorten(target)}.", cancel_choices(store)))
+        raise RalphError(with_choices(store, f"There is no loop {shorten(target)}.", live))
     if store.faults:
         raise RalphError(join_lines(*store.faults.values()))
-    return join_lines("No Ralph loop to cancel here.", cancel_choices(store))
+    return with_choices(store, "No Ralph loop to cancel here.", live)
 
 
 def loops_to_cancel(store: Store, target: str) -> list[Loop]:
@@ -4540,26 +4546,13 @@ def cancel_loop(store: Store, loop: Loop, *, after_turn: bool = False) -> None:
     else:
         catch_up(loop)
         verdict = CANCELLED if loop.live else ("cancelled", f"by the user, after {loop.reason}")
-        loop.end(verdict, time.time())
+        loop.end(verdict)
         if store.is_own(loop):  # so that no later turn, such as a /goal's, is taken for the loop's
             loop.session.turn = loop.session.turn or store.caller.turn
     try:
         store.save(loop)
     except OSError as error:
         raise RalphError(f"Loop {loop.id} was not stopped ({error}). Stop its host.") from None
-
-
-def cancel_choices(store: Store) -> str:
-    """List the live loops, if there are any, each with the command that cancels it."""
-    cancel = command_for(store.caller.host, "cancel")
-    live = [loop for loop in store.active_loops() if loop.live]
-    lines = []
-    for loop in live:
-        place = "Here" if store.is_here(loop) else f"In {one_line(loop.root)}"
-        lines += [f"{place}: {list_line(loop)}", f"  To cancel it: {cancel} {loop.id}"]
-    if sum(map(store.is_here, live)) > 1:
-        lines.append(f"To cancel all of those here: {cancel} --all")
-    return join_lines("These loops are running.", *lines) if lines else ""
 
 
 # ===== What the user is told ======================================================================
@@ -4822,7 +4815,7 @@ def command_for(host: str | None, command: str) -> str:
 def terminal_command(arguments: str) -> str:
     """Return a command line that runs this script from the current folder, wherever it is kept."""
     python = "python" if os.name == "nt" else Path(sys.executable).stem
-    script = SCRIPT.name if SCRIPT.parent == resolve(Path()) else str(SCRIPT)
+    script = SCRIPT.name if SCRIPT.parent == resolve() else str(SCRIPT)
     return f"{python} {shell_word(script)} {arguments}"
 
 
@@ -4864,7 +4857,7 @@ def status_text(store: Store, id: str | None) -> str:
     loops = [refresh(store, loop) for loop in store.all_loops()]
     here = list(filter(store.is_here, loops))
     shown = list(dict.fromkeys([loop for loop in here if loop.live] + deciding_loops(store, loops)))
-    footer = lines_for_other_worktrees([loop for loop in loops if loop not in here])
+    footer = lines_for_other_worktrees(store, [loop for loop in loops if loop not in here])
     active = f"last active {age(shown[0].updated_at)} ago; " if shown else ""
     footer.append(f"({active}ralph.py {__version__})")
     if not shown:
@@ -4880,12 +4873,11 @@ def status_text(store: Store, id: str | None) -> str:
     return text
 
 
-def lines_for_other_worktrees(loops: list[Loop]) -> list[str]:
+def lines_for_other_worktrees(store: Store, loops: list[Loop]) -> list[str]:
     """List those of these loops that are live, and each worktree's last to end, within a day."""
     last_ended = {loop.root: loop for loop in reversed(latest_ended(loops))}
     recent = [loop for loop in last_ended.values() if time.time() - loop.updated_at < DAY_SECONDS]
-    shown = [loop for loop in loops if loop.live or loop in recent]
-    return [f"In {one_line(loop.root)}: {list_line(loop)}" for loop in shown]
+    return [list_line(store, loop) for loop in loops if loop.live or loop in recent]
 
 
 def report(loop: Loop, host: str | None, *details: str, by_id: bool = False) -> str:
@@ -4981,11 +4973,12 @@ def describe_check(loop: Loop) -> str:
     return f"{text}; the protected files are unchanged" if is_intact else text
 
 
-def list_line(loop: Loop) -> str:
+def list_line(store: Store, loop: Loop) -> str:
     """Describe a loop on one line of a list."""
     status, reason = standing(loop)
+    place = "" if store.is_here(loop) else f"In {one_line(loop.root)}: "
     line = f"{loop.id}  {status}  {format_position(loop)}  {shorten(loop.settings.prompt, 40)}"
-    return f"{line}  ({shorten(reason)})" if reason and status != "completed" else line
+    return place + (f"{line}  ({shorten(reason)})" if reason and status != "completed" else line)
 
 
 def progress_bar(loop: Loop) -> str:
@@ -5238,7 +5231,7 @@ def may_have_come_with_clone(store: Store, path: Path, event: Event | None) -> b
     # Once the conversation has had a loop, a checkout may have brought that loop's file back.
     if caller.conversation and not store.own_loop():
         names_caller = rf"session_id\W+{re.escape(caller.conversation)}\W"
-        if re.search(names_caller, decode(read_bytes(path))):
+        if re.search(names_caller, peek(path)):
             return False
     return is_tracked(path)
 
@@ -5341,11 +5334,10 @@ def migrate_format_3(old: Json, folder: Path) -> Json:
         settings["run_retries"] = DEFAULT_RETRIES
     spec = text_at(settings, "completion_spec")
     files["spec"] = {spec: text_at(files, "spec")} if spec else {}
-    paths = folder.glob(f"{text_at(old, 'id')}.listing-*")
-    listing = parse_object(decode(b"".join(map(read_bytes, list(paths)[:1]))))
+    listing = parse_object(next(map(peek, folder.glob(f"{text_at(old, 'id')}.listing-*")), ""))
     failed_first = len(list_at(listing, "guarded")) == len(object_at(listing, "originals"))
     files["guard"] = "failing" if files.get("guarding") and failed_first else "open"
-    indexes = [p for p in folder.glob("given-up-*") if text_at(old, "id") in decode(read_bytes(p))]
+    indexes = [p for p in folder.glob("given-up-*") if text_at(old, "id") in peek(p)]
     object_at(old, "run")["given_up"] = [path.name.removeprefix("given-up-") for path in indexes]
     return old
 
@@ -5556,7 +5548,7 @@ class Store:
         """Return the record of each of a loop's iterations. A damaged line is left out."""
         data = b"\n".join(read_bytes(place / f"{loop.id}.journal") for place in self.places)
         records: list[Json] = []
-        for record in filter(None, map(parse_object, decode(data).split("\n"))):
+        for record in filter(None, map(parse_object, data.splitlines())):
             is_again = record.pop("again", False)  # It completes the record before it.
             if is_again and records and records[-1].get("iteration") == record.get("iteration"):
                 records.pop()
@@ -5653,7 +5645,7 @@ def is_from_clone(path: Path) -> bool:
 
 def read_loop(path: Path, base: Path) -> Loop | None:
     """Return the loop in a state file, or None if the file is missing. Refuse a damaged one."""
-    saved = parse_object(decode(read_bytes(path)))
+    saved = parse_object(read_bytes(path))
     if saved is None and not os.path.exists(path):
         return None
     version = count_at(saved, "version")
@@ -5674,7 +5666,7 @@ def read_loop(path: Path, base: Path) -> Loop | None:
     if version <= 2:
         migrate_release_1(loop, saved)
     loop.path = path
-    loop.expire(time.time())
+    loop.expire()
     return loop
 
 
@@ -5703,6 +5695,8 @@ def find_store(callers: list[Caller], *, at_tool_call: bool = False) -> Store:
 
 # ===== Hosts ======================================================================================
 # Each host is one class, and all of its quirks are in that class. plugin/HOSTS.md has the facts.
+
+Hooks = dict[str, Json]  # Ralph's entry in a host's settings, for each event
 
 SIGNATURE = "# Written by ralph.py. Delete this line to keep your edits."
 ALLOWS_TOOLS = r"^--allowed-?[tT]ools[=\n](?:mcp_[^\s,]*[\s,]+)*(?!mcp_)\w"  # of the host's own
@@ -5744,7 +5738,7 @@ def front_matter(name: str, command: str, *lines: str) -> str:
 def last_entries(transcript: str, size: int = 256 * 1024) -> list[Json]:
     """Return the entries in the last bytes of a JSONL transcript, the newest first."""
     lines = last_lines(Path(transcript), size)
-    return [entry for entry in map(parse_object, map(decode, lines)) if entry]
+    return [entry for entry in map(parse_object, lines) if entry]
 
 
 def last_agent_text(transcript: str) -> str:
@@ -5839,9 +5833,9 @@ class Host:
 
     def read_callers(self, payload: Json) -> list[Caller]:
         """Return who sent a payload, as seen from each of those folders."""
-        folders = [resolve(Path(), name) for name in self.folders(payload) if name]
+        folders = [resolve(path=name) for name in self.folders(payload) if name]
         homes = [folder for folder in dict.fromkeys(folders) if os.path.isdir(folder)]
-        return [self.read_caller(payload, home) for home in homes or [resolve(Path())]]
+        return [self.read_caller(payload, home) for home in homes or [resolve()]]
 
     def read_caller(self, payload: Json, home: Path) -> Caller:
         """Return who sent a payload, if the host was started in this folder."""
@@ -5962,7 +5956,7 @@ class Host:
         """The pattern that makes the host report shell, edit and MCP calls, and no others."""
         return f"^({'|'.join(self.shell_tools + self.edit_tools)}|{self.mcp_prefix}.*)$"
 
-    def launchers(self, script: str, python: str | None = None) -> list[str]:
+    def launchers(self, script: str, python: str) -> list[str]:
         """Return the commands that may start a script, in the order to try them."""
         return [f"{name} -IS {script}" for name in ([python] if python else PYTHONS)]
 
@@ -5972,16 +5966,16 @@ class Host:
         absent = [f"! -e {path}" for path in paths if path]
         return f"test {' -a '.join(['-f .git/HEAD', *conditions, *absent])} || {command}"
 
-    def hook_command(self, script: str, python: str | None) -> str:
+    def hook_command(self, script: str, python: str) -> str:
         """Return a shell command that tries each interpreter in turn."""
         launchers = self.launchers(script, python)
         return " || ".join(f"{launcher} hook --host {self.name}" for launcher in launchers)
 
-    def hooks(self, script: str, python: str | None = None) -> dict[str, Json]:
+    def hooks(self, script: str, python: str) -> Hooks:
         """Return Ralph's entry in the host's settings for each event."""
         raise NotImplementedError
 
-    def command_files(self, script: str, python: str | None = None) -> dict[str, str]:
+    def command_files(self, script: str, python: str) -> dict[str, str]:
         """Return the text of each command file, by its path in a project."""
         raise NotImplementedError
 
@@ -6138,7 +6132,7 @@ class Claude(Host):
 
     def is_continued_in(self, transcript: Path, conversation: str) -> bool:
         lines = [line for line in last_lines(transcript, 256 * 1024) if b"continued-in" in line]
-        entries = [parse_object(decode(line)) for line in lines]
+        entries = [parse_object(line) for line in lines]
         return conversation in [text_at(entry, "continuedInSessionId") for entry in entries]
 
     def subagent_transcripts(self, transcript: Path, conversation: str) -> list[Path]:
@@ -6172,7 +6166,7 @@ class Claude(Host):
             add_specific(output, payload, decision={"behavior": "deny", "message": reply.denial})
         return output | ({"terminalSequence": "\a"} if reply.bell else {})
 
-    def hooks(self, script: str, python: str | None = None) -> dict[str, Json]:
+    def hooks(self, script: str, python: str) -> Hooks:
         # Python exits 2 for a missing script, which would block a prompt or continue a turn.
         guard = "; exit 0" if python else " || exit 1"  # PowerShell 5.1 has no ||.
         command = self.hook_command(script, python) + guard
@@ -6193,7 +6187,7 @@ class Claude(Host):
             "SessionEnd": always,
         }
 
-    def command_files(self, script: str, python: str | None = None) -> dict[str, str]:
+    def command_files(self, script: str, python: str) -> dict[str, str]:
         launchers = self.launchers(script, python)
         names = {name: command for command, name in self.commands.items()}
         # A plugin cannot offer commands in another's name.
@@ -6210,7 +6204,7 @@ class Claude(Host):
         home = os.environ.get("CLAUDE_CONFIG_DIR") or os.path.expanduser("~/.claude")
         plugins: Json = {}
         for name in (f"{home}/settings.json", self.settings_file, ".claude/settings.local.json"):
-            plugins |= object_at(parse_object(decode(read_bytes(Path(name)))), "enabledPlugins")
+            plugins |= object_at(parse_object(peek(Path(name))), "enabledPlugins")
         return {name: plugins[name] for name in plugins if name.startswith(self.OLDER_PLUGINS)}
 
     def install_warnings(self) -> list[str]:
@@ -6371,9 +6365,9 @@ class Gemini(Host):
     def headless(self, args: list[str], *, piped: bool) -> list[str]:
         return ["gemini", *args, *([] if piped else ["-p"])]
 
-    def hooks(self, script: str, python: str | None = None) -> dict[str, Json]:
+    def hooks(self, script: str, python: str) -> Hooks:
         # PowerShell takes a command that opens with a quote for text, but not /my" tools/python".
-        python = python and re.sub(r'^"([\w./]+)', r'\1"', python)
+        python = re.sub(r'^"([\w./]+)', r'\1"', python)
         # Any exit code but 0 and 1 continues the turn, and Gemini has no cap on that.
         command = self.hook_command(script, python) + "; exit 0"
         tools = always = hook_entry(command, name="ralph", timeout=30_000)
@@ -6388,7 +6382,7 @@ class Gemini(Host):
             "SessionEnd": always,
         }
 
-    def command_files(self, script: str, python: str | None = None) -> dict[str, str]:
+    def command_files(self, script: str, python: str) -> dict[str, str]:
         # With no {{args}} in the file, Gemini sends the prompt and then the typed line, unchanged.
         files = {}
         for command, name in self.commands.items():
@@ -6518,7 +6512,7 @@ The task, in the user's own words.
             output["additional_context"] = reply.context
         return output
 
-    def hooks(self, script: str, python: str | None = None) -> dict[str, Json]:
+    def hooks(self, script: str, python: str) -> Hooks:
         # Cursor takes one simple command, so there is no list of interpreters and no guard.
         always: Json = {"command": self.hook_command(script, python or "python3"), "timeout": 30}
         actions = {"matcher": self.action_matcher} | always
@@ -6531,7 +6525,7 @@ The task, in the user's own words.
             "sessionEnd": always,
         }
 
-    def command_files(self, script: str, python: str | None = None) -> dict[str, str]:
+    def command_files(self, script: str, python: str) -> dict[str, str]:
         files = {}
         for command, name in self.commands.items():
             if command == "loop":
@@ -6656,7 +6650,7 @@ class Codex(Host):
         return super().write(payload, reply)
 
     def headless(self, args: list[str], *, piped: bool) -> list[str]:
-        needs_skip = not common_git_folder(resolve(Path())) and "--skip-git-repo-check" not in args
+        needs_skip = not common_git_folder(resolve()) and "--skip-git-repo-check" not in args
         skip = ["--skip-git-repo-check"] if needs_skip else []
         return ["codex", "exec", *skip, *args, "-" if piped else "--"]
 
@@ -6666,7 +6660,7 @@ class Codex(Host):
             'under "Hooks need review"; until then, `codex exec` skips them without a word.'
         ]
 
-    def hooks(self, script: str, python: str | None = None) -> dict[str, Json]:
+    def hooks(self, script: str, python: str) -> Hooks:
         # Python exits 2 for a missing script, which would block a prompt or continue a turn.
         command = self.hook_command(script, python) + " || exit 1"
         windows = command.replace(" || ", "; if ($?) { exit 0 }; ")  # PowerShell 5.1 has no ||.
@@ -6686,7 +6680,7 @@ class Codex(Host):
             "SessionEnd": briefly,
         }
 
-    def command_files(self, script: str, python: str | None = None) -> dict[str, str]:
+    def command_files(self, script: str, python: str) -> dict[str, str]:
         files = {}
         for command, name in self.commands.items():
             text = command_text(command)
@@ -6716,7 +6710,7 @@ def likely_host(loop: Loop) -> Host:
     if name:
         return host_named(name)
     for host in HOSTS.values():
-        settings = decode(read_bytes(loop.root / host.settings_file))
+        settings = peek(loop.root / host.settings_file)
         if host.approval and f"hook --host {host.name}" in settings:
             return host
     return DEFAULT_HOST
@@ -6826,7 +6820,7 @@ ERE_PART = r"""(?x)
 """
 
 
-def translate_ere_part(part: re.Match[str]) -> str:
+def translate_ere_part(part: Match) -> str:
     """Return Python's form of one escape or bracket expression."""
     if part["members"] is None:
         return WORD_EDGES.get(part[0], part[0])
@@ -7073,7 +7067,7 @@ class TextParser:
         self.request = Request()
         self.quoted_to = 0  # the end of the quotation that the prose opens with
 
-    def match(self, pattern: str, position: int) -> re.Match[str] | None:
+    def match(self, pattern: str, position: int) -> Match | None:
         """Match a pattern at a position in the text."""
         return re.compile(pattern).match(self.text, position)
 
@@ -7280,7 +7274,7 @@ def without_ralph(entries: list[object]) -> list[object]:
     return kept
 
 
-def merge_hooks(settings: Json, ours: dict[str, Json]) -> Json:
+def merge_hooks(settings: Json, ours: Hooks) -> Json:
     """Return the settings with these entries in place of Ralph's earlier ones."""
     old = settings.get("hooks", {})
     if not isinstance(old, dict) or not all(isinstance(old.get(name, []), list) for name in ours):
@@ -7319,7 +7313,7 @@ def remove_file(path: Path) -> None:
         folder.rmdir()
 
 
-def change_hooks(host: Host, ours: dict[str, Json]) -> None:
+def change_hooks(host: Host, ours: Hooks) -> None:
     """Put these entries in place of Ralph's in a host's settings, and keep everything else."""
     path = Path(host.settings_file)
     text = read_text(path)
@@ -7337,9 +7331,9 @@ def change_hooks(host: Host, ours: dict[str, Json]) -> None:
     put_file(path, json.dumps(merged, indent=indent, ensure_ascii=False) + "\n")
 
 
-def wire(host: Host, script: str | None, python: str | None = None) -> list[str]:
+def wire(host: Host, script: str, python: str) -> list[str]:
     """Wire a host to a script in the current folder, or to none. Return what is left to do."""
-    named = f"${{{host.home_variable}}}/{script}" if host.home_variable else script or ""
+    named = f"${{{host.home_variable}}}/{script}" if host.home_variable else script
     named = f'"{named}"' if re.search("[$ ]", named) else named
     if WINDOWS and not python and not host.has_windows_command:  # PowerShell 5.1 has no ||.
         has_launcher = any(os.path.exists(f"{folder}/py.exe") for folder in os.get_exec_path())
@@ -7352,7 +7346,7 @@ def wire(host: Host, script: str | None, python: str | None = None) -> list[str]
         remedy = f"Paste this in:\n{lines}" if script else "Delete the hooks that run ralph.py."
         left.append(f"{host.settings_file} was left untouched. {error} {remedy}")
     for name, text in host.command_files(named, python).items():
-        is_ours = not os.path.lexists(name) or SIGNATURE in decode(read_bytes(Path(name)))
+        is_ours = not os.path.lexists(name) or SIGNATURE in peek(Path(name))
         if is_ours and script:
             put_file(Path(name), text)
         elif is_ours:
@@ -7362,7 +7356,7 @@ def wire(host: Host, script: str | None, python: str | None = None) -> list[str]
     return left
 
 
-def wire_all(hosts: list[Host], script: str | None, python: str | None = None) -> None:
+def wire_all(hosts: list[Host], script: str, python: str) -> None:
     """Wire or unwire each host as far as it can be, and then report what is left to do."""
     if left := [line for host in hosts for line in wire(host, script, python)]:
         raise RalphError(join_lines(*left))
@@ -7370,21 +7364,21 @@ def wire_all(hosts: list[Host], script: str | None, python: str | None = None) -
 
 def place_for_script() -> str:
     """Return where the project's copy of this script is, or should be, from the current folder."""
-    here = resolve(Path())
+    here = resolve()
     if SCRIPT.is_relative_to(here) and SCRIPT.name == "ralph.py":
         is_nested = worktree_of(SCRIPT.parent) != worktree_of(here) and common_git_folder(SCRIPT)
         if not is_nested and not is_ignored_folder(worktree_of(here), SCRIPT.parent):
             return relative_name(SCRIPT, here)
-    settings = " ".join(decode(read_bytes(Path(host.settings_file))) for host in HOSTS.values())
+    settings = " ".join(peek(Path(host.settings_file)) for host in HOSTS.values())
     wired = (name for name in re.findall(WIRED_SCRIPT, settings) if script_version(Path(name)))
     return next((name for name in wired if resolve(here, name).is_relative_to(here)), "ralph.py")
 
 
-def install(hosts: list[Host], python: str | None) -> None:
+def install(store: Store, hosts: list[Host], python: str) -> None:
     """Copy this script into the current folder, and wire hosts to it."""
     if python and not re.fullmatch(PYTHON_COMMAND, python):  # A syntax error can loop a host.
         raise RalphError("""--python takes plain words, like 'py -3' or '"/my tools/python"'.""")
-    if resolve(Path()) == resolve(Path(), "~"):
+    if resolve() == resolve(path="~"):
         raise RalphError(
             "Hooks in your home folder would run any project's own ralph.py. Run install in a "
             "project, or install Ralph as a plugin."
@@ -7395,19 +7389,21 @@ def install(hosts: list[Host], python: str | None) -> None:
     earlier = script_version(Path(script))
     if os.path.lexists(script) and not earlier:
         raise RalphError("This folder has a ralph.py that is not Ralph. Rename it first.")
-    if resolve(Path(script)) != SCRIPT:
+    if resolve(script) != SCRIPT:
         put_file(Path(script), read_text(SCRIPT))
     if earlier and earlier != __version__:
         verb = "Upgraded" if is_older(earlier, __version__) else "Downgraded"
         say(f"{verb} {script} from {earlier} to {__version__}.")
-    shell_store().tidy()  # The new hooks would not look for a live loop in the old layout.
+    store.tidy()  # The new hooks would not look for a live loop in the old layout.
     wire_all(hosts, script, python)
     for host in hosts:
         start = f"Start {host.name} in this folder and type: {command_for(host.name, 'loop')}"
         say(join_lines(f"Installed. {start} YOUR TASK", *host.install_warnings()))
     say(f"If this project uses Ruff or Black, have it exclude {script}.")
-    if common_git_folder(resolve(Path())):
-        names = [name for host in hosts for name in (host.settings_file, *host.command_files(""))]
+    if store.common:
+        names = [
+            name for host in hosts for name in (host.settings_file, *host.command_files("", ""))
+        ]
         files = " ".join(map(shell_word, [script, *names]))
         say(f"Commit these files, or `git stash -u` will remove them:\ngit add {files}")
 
@@ -7556,26 +7552,27 @@ def run_mode(args: list[str]) -> int:
         parsed = make_parser().parse_args(args[:end] or ["--help"])
     except SystemExit as stop:
         return 1 if stop.code else 0  # A host would take argparse's 2 to mean "keep going".
-    if parsed.mode == "status":
-        return run_status(shell_store(), parsed)
-    if parsed.mode == "watch":
-        return run_watch(shell_store(), parsed.id, parsed.beside)
-    if parsed.mode == "next" and not parsed.claim:
-        return run_next(shell_store(), parsed.id)
-    if parsed.mode == "next":
-        claim_for_script(shell_store(), parsed.id)
-    elif parsed.mode == "script":
-        run_script(shell_store(), HOSTS[parsed.host], args[end + 1 :])
-    elif parsed.mode == "cancel":
+    mode, store = parsed.mode, shell_store()
+    if mode == "status":
+        return run_status(store, parsed)
+    if mode == "watch":
+        return run_watch(store, parsed.id, parsed.beside)
+    if mode == "next" and not parsed.claim:
+        return run_next(store, parsed.id)
+    if mode == "next":
+        claim_for_script(store, parsed.id)
+    elif mode == "script":
+        run_script(store, HOSTS[parsed.host], args[end + 1 :])
+    elif mode == "cancel":
         target = parsed.id or ("--all" if parsed.all else "")
-        say(cancel_loops(shell_store(), target, after_turn=parsed.after_turn))
-    elif parsed.mode == "help":
-        say(usage(shell_store().caller.host))
+        say(cancel_loops(store, target, after_turn=parsed.after_turn))
+    elif mode == "help":
+        say(usage(store.caller.host))
     elif parsed.remove:
-        wire_all([HOSTS[name] for name in parsed.hosts], None)
+        wire_all([HOSTS[name] for name in parsed.hosts], script="", python="")
         say(f"Removed Ralph from {', '.join(parsed.hosts)}. ralph.py and its loops were kept.")
     else:
-        install([HOSTS[name] for name in parsed.hosts], parsed.python)
+        install(store, [HOSTS[name] for name in parsed.hosts], parsed.python)
     return 0
 
 
@@ -7590,7 +7587,7 @@ def make_parser() -> argparse.ArgumentParser:
 
     wiring = modes.add_parser("install", help="wire this script into the current folder")
     wiring.add_argument("hosts", nargs="+", choices=HOSTS)
-    wiring.add_argument("--python", help="the one interpreter for the hooks to use")
+    wiring.add_argument("--python", default="", help="the one interpreter for the hooks to use")
     wiring.add_argument("--remove", action="store_true", help="undo it")
 
     modes.add_parser("setup", help="start, resume or steer a loop")
@@ -7620,7 +7617,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 def shell_store() -> Store:
     """Return the current folder's store, as an agent's shell or else a terminal sees it."""
-    here = resolve(Path())
+    here = resolve()
     for host in HOSTS.values():
         if os.environ.get(host.shell_variable or ""):
             conversation = os.environ.get(host.conversation_variable or "")
@@ -7780,10 +7777,10 @@ def format_json(value: Json, indent: int | None = None) -> str:
     return json.dumps(json.loads(valid), indent=indent)
 
 
-def parse_object(text: str) -> Json | None:
+def parse_object(text: str | bytes) -> Json | None:
     """Return the JSON object in the text, or None if the text holds anything else."""
     try:
-        value = json.loads(text)
+        value = json.loads(text if isinstance(text, str) else decode(text))
     except (ValueError, RecursionError):
         return None
     return value if isinstance(value, dict) else None
@@ -7831,12 +7828,12 @@ BUSY_SECONDS = 25  # how long to wait for a file that another process holds; a h
 BUSY_ERRORS = (PermissionError, FileExistsError) if os.name == "nt" else (BlockingIOError,)
 
 
-def resolve(folder: Path, path: str | Path = "") -> Path:
-    """Return the real path of `path` as seen from `folder`."""
+def resolve(folder: str | Path = "", path: str | Path = "") -> Path:
+    """Return the real path of `path` as seen from `folder`, or else from the current one."""
     name = os.path.expanduser(path)
     if os.name == "nt":  # Cursor writes /c:/work, and Git Bash writes /c/work.
         name = re.sub(r"^/([A-Za-z]):?/", r"\1:/", name)
-    return Path(os.path.realpath(folder / name))
+    return Path(os.path.realpath(os.path.join(folder, name)))
 
 
 def relative_name(path: Path, folder: Path) -> str:

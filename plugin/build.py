@@ -66,9 +66,9 @@ def generated() -> dict[str, str]:
     """Return the text of each generated file, by its path in the repository."""
     documents, files = {**MANIFESTS, RELEASE: release()}, {}
     for name, host in ralph.HOSTS.items():
-        hooks = ralph.merge_hooks(host.required_settings, host.hooks(host.plugin_script))
+        hooks = ralph.merge_hooks(host.required_settings, host.hooks(host.plugin_script, python=""))
         documents[f"plugin/{name}/hooks/hooks.json"] = hooks
-        for path, text in host.command_files(host.plugin_script).items():
+        for path, text in host.command_files(host.plugin_script, python="").items():
             files[f"plugin/{name}/{path.partition('/')[2]}"] = text
     return {**files, **{path: json.dumps(doc, indent=2) + "\n" for path, doc in documents.items()}}
 

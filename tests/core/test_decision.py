@@ -47,7 +47,7 @@ NEAR_MISSES = [
 def decide(fields, event):
     loop, event = ralph.Loop(id="a", root=Path()), dict(event)
     usual = dict(turn="first", completion_promise="DONE", watched=True, found=True, updated_at=100)
-    loop.iteration = 3
+    loop.iteration, loop.resumed_at = 3, 0
     parts = (loop, loop.settings, loop.session, loop.session.bookmarks, loop.totals, loop.plan)
     for name, value in (usual | fields).items():
         part = next(part for part in (*parts, loop.current) if name in type(part).__annotations__)

@@ -66,7 +66,7 @@ class Shape(unittest.TestCase):
         for path in (REPO / "README.md", *REPO.glob("*/*.md")):
             for name, anchor in re.findall(r"\]\(([\w./]*)#?([\w-]*)\)", path.read_text("utf-8")):
                 text = (path.parent / name if name else path).read_text("utf-8").lower()
-                headings = re.findall("(?m)^#+ (.*)", text.replace("'", ""))
+                headings = re.findall("(?m)^#+ (.*)", re.sub("[',]", "", text))
                 self.assertIn(anchor, ["", *(heading.replace(" ", "-") for heading in headings)])
 
     def test_the_help_and_the_readme_name_every_option_and_status(self):

@@ -18,10 +18,10 @@ class Races(ProjectTest):
         """Do something in the middle of the next turn's end, after it has first read the loop."""
         actions = [action]
 
-        def slowly(store, loop, event, now):
+        def slowly(store, loop, event):
             while actions and isinstance(event, ralph.TurnEnd):
                 actions.pop()()
-            return ADVANCE(store, loop, event, now)
+            return ADVANCE(store, loop, event)
 
         self.patch(mock.patch("ralph.advance", slowly))
 
