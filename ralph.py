@@ -104,8 +104,7 @@ def handle(store: Store, event: Event) -> Reply:
     """Answer an event. If it concerns no loop, nothing is locked and nothing is written."""
     store.tidy()
     follow_into_background(store, event)
-    reply = stop_given_up_run(store, event)
-    if reply:
+    if reply := stop_given_up_run(store, event):
         return reply
     if isinstance(event, Command):
         return answer_command(store, event)
@@ -216,7 +215,7 @@ def while_live(store: Store, loop: Loop, event: Event) -> Reply:
     if isinstance(event, Interrupt):
         return finish(loop, ("interrupted", "the user stopped the turn"))
     if isinstance(event, ConversationEnd) and loop.run.stage == "paused":
-        await_next_run(loop)
+        begin_wait(loop, BETWEEN_RUNS, "judged")
     elif isinstance(event, ConversationEnd):
         verdict = ("error", event.error.reason) if event.error else CONVERSATION_ENDED
         return finish(loop, verdict)
@@ -296,12 +295,9 @@ def carry_out(loop: Loop, verdict: Verdict, event: TurnEnd) -> Reply:
         return reply
     if status == "waiting":
         loop.session.turn = None  # The wake-up will be a turn of its own.
-        loop.wait(reason)
-        loop.run.move_to("paused")
-        return waiting_notice(loop)
+        return begin_wait(loop, reason, "paused")
     if loop.settings.fresh:
-        await_next_run(loop)
-        return waiting_notice(loop)
+        return begin_wait(loop, BETWEEN_RUNS, "judged")
     loop.next_iteration()
     return refeed(loop, event)
 
@@ -364,10 +360,16 @@ def refeed(loop: Loop, event: TurnEnd) -> Reply:
     return Reply(notice=iteration_notice(loop), briefing=text)
 
 
+def begin_wait(loop: Loop, reason: str, stage: str) -> Reply:
+    """Make a loop wait, with its run at a stage if it has runs, and tell the user what for."""
+    loop.wait(reason)
+    loop.run.move_to(stage)
+    return Reply(notice=f"Ralph: waiting after {format_position(loop)}: {reason}")
+
+
 def wake(loop: Loop) -> Reply:
     """Begin the next iteration of a loop that was waiting, beside the prompt that wakes it."""
-    limit = limit_reached(loop)
-    if limit:
+    if limit := limit_reached(loop):
         return finish(loop, limit)
     loop.next_iteration()
     give_work(loop)
@@ -485,7 +487,8 @@ def count_action(store: Store, loop: Loop, action: Action) -> None:
     if has_passed or (is_failure(attempt) and loop.files.guard != "failing" and is_guarding(loop)):
         seen = look(store, loop, by_agent=True)
         current.check_listing = seen.listing.id if seen else None
-        current.check_ended_at = action.at if has_passed else current.check_ended_at
+        if has_passed:
+            current.check_ended_at = action.at
         settle_guard(loop, seen, is_first=is_first and find_check(loop, action) == ("", ""))
     if loop.files.guard == "new":
         loop.files.guard = "open"
@@ -1155,8 +1158,7 @@ CHANGES_FOLDER = r"(?i)\b(?:cd|chdir|pushd|popd|set-location|push-location)\b"  
 
 def find_loop(store: Store, event: Event) -> Loop | None:
     """Return the loop that an event concerns: the caller's own, or one that waits to be taken."""
-    run = find_run(store, event)
-    if run:
+    if run := find_run(store, event):
         return run
     own = store.own_loop()
     if own and own.live and own.session.tie == "working":
@@ -1191,7 +1193,7 @@ def has_other_owner(loop: Loop) -> bool:
     """Tell whether another copy of this script drives a loop. A newer copy takes the loop over."""
     owner = loop.session.owner
     version = script_version(owner) if owner and owner != SCRIPT else None
-    return version is not None and not is_older(version, __version__)
+    return version is not None and not is_older(version)
 
 
 def take_up(store: Store, loop: Loop, event: Event) -> Reply:
@@ -1201,11 +1203,11 @@ def take_up(store: Store, loop: Loop, event: Event) -> Reply:
         loop.current.audit = False  # Its agent was given no briefing,
         if earlier and not earlier.live and not earlier.released:  # or only an earlier loop's.
             loop.current.foreign = is_loops_turn(earlier, store.caller) or earlier.halting
-    loop.session = Session(store.caller)
-    loop.session.bookmarks = last.bookmarks
+    session = loop.session = Session(store.caller)
+    session.bookmarks = last.bookmarks
     if loop.settings.fresh:  # These outlast a run.
-        loop.session.idle, loop.session.steered = last.idle, last.steered
-        loop.session.cancel_after_turn = last.cancel_after_turn
+        session.idle, session.steered = last.idle, last.steered
+        session.cancel_after_turn = last.cancel_after_turn
         loop.run.move_to("joined")
     else:
         origin = "a terminal" if loop.path else find_old_file(store, store.host, event)
@@ -1217,7 +1219,7 @@ def take_up(store: Store, loop: Loop, event: Event) -> Reply:
         return Reply(context=briefing(loop, fresh=True) if is_lost else "")
     limit = limit_reached(loop, with_cap=False)
     if limit and (isinstance(event, Prompt) or loop.current.foreign):
-        loop.session.tie = "released"  # It has waited past its time, so its agent never begins.
+        session.tie = "released"  # It has waited past its time, so its agent never begins.
         return finish(loop, limit)
     if isinstance(event, Prompt):
         give_work(loop)
@@ -1788,9 +1790,8 @@ def credit_work(loop: Loop, iteration: Iteration, seen: Look) -> None:
     note_edits(loop, iteration, seen.changed)
     iteration.changed = sorted({*iteration.changed, *seen.changed})[:KEPT_FILES]
     files.edited = len(seen.listing.originals)
-    files.partial = files.partial or not seen.earlier.id
-    if seen.changed or not seen.earlier.id:
-        iteration.worked = True
+    files.partial |= not seen.earlier.id
+    iteration.worked |= bool(seen.changed) or not seen.earlier.id
     if iteration.number and iteration.edited != edited:  # It was closed before this look.
         record_iteration(loop, again=True)
 
@@ -1993,9 +1994,9 @@ def find_held_tests(loop: Loop, seen: Look) -> Versions:
 def find_moved_tests(listing: Listing, changes: Changes) -> dict[str, str]:
     """Return the added test that each deleted one has become: of the same content, or name."""
 
-    def marks(name: str, version: Version | None) -> list[str]:
+    def marks(name: str, version: Version) -> list[str]:
         kind = f"{Path(name).suffix} {bool(re.search(TEST_NAME, name))}"  # by which runners find it
-        content = content_in(version or "")
+        content = content_in(version)
         return [f"{kind} {content}", Path(name).name] if content else [Path(name).name]
 
     added: dict[str, list[str]] = {}
@@ -2712,7 +2713,8 @@ def end_attempt(loop: Loop, *, goes_on: bool) -> None:
     if goes_on and is_last and plan.failures:
         plan.postponed.pop(plan.given, None)  # It goes behind any others that were postponed.
         plan.postponed[plan.given], current.outcome = plan.attempts, "postponed"
-        loop.session.idle = 0 if starts_afresh else loop.session.idle
+        if starts_afresh:
+            loop.session.idle = 0
         refresh_plan(loop)
 
 
@@ -3036,8 +3038,7 @@ class TaskList:
 
 def read_heading(line: str, below: str) -> tuple[int, str]:
     """Return a line's level as a heading, with # or underlined, and its text. 0 is no heading."""
-    head = re.match(r" {0,3}(#{1,6})(?![#\d])(.*)", line)
-    if head:
+    if head := re.match(r" {0,3}(#{1,6})(?![#\d])(.*)", line):
         return len(head[1]), head[2]
     underline = re.fullmatch(r"(=+|--+) *", below) if line[:1].isalnum() else None
     return (0 if not underline else 1 if "=" in below else 2), line
@@ -3272,7 +3273,7 @@ def count_tokens(loop: Loop, source: Caller | Session) -> None:
             continue
     bookmarks.placed = True
     bookmarks.found = os.path.isfile(transcript) and os.access(transcript, os.R_OK)
-    loop.totals.tokens_known = loop.totals.tokens_known or bookmarks.found
+    loop.totals.tokens_known |= bookmarks.found
 
 
 def transcript_offsets(session: Session, transcript: Path, others: list[Path]) -> dict[str, int]:
@@ -3339,6 +3340,7 @@ CRASH_WAITS = (10, 60, 600)  # the seconds before each repeat of a crashed run; 
 RETRY_SECONDS = 600  # how long `next` waits after a usage limit or a server error
 GIVE_UP_SECONDS = 6 * 3600  # and how long it goes on doing so
 BRIEFING_FOLLOWS = "Follow the briefing that Ralph's hook adds to this prompt."
+BETWEEN_RUNS = "it is between two runs"
 RUN_NEVER_ENDED = "its last run never reached the end of its turn"
 
 # The head of a briefing from `next`: "[Ralph loop iteration 3 of 50, loop 1a2b3c4d]".
@@ -3466,15 +3468,8 @@ def find_run(store: Store, event: Event) -> Loop | None:
     """Return the loop with --fresh whose latest briefing a prompt holds."""
     head = re.search(RUN_BRIEFING, event.text) if isinstance(event, Prompt) else None
     loop = store.loop_with_id(head["id"]) if head else None
-    if head and loop and loop.run.stage == "sent" and loop.iteration == int(head["number"]):
-        return loop
-    return None
-
-
-def await_next_run(loop: Loop) -> None:
-    """Note that a run has been judged, and that the loop goes on."""
-    loop.wait("it is between two runs")
-    loop.run.move_to("judged")
+    is_latest = head and loop and loop.run.stage == "sent" and loop.iteration == int(head["number"])
+    return loop if is_latest else None
 
 
 def between_runs(store: Store, loop: Loop, event: Event) -> Reply:
@@ -3513,12 +3508,12 @@ def must_repeat(loop: Loop, event: Event) -> bool:
 def fail_run(loop: Loop, error: HostError | None) -> Reply:
     """Note that the run was cut off, with the host's error if it has reported one."""
     run = loop.run
-    run.move_to("failed" if error and error.is_temporary else "crashed")
     run.failure = error.reason if error else RUN_NEVER_ENDED
+    stage = "failed" if error and error.is_temporary else "crashed"
+    reply = begin_wait(loop, f"{run.failure}, so `next` waits and starts another", stage)
     if counts_as_iteration(loop):
         run.waits = run.repeats = 0
-    loop.wait(f"{run.failure}, so `next` waits and starts another")
-    return waiting_notice(loop)
+    return reply
 
 
 def wait_to_retry(store: Store, id: str) -> None:
@@ -3631,7 +3626,7 @@ def run_script(store: Store, host: Host, args: list[str]) -> None:
     """Print the shell loop that runs this worktree's loop with --fresh on a host."""
     has_own = re.search(f"(?m){host.permission_flags}", "\n".join(args))
     command = host.headless(args if has_own else [*host.permissions, *args], piped=WINDOWS)
-    id = store.fresh_loop().id
+    id = store.fresh_loop().id  # If there is none, nothing is locked or written.
     with store.lock():
         loop = loop_for_script(store, id)
         loop.run.host = host.name
@@ -3695,15 +3690,15 @@ SILENT_SECONDS = 3600  # after which a host counts as hung
 
 def run_watch(store: Store, id: str | None, host_pid: int | None) -> int:
     """Print what happens in a loop until it ends. Beside a host, until that has gone or must go."""
-    here = [loop.id for loop in store.all_loops() if store.is_here(loop)]
-    loop = refresh(store, store.named_loop(id or "".join(here[:1])))
+    id = id or "".join(loop.id for loop in store.loops_here()[:1])
+    loop = refresh(store, store.named_loop(id))
     told, saved, heard = set(happenings(loop)), [b""], (0.0, 0)
     since_line, silence, overtime = 0 if host_pid else 60, 0, 0
     while is_running(host_pid) if host_pid else loop.live:
         time.sleep(1)
-        last_saved, saved = saved, [read_bytes(path) for path in store.files_of(loop.id)]
+        last_saved, saved = saved, [read_bytes(path) for path in store.files_of(id)]
         if saved != last_saved or since_line >= 60:
-            loop = refresh(store, store.named_loop(loop.id))
+            loop = refresh(store, store.named_loop(id))
         lines = [line for key, line in happenings(loop).items() if key not in told]
         if not lines and since_line >= 60:
             lines = [", ".join(filter(None, [progress(loop), standing(loop)[1]]))]
@@ -3981,7 +3976,7 @@ NOTHING_TO_WAIT_FOR = (
 
 
 def briefing(
-    loop: Loop, ended: Event | None = None, *, fresh: bool = False, typed: bool = False
+    loop: Loop, ended: TurnEnd | None = None, *, fresh: bool = False, typed: bool = False
 ) -> str:
     """Return all that the agent needs, after a turn has `ended` or else beside a prompt.
 
@@ -4072,7 +4067,7 @@ def hold_news(loop: Loop) -> str:
     )
 
 
-def advice(loop: Loop, event: Event | None) -> str:
+def advice(loop: Loop, event: TurnEnd | None) -> str:
     """Tell the agent what it may have forgotten, and what applies after the turn that ended."""
     previous = loop.previous
     lines = []
@@ -4088,9 +4083,9 @@ def advice(loop: Loop, event: Event | None) -> str:
         lines.append("If a job keeps writing a file, stop the job, or have git ignore the file.")
     if previous.strayed:
         lines.append(f"You edited in another worktree. Only {one_line(loop.worktree)} counts.")
-    if isinstance(event, TurnEnd) and (event.background_work or event.scheduled):
+    if event and (event.background_work or event.scheduled):
         lines.append(WAITING_HINT)
-    elif isinstance(event, TurnEnd) and claims(previous.message, "waiting"):
+    elif event and claims(previous.message, "waiting"):
         lines.append(NOTHING_TO_WAIT_FOR)
     if loop.session.idle >= 2 and loop.session.watched and needs_progress(loop):
         way_out = "set it aside" if loop.plan.next else "end with <blocked>"
@@ -4197,7 +4192,7 @@ def follow_prompt_file(store: Store, loop: Loop) -> None:
     loop.prompt_options = texts
     added = [] if known is None else [name for name in texts if texts[name] != known.get(name)]
     stricter = {name: options[name] for name in added if is_stricter(loop, name, options[name])}
-    flags = {option.field: option.flag for option in OPTIONS}
+    flags = {name: f"--{name.replace('_', '-')}" for name in added}
     others = [flags[name] for name in added if name not in stricter]
     news = [f"use --resume to change {', '.join(others)}"] if others else []
     try:
@@ -4311,7 +4306,8 @@ def steer_loop(store: Store, id: str, request: Request) -> Reply:
         check_budget(loop, session.host)
         has_new_task = request.text or "completion_spec" in request.options
         session.steered |= bool(has_new_task) or loop.settings.task != task
-        session.told_to_finish = session.told_to_finish if loop.out_of_time else {}
+        if not loop.out_of_time:
+            session.told_to_finish = {}
         dropped = reconsider_plan(loop, has_text=bool(request.text))
         store.save(loop)
     news = f"Ralph loop {id} was changed. Its agent is told at its next iteration."
@@ -4322,7 +4318,7 @@ def begin_session(loop: Loop, caller: Caller) -> str:
     """Start the clock, and give the loop to the caller. Return news of that."""
     loop.resumed_at = loop.updated_at = time.time()
     loop.session = Session(caller)
-    loop.settings.fresh = loop.settings.fresh and not caller.host  # In a chat, it stays there.
+    loop.settings.fresh &= not caller.host  # In a chat, it stays there.
     loop.run.stage = "ready" if loop.settings.fresh else None
     loop.run.waits = loop.run.repeats = 0
     loop.files.problem = None
@@ -4447,7 +4443,7 @@ def loop_to_resume(store: Store, request: Request) -> Loop:
     id = "".join(re.findall(f"^{LOOP_ID}", request.text))
     request.text = request.text.removeprefix(id).strip()
     caller = store.caller
-    here = [store.named_loop(id)] if id else list(filter(store.is_here, store.all_loops()))
+    here = [store.named_loop(id)] if id else store.loops_here()
     loop = here[0] if id else only_loop_meant(store, here)
     may_steer = not caller.is_hook and (id or not caller.host)
     if loop and loop.live and (store.is_own(loop) or may_steer):
@@ -4485,7 +4481,7 @@ def check_not_own_terms(store: Store, request: Request) -> None:
     resumes = "resume" in request.options
     if not caller.host or not (resumes or (caller.conversation and "fresh" not in request.options)):
         return
-    for loop in filter(store.is_here, store.all_loops()):
+    for loop in store.loops_here():
         session = loop.session
         may_be_own = store.is_own(loop) if caller.conversation else session.host == caller.host
         # Without the prompt hook, a user who starts another loop has the agent run `setup`.
@@ -4525,18 +4521,16 @@ def cancel_loops(store: Store, target: str, *, after_turn: bool) -> str:
 
 def loops_to_cancel(store: Store, target: str) -> list[Loop]:
     """Return the loops that a caller means, of those that are live or that "continue" revives."""
-    loops = store.all_loops()
     if target not in ("", "--all"):  # At Ctrl-C, a host may report an interruption first.
-        statuses = (*LIVE, "interrupted", "error")
-        return [loop for loop in loops if loop.id == target and loop.status in statuses]
-    loops = [loop for loop in loops if loop.live or loop.continuable]
-    here = [loop for loop in loops if store.is_here(loop)]
-    if target == "--all":
+        loop = store.loop_with_id(target)
+        return [loop] if loop and loop.status in (*LIVE, "interrupted", "error") else []
+    here = [loop for loop in store.loops_here() if loop.live or loop.continuable]
+    if target:
         return here
     if not store.caller.conversation:
         return [loop for loop in here if loop.live] or latest_ended(here)[:1]
-    own = [loop for loop in (store.own_loop(), store.terminal_loop()) if loop]
-    return [loop for loop in here if loop.id in [other.id for other in own]][:1]
+    ids = [loop.id for loop in (store.own_loop(), store.terminal_loop()) if loop]
+    return [loop for loop in here if loop.id in ids][:1]
 
 
 def cancel_loop(store: Store, loop: Loop, *, after_turn: bool = False) -> None:
@@ -4574,9 +4568,9 @@ SCRIPT_DENIED = (
 def announce(loop: Loop, news: str, *, typed: bool = False, fresh: bool = False) -> Reply:
     """Show a loop that begins, and how to reach it. Brief its agent, unless a run is going to."""
     settings, tasks = loop.settings, len(loop.plan.open)
-    lines = [loop.news, news, *labelled(terms(loop))]
-    lines.append(f"Watch:   {terminal_command(f'watch {loop.id}')}")
-    lines.append(f"Stop:    {terminal_command(f'cancel {loop.id}')}")
+    watch = f"Watch:   {terminal_command(f'watch {loop.id}')}"
+    stop = f"Stop:    {terminal_command(f'cancel {loop.id}')}"
+    lines = [loop.news, news, *labelled(terms(loop)), watch, stop]
     left = settings.max_iterations - loop.iteration + 1
     if settings.max_iterations and tasks > left and not settings.completion_spec:
         room = f"{tasks} open tasks, but the cap allows only {plural(left, 'iteration')}"
@@ -4654,11 +4648,6 @@ def iteration_notice(loop: Loop) -> str:
     return join_lines("; ".join(filter(None, [line, news, loop.files.problem])), *hold_notice(loop))
 
 
-def waiting_notice(loop: Loop) -> Reply:
-    """Tell the user what a loop waits for."""
-    return Reply(notice=f"Ralph: waiting after {format_position(loop)}: {loop.reason}")
-
-
 def ending_notice(loop: Loop) -> str:
     """Tell the user from a hook that a loop has ended. With --fresh, `next` says the rest."""
     return f"The Ralph loop has ended as {loop.status}." if loop.settings.fresh else summary(loop)
@@ -4673,8 +4662,7 @@ def headline(loop: Loop) -> str:
     """Name a loop, and say how it stands."""
     host = f" ({loop.session.host})" if loop.session.host else ""
     status, reason = standing(loop)
-    line = f"Ralph loop {loop.id}{host} {status}"
-    return f"{line}: {reason}" if reason else line
+    return f"Ralph loop {loop.id}{host} {status}{f': {reason}' if reason else ''}"
 
 
 def standing(loop: Loop) -> tuple[str, str | None]:
@@ -4856,7 +4844,7 @@ def status_text(store: Store, id: str | None) -> str:
         return report(loop, host, *all_details(loop, store.journal(loop)), by_id=True)
     loops = [refresh(store, loop) for loop in store.all_loops()]
     here = list(filter(store.is_here, loops))
-    shown = list(dict.fromkeys([loop for loop in here if loop.live] + deciding_loops(store, loops)))
+    shown = list(dict.fromkeys([loop for loop in here if loop.live] + deciding_loops(here)))
     footer = lines_for_other_worktrees(store, [loop for loop in loops if loop not in here])
     active = f"last active {age(shown[0].updated_at)} ago; " if shown else ""
     footer.append(f"({active}ralph.py {__version__})")
@@ -4883,16 +4871,13 @@ def lines_for_other_worktrees(store: Store, loops: list[Loop]) -> list[str]:
 def report(loop: Loop, host: str | None, *details: str, by_id: bool = False) -> str:
     """Say how a loop stands, what it needs, whether to believe it, and what to do next."""
     plan, totals, diff = loop.plan, loop.totals, diff_command(loop.totals)
-    first, cause = split_headline(loop)
-    is_need = needs_answer(loop)
     needs = [f"{title}\n  {need}" for title, need in plan.aside.items()]
     attempts = {title: plural(count, "attempt") for title, count in plan.postponed.items()}
     postponed = [f"{shorten(title, 50)} (postponed; {attempts[title]})" for title in attempts]
     said = squeeze(re.sub(SHOWN_TAG, "", totals.said or loop.previous.message))
     said = said if len(said) < 170 else f"{said[:140]}... (the rest: status {loop.id})"
     facts = {
-        "Cause": None if is_need else cause,
-        "Needs": join_lines(cause if is_need else None, *needs),
+        "Needs": join_lines(*needs),
         "Later": join_lines(*postponed),
         "Check": describe_check(loop),
         "Audits": describe_audits(plan) if plan.audits else None,
@@ -4905,7 +4890,7 @@ def report(loop: Loop, host: str | None, *details: str, by_id: bool = False) -> 
     }
     steps = next_steps(loop, host or loop.session.host, by_id=by_id)
     return join_lines(
-        first,
+        *wrap(headline(loop), ""),
         *wrap(progress(loop), f"{progress_bar(loop)} "),
         *labelled(facts),
         *(line for finding in review(loop) for line in wrap(finding, "Review:  ")),
@@ -4920,8 +4905,9 @@ def recent_details(loop: Loop, rows: int) -> list[str]:
     shown = terms(loop) | {"Spec": None, "Protect": None, "Guard": None}
     if not (loop.live or loop.plan.skipped or loop.plan.problem):
         shown["Tasks"] = None
-    head = [f"Recent iterations (for all: status {loop.id}):"] if loop.totals.history else []
-    return [*labelled(shown), *head, *map(clip, loop.totals.history[::-1][:rows][::-1])]
+    history = loop.totals.history
+    head = f"Recent iterations (for all: status {loop.id}):" if history else ""
+    return [*labelled(shown), head, *map(clip, history[-rows:] if rows else [])]
 
 
 def all_details(loop: Loop, journal: list[Json]) -> list[str]:
@@ -4945,15 +4931,6 @@ def all_details(loop: Loop, journal: list[Json]) -> list[str]:
     return [*labelled(details), *unrecorded, *(f"\n{describe_iteration(r)}" for r in journal)]
 
 
-def split_headline(loop: Loop) -> tuple[str, str | None]:
-    """Return as much of a loop's headline as fits on a line, and what that leaves unsaid."""
-    line, reason = headline(loop), standing(loop)[1] or ""
-    if len(line) <= SCREEN_WIDTH:
-        return line, None
-    detail = re.fullmatch(r"[^:(]*?((?:: |, and )(.*))", reason)  # "it needs you: a key"
-    return (clip(line.removesuffix(detail[1])), detail[2]) if detail else (clip(line), reason)
-
-
 def describe_check(loop: Loop) -> str:
     """Say what became of the check when it was last run, and of the protected files."""
     totals, command = loop.totals, f"`{loop.settings.completion_check}`"
@@ -4962,11 +4939,9 @@ def describe_check(loop: Loop) -> str:
         text = "none was given"
     elif loop.live and loop.current.check:
         text = f"in this iteration, {command} {loop.current.check}"
-    elif totals.check == PASSED or totals.failures:
+    elif totals.check:
         count = f", which makes {totals.failures} in a row" if totals.failures > 1 else ""
         text = f"{command} {totals.check}{when}{count}"
-    elif totals.check:
-        text = f"{when.strip() or 'when last run'}, {command} {totals.check}"
     else:
         text = f"{command} has not been run"
     is_intact = loop.settings.protect and not loop.files.tampering and not loop.live
@@ -4984,8 +4959,8 @@ def list_line(store: Store, loop: Loop) -> str:
 def progress_bar(loop: Loop) -> str:
     """Return "[#####---------------]"."""
     done, total = loop.iteration, loop.settings.max_iterations
-    if loop.plan.tasks:
-        done, total = sum(loop.plan.tasks.values()), len(loop.plan.tasks)
+    if tasks := loop.plan.tasks:
+        done, total = sum(tasks.values()), len(tasks)
     filled = min(20, 20 * done // total) if total else 0
     return f"[{'#' * (20 if loop.status == 'completed' else filled):-<20}]"
 
@@ -5002,14 +4977,14 @@ def wrap(text: str, head: str) -> list[str]:
         indent = "  " if line.startswith(" ") else ""
         room = SCREEN_WIDTH - len(head) - len(indent)
         lines += [indent + part for part in re.findall(rf"\S.{{0,{room - 1}}}(?= |$)|\S+", line)]
-    return [f"{'' if number else head:{len(head)}}{line}" for number, line in enumerate(lines)]
+    return [f"{' ' * len(head) if number else head}{line}" for number, line in enumerate(lines)]
 
 
 def status_json(loop: Loop) -> Json:
     """Describe a loop to a program."""
-    settings = loop.settings
+    settings, plan, totals = loop.settings, loop.plan, loop.totals
     status, reason = standing(loop)
-    tasks = {"done": sum(loop.plan.tasks.values()), "total": len(loop.plan.tasks)}
+    tasks = {"done": sum(plan.tasks.values()), "total": len(plan.tasks)}
     return {
         "id": loop.id,
         "host": loop.session.host,
@@ -5018,16 +4993,16 @@ def status_json(loop: Loop) -> Json:
         "iteration": loop.iteration,
         **{name: getattr(settings, name) for name in SHOWN_SETTINGS.split()},
         "completion_promise": settings.promise,
-        "seconds": loop.totals.seconds,
-        "tokens": tokens_json(loop, loop.totals.tokens),
+        "seconds": totals.seconds,
+        "tokens": tokens_json(loop, totals.tokens),
         "tasks": tasks if settings.tasks else None,
-        "set_aside": [{"task": task, "reason": why} for task, why in loop.plan.aside.items()],
-        "postponed": [{"task": task, "attempts": n} for task, n in loop.plan.postponed.items()],
+        "set_aside": [{"task": task, "reason": why} for task, why in plan.aside.items()],
+        "postponed": [{"task": task, "attempts": n} for task, n in plan.postponed.items()],
         "spec": settings.completion_spec,
-        "audits": loop.plan.audits,
-        "commits": loop.totals.commits,
-        "recent_commits": loop.totals.recent_commits,
-        "files": loop.totals.files,
+        "audits": plan.audits,
+        "commits": totals.commits,
+        "recent_commits": totals.recent_commits,
+        "files": totals.files,
         "changes": None if loop.files.problem else loop.files.changes or None,
         "review": review(loop),
         "started_at": format_time(loop.started_at),
@@ -5038,24 +5013,22 @@ def status_json(loop: Loop) -> Json:
 # ----- The exit code
 
 
-def deciding_loops(store: Store, loops: list[Loop]) -> list[Loop]:
-    """Return the loop that ended last in this worktree, and the one started or resumed last."""
-    here = list(filter(store.is_here, loops))
+def deciding_loops(here: list[Loop]) -> list[Loop]:
+    """Return the loop that ended last in a worktree, and the one started or resumed last."""
     return latest_ended(here)[:1] + sorted(here, key=lambda loop: loop.resumed_at)[-1:]
 
 
-def is_success(store: Store, loops: list[Loop]) -> bool:
+def is_success(store: Store) -> bool:
     """Tell whether both of those have completed, and no later loop has been refused."""
-    deciding = deciding_loops(store, loops)
-    failed = [loop for loop in deciding if loop.status != "completed" or loop.later_refusal]
-    return bool(deciding) and not failed
+    deciding = deciding_loops(store.loops_here())
+    return {(loop.status, loop.later_refusal) for loop in deciding} == {("completed", None)}
 
 
 def record_refusal(store: Store, cause: str) -> None:
     """Make sure that an earlier loop's success does not pass for that of a refused one."""
-    if is_success(store, store.all_loops()):
+    if is_success(store):
         with store.lock():
-            for latest in deciding_loops(store, store.all_loops())[-1:]:
+            for latest in deciding_loops(store.loops_here())[-1:]:
                 if latest.status == "completed":
                     latest.later_refusal = shorten(cause, 200)
                     store.save(latest)
@@ -5124,25 +5097,15 @@ def describe_deeds(loop: Loop, iteration: Iteration) -> str:
 def describe_iteration(record: Json) -> str:
     """Describe one line of a journal. The agent's text is set off, so it cannot pass for ours."""
     seconds, actions, commits = (count_at(record, key) for key in ("seconds", "actions", "commits"))
-    parts = [format_duration(seconds), plural(actions, "action")]
-    if commits:
-        parts.append(plural(commits, "commit"))
-    if record.get("tokens"):
-        spent = count_at(record, "tokens", "input") + count_at(record, "tokens", "output")
-        parts.append(f"{format_count(spent)} tokens")
-    lines = [f"Iteration {record.get('iteration')}, {record.get('started_at')}: {', '.join(parts)}"]
-    added = plural(count_at(record, "audit", "added"), "task")
-    details = {
-        "Task": text_at(record, "task"),
-        "Audit": f"added {added}" if "audit" in record else "",
-        "Ticked": ", ".join(map(str, list_at(record, "ticked"))),
-        "Edited": ", ".join(map(str, list_at(record, "files"))),
-        "Check": text_at(record, "check"),
-        "Promise refused": text_at(record, "refusal"),
-        "Conversation": text_at(record, "conversation"),
-        "Transcript": text_at(record, "transcript"),
-    }
-    lines += [f"  {label}: {one_line(text)}" for label, text in details.items() if text]
+    spent = count_at(record, "tokens", "input") + count_at(record, "tokens", "output")
+    work = f"{format_duration(seconds)}, {plural(actions, 'action')}, {plural(commits, 'commit')}"
+    work += f", {format_count(spent)} tokens" if spent else ""
+    lines = [f"Iteration {record.get('iteration')}, {record.get('started_at')}: {work}"]
+    if "audit" in record:
+        lines.append(f"  Audit: added {plural(count_at(record, 'audit', 'added'), 'task')}")
+    for key in ("task", "ticked", "files", "check", "refusal", "conversation", "transcript"):
+        if text := text_at(record, key) or ", ".join(map(str, list_at(record, key))):
+            lines.append(f"  {key.title()}: {one_line(text)}")
     lines += [f"  | {line}".rstrip() for line in text_at(record, "message").splitlines()]
     return join_lines(*lines)
 
@@ -5241,10 +5204,10 @@ def convert_old_state(store: Store, path: Path) -> Loop:
     number = int(digest(f"{path} {path.stat().st_mtime_ns}"), 16)
     fields = parse_old_state(read_text(path))
     request = Request(text=fields.get("prompt", "").strip())
-    for option in OPTIONS:
-        value = fields.get(option.field)
-        if value and option.value not in ("", "FILE", "PATH"):
-            request.add(option.flag, value)
+    for flag, kind in OPTIONS.items():
+        value = fields.get(field_of(flag))
+        if value and kind not in ("", "FILE", "PATH"):
+            request.add(flag, value)
     if fields.get("promise_case_insensitive", "").lower() == "true":
         request.add("--promise-case-insensitive")
     has_goal = any(name.startswith("completion") for name in request.options)
@@ -5382,10 +5345,10 @@ def script_version(path: Path) -> str | None:
     return line[1] if line else "1.0.0"  # The first release did not state its version.
 
 
-def is_older(version: str, other: str) -> bool:
-    """Tell whether one version comes before another: 1.9.0 is older than 1.10.0."""
-    left, right = ([int(part) for part in re.findall("[0-9]+", text)] for text in (version, other))
-    return left < right
+def is_older(version: str) -> bool:
+    """Tell whether a version comes before this one: 1.9.0 is older than 1.10.0."""
+    other, own = (list(map(int, re.findall("[0-9]+", text))) for text in (version, __version__))
+    return other < own
 
 
 # ===== The store ==================================================================================
@@ -5506,11 +5469,10 @@ class Store:
 
     def named_loop(self, id: str) -> Loop:
         """Return the loop whose id a user has given. Refuse if there is none."""
-        loop = self.loop_with_id(id)
-        if not loop:
-            missing = f"There is no loop {shorten(id) or 'here'}. `status` shows the ids."
-            raise RalphError(join_lines(*self.faults.values()) or missing)
-        return loop
+        if loop := self.loop_with_id(id):
+            return loop
+        missing = f"There is no loop {shorten(id) or 'here'}. `status` shows the ids."
+        raise RalphError(join_lines(*self.faults.values()) or missing)
 
     def is_own(self, loop: Loop) -> bool:
         """Tell whether a loop belongs to the caller's conversation."""
@@ -5564,6 +5526,10 @@ class Store:
         """Return the content of such a file, or nothing if it is lost."""
         path = self.find_attachment(loop, kind)
         return loop.unattached.get(kind) or (read_bytes(path) if path else b"")
+
+    def loops_here(self) -> list[Loop]:
+        """Return the loops of the caller's worktree."""
+        return list(filter(self.is_here, self.all_loops()))
 
     def is_here(self, loop: Loop) -> bool:
         """Tell whether a loop was started, or now works, in the caller's worktree."""
@@ -5645,8 +5611,8 @@ def is_from_clone(path: Path) -> bool:
 
 def read_loop(path: Path, base: Path) -> Loop | None:
     """Return the loop in a state file, or None if the file is missing. Refuse a damaged one."""
-    saved = parse_object(read_bytes(path))
-    if saved is None and not os.path.exists(path):
+    saved = parse_object(read_bytes(path)) or {}
+    if not saved and not os.path.exists(path):
         return None
     version = count_at(saved, "version")
     # A setting that this release does not know may be a limit, and a loop never runs without one.
@@ -5655,9 +5621,9 @@ def read_loop(path: Path, base: Path) -> Loop | None:
         raise RalphError(f"{path} was written by a newer ralph.py. Update this copy.")
     loop = Loop(id="", root=base)
     try:
-        saved = migrate_format_1(saved) if saved and version == 1 else saved
-        saved = migrate_format_2(saved) if saved and version <= 2 else saved
-        saved = migrate_format_3(saved, path.parent) if saved and version <= 3 else saved
+        saved = migrate_format_1(saved) if version == 1 else saved
+        saved = migrate_format_2(saved) if version <= 2 else saved
+        saved = migrate_format_3(saved, path.parent) if version <= 3 else saved
         loop.load(saved, base)
         if not (version and loop.id.isalnum() and loop.status in LIVE + ENDED):
             raise ValueError("a field has no such value")
@@ -5672,8 +5638,7 @@ def read_loop(path: Path, base: Path) -> Loop | None:
 
 def latest_ended(loops: list[Loop]) -> list[Loop]:
     """Return the loops that have ended, the latest first."""
-    ended = [loop for loop in loops if not loop.live]
-    return sorted(ended, key=lambda loop: loop.updated_at, reverse=True)
+    return sorted((loop for loop in loops if not loop.live), key=lambda loop: -loop.updated_at)
 
 
 def find_store(callers: list[Caller], *, at_tool_call: bool = False) -> Store:
@@ -5735,24 +5700,21 @@ def front_matter(name: str, command: str, *lines: str) -> str:
     return join_lines("---", SIGNATURE, f"name: {name}", description, *lines, "---")
 
 
-def last_entries(transcript: str, size: int = 256 * 1024) -> list[Json]:
-    """Return the entries in the last bytes of a JSONL transcript, the newest first."""
-    lines = last_lines(Path(transcript), size)
-    return [entry for entry in map(parse_object, lines) if entry]
+def last_entries(transcript: str | Path, size: int = 2**21) -> filter[Json]:
+    """Return a JSONL transcript's last entries for a search, the newest first and as needed."""
+    tails = (last_lines(Path(transcript), most) for most in (2**15, size))  # A little usually does.
+    return filter(None, (parse_object(line) for lines in tails for line in lines))
 
 
 def last_agent_text(transcript: str) -> str:
     """Return the agent's last text since the user's, from the end of a JSONL transcript."""
-    for size in (32 * 1024, 2 * 1024 * 1024):
-        for entry in last_entries(transcript, size):
-            message = value_at(entry, "message") or entry
-            speaker = text_at(entry, "type") or text_at(message, "role") or text_at(entry, "role")
-            if speaker not in ("user", "assistant", "gemini") or value_at(entry, "isSidechain"):
-                continue
-            blocks = [text_at(block, "text") for block in list_at(message, "content")]
-            texts = [text for text in (text_at(message, "content"), *blocks) if text.strip()]
-            if texts:
-                return "" if speaker == "user" else texts[-1]
+    for entry in last_entries(transcript):
+        message = value_at(entry, "message") or entry
+        speaker = text_at(entry, "type") or text_at(message, "role") or text_at(entry, "role")
+        blocks = [text_at(block, "text") for block in list_at(message, "content")]
+        texts = [text for text in (text_at(message, "content"), *blocks) if text.strip()]
+        if texts and speaker in ("user", "assistant", "gemini") and not entry.get("isSidechain"):
+            return "" if speaker == "user" else texts[-1]
     return ""
 
 
@@ -5798,9 +5760,9 @@ class Host:
     halts_at_turn_end = False  # A hook can then overrule what would send the agent on, like /goal.
     answer_ends_turn = False  # Answering a command that is typed in mid-turn stops the agent.
     approval = ""  # what its hooks need before they run with no terminal; empty if it never can
-    old_state_file: str | None = None  # of the older tool that Ralph replaces on this host
-    shell_variable: str | None = None  # is set in the agent's shell
-    conversation_variable: str | None = None  # names the conversation there
+    old_state_file = ""  # of the older tool that Ralph replaces on this host
+    shell_variable = ""  # is set in the agent's shell
+    conversation_variable = ""  # names the conversation there
 
     turn_key = ""  # under which a payload names its turn
     shell_tools: tuple[str, ...]
@@ -5896,17 +5858,15 @@ class Host:
         return tool in self.shell_tools + self.edit_tools or tool.startswith(self.mcp_prefix)
 
     def shell_command(self, payload: Json) -> str | None:
-        """Return the command of a shell call, or None for another tool."""
-        if text_at(payload, "tool_name") not in self.shell_tools:
-            return None
-        return text_at(payload, "tool_input", "command")
+        """Return the command of a shell call, or None for another action."""
+        is_shell = payload["tool_name"] in self.shell_tools
+        return text_at(payload, "tool_input", "command") if is_shell else None
 
     def edited_files(self, payload: Json) -> list[str]:
-        """Return the files that a call of an edit tool names."""
-        if text_at(payload, "tool_name") not in self.edit_tools:
-            return []
-        names = [text_at(payload, "tool_input", key) for key in ("file_path", "notebook_path")]
-        return [name for name in names if name]
+        """Return the file that a call of an edit tool names, if it is one."""
+        arguments = payload.get("tool_input")
+        name = text_at(arguments, "file_path") or text_at(arguments, "notebook_path")
+        return [name] if name and payload["tool_name"] in self.edit_tools else []
 
     # ----- Reading a transcript
 
@@ -6131,9 +6091,8 @@ class Claude(Host):
         return None
 
     def is_continued_in(self, transcript: Path, conversation: str) -> bool:
-        lines = [line for line in last_lines(transcript, 256 * 1024) if b"continued-in" in line]
-        entries = [parse_object(line) for line in lines]
-        return conversation in [text_at(entry, "continuedInSessionId") for entry in entries]
+        entries = last_entries(transcript, 2**18)
+        return any(entry.get("continuedInSessionId") == conversation for entry in entries)
 
     def subagent_transcripts(self, transcript: Path, conversation: str) -> list[Path]:
         return sorted((transcript.parent / transcript.stem).glob("subagents/**/*.jsonl*"))
@@ -6528,11 +6487,9 @@ The task, in the user's own words.
     def command_files(self, script: str, python: str) -> dict[str, str]:
         files = {}
         for command, name in self.commands.items():
-            if command == "loop":
-                text = f"{front_matter(name, command)}\n\n{LOOP_COMMAND_TEXT}\n\n{self.LOOP_SKILL}"
-            else:
-                text = f"{front_matter(name, command, USER_ONLY)}\n\n{command_text(command)}\n"
-            files[f".cursor/skills/{name}/SKILL.md"] = text
+            head = front_matter(name, command, "" if command == "loop" else USER_ONLY)
+            more = f"\n{self.LOOP_SKILL}" if command == "loop" else ""
+            files[f".cursor/skills/{name}/SKILL.md"] = f"{head}\n\n{command_text(command)}\n{more}"
         return files
 
 
@@ -6595,7 +6552,10 @@ class Codex(Host):
 
     def read_action(self, payload: Json) -> Action:
         """Return a tool call that has ended. Only the transcript has its exit code and folder."""
-        item = self.find_item(text_at(payload, "transcript_path"), text_at(payload, "tool_use_id"))
+        entries = last_entries(text_at(payload, "transcript_path"), 2**23)  # They hold the output.
+        items = (value_at(entry, "payload", "item") for entry in entries)
+        id = text_at(payload, "tool_use_id")
+        item = next((item for item in items if id and value_at(item, "id") == id), None)
         if payload["tool_name"] in self.edit_tools:
             changes = value_at(item, "changes")
             listed = re.findall(r"(?m)^[AMD] (.+)", text_at(payload, "tool_response"))
@@ -6610,14 +6570,6 @@ class Codex(Host):
             failure=failure,
             seconds=number_at(item, "duration", "secs"),
         )
-
-    def find_item(self, transcript: str, id: str) -> object:
-        """Return the transcript's record of a finished call. It holds the output, so is long."""
-        for size in (128 * 1024, 8 * 1024 * 1024):
-            for entry in last_entries(transcript, size):
-                if id and value_at(entry, "payload", "item", "id") == id:
-                    return value_at(entry, "payload", "item")
-        return None
 
     def path_of_url(self, url: str) -> str:
         """Return the path in a URL such as file:///my%20project."""
@@ -6743,44 +6695,33 @@ MAX_PROMPT_BYTES = 1024 * 1024
 MAX_VALUE_LENGTH = 2_000  # of an option's value
 ARGUMENTS_FILE = ".ralph-args.txt"  # written by an agent whose prompt hook did not run
 
+# The help shows this table, and the parser reads it. A placeholder says how a value is parsed.
+OPTION_TABLE = """\
+  --completion-check CMD      Done only if CMD passes on the final files
+  --completion-spec FILE      Build a spec (a file or a folder) until an audit is clean
+  --tasks FILE                Work through a Markdown checklist or a prd.json, one task a turn
+  --protect PATH              Done only if these files are unchanged; repeat it or use commas
+  --allow-test-changes        With a check: accept tests that were changed or deleted
+  --max-iterations N          At most N turns (default 50; 0 is unlimited)
+  --unlimited                 Drop the default cap
+  --max-tokens AMOUNT         Stop the agent after this many, such as 500k or 2M
+  --max-duration TIME         Finish after this long, such as 90m or 8h
+  --stall-limit N             End after N idle turns in a row (default 5)
+  --completion-promise TEXT   Done at <promise>TEXT</promise>
+  --completion-regex ERE      Done when that tag's text matches
+  --promise-case-insensitive  Ignore case in both
+  --no-promise                Never done: repeat the prompt until a limit is reached
+  --prompt-file FILE          Read the prompt from a file; edit it to steer
+  --fresh                     In a terminal: a new conversation for each turn
+  --run-retries N             With --fresh: repeat a crashed run up to N times (default 3)
+  --resume                    As the first word: go on with a loop, or steer it
+"""
+OPTIONS = dict(re.findall(r"(?m)^  (--\S+) ?(\S*)  ", OPTION_TABLE))  # placeholders, by their flags
+OPTIONS["--promise"] = "TEXT"
 
-class Option:
-    """One option of the loop command. The parser, the help and the near misses all use these.
-
-    Outside backticks and a quoted prompt, a flag is never prose. It counts among the options at
-    the start or the end of a line, and elsewhere it is refused, unless it counts `anywhere`.
-    """
-
-    def __init__(self, form: str, help: str, *, anywhere: bool = False) -> None:
-        self.form = form
-        self.flag, _, self.value = form.partition(" ")  # The placeholder selects a value's parser.
-        self.help = help
-        self.anywhere = anywhere
-        self.field = self.flag[2:].replace("-", "_")  # its name in a loop's settings
-
-
-OPTIONS = [
-    Option("--completion-check CMD", "Done only if CMD passes on the final files", anywhere=True),
-    Option("--completion-spec FILE", "Build a spec (a file or a folder) until an audit is clean"),
-    Option("--tasks FILE", "Work through a Markdown checklist or a prd.json, one task a turn"),
-    Option("--protect PATH", "Done only if these files are unchanged; repeat it or use commas"),
-    Option("--allow-test-changes", "With a check: accept tests that were changed or deleted"),
-    Option("--max-iterations N", "At most N turns (default 50; 0 is unlimited)", anywhere=True),
-    Option("--unlimited", "Drop the default cap"),
-    Option("--max-tokens AMOUNT", "Stop the agent after this many, such as 500k or 2M"),
-    Option("--max-duration TIME", "Finish after this long, such as 90m or 8h", anywhere=True),
-    Option("--stall-limit N", "End after N idle turns in a row (default 5)", anywhere=True),
-    Option("--completion-promise TEXT", "Done at <promise>TEXT</promise>", anywhere=True),
-    Option("--completion-regex ERE", "Done when that tag's text matches", anywhere=True),
-    Option("--promise-case-insensitive", "Ignore case in both"),
-    Option("--no-promise", "Never done: repeat the prompt until a limit is reached"),
-    Option("--prompt-file FILE", "Read the prompt from a file; edit it to steer", anywhere=True),
-    Option("--fresh", "In a terminal: a new conversation for each turn"),
-    Option("--run-retries N", "With --fresh: repeat a crashed run up to N times (default 3)"),
-    Option("--resume", "As the first word: go on with a loop, or steer it"),
-]
-OPTION_NAMED = {option.flag: option for option in OPTIONS}
-OPTION_NAMED["--promise"] = OPTION_NAMED["--completion-promise"]
+# The flags that count in mid-sentence. The others count only at the start or the end of a line.
+ANYWHERE = r"""(?x) -- (?: completion-check | (?: completion- )? promise | completion-regex
+    | max-iterations | max-duration | stall-limit | prompt-file ) $"""
 
 IF_PROSE = "If it is part of the task, put it in `backticks`."
 UNITS = {"TIME": {"s": 1, "m": 60, "h": 3600}, "AMOUNT": {"k": 1_000, "m": 1_000_000}}
@@ -6850,7 +6791,7 @@ def parse_number(name: str, text: str, kind: str = "N") -> int:
 
 def parse_value(flag: str, text: str) -> str | int:
     """Return the value of an option as the settings hold it. Refuse a bad one."""
-    kind = OPTION_NAMED[flag].value
+    kind = OPTIONS[flag]
     if kind == "TEXT":
         text = squeeze(re.sub("</?promise>", "", text))
     if not 0 < len(text.strip()) <= MAX_VALUE_LENGTH:
@@ -6867,6 +6808,11 @@ def check_prompt_size(size: int) -> None:
     """Refuse a prompt that has this many bytes at least, if that is too many."""
     if size > MAX_PROMPT_BYTES:
         raise RalphError("The prompt is over 1 MB. Shorten it, and let it name files to read.")
+
+
+def field_of(flag: str) -> str:
+    """Return the name that an option has in a request, and in a loop's settings."""
+    return "completion_promise" if flag == "--promise" else flag[2:].replace("-", "_")
 
 
 def as_texts(options: Json) -> dict[str, str]:
@@ -6889,16 +6835,16 @@ class Request:
 
     def add(self, flag: str, text: str = "") -> None:
         """Add an option, with the text of its value if it takes one."""
-        option = OPTION_NAMED[flag]
+        kind, field = OPTIONS[flag], field_of(flag)
         try:
-            value = parse_value(flag, text) if option.value else True
+            value = parse_value(flag, text) if kind else True
         except RalphError as error:
             raise RalphError(f"{error} {IF_PROSE}") from None
-        if option.value == "CMD":
+        if kind == "CMD":
             refuse_hidden_result(text)
-        if option.value == "PATH":  # It can be repeated.
-            self.options[option.field] = [*list_at(self.options, option.field), value]
-        elif self.options.setdefault(option.field, value) != value:
+        if kind == "PATH":  # It can be repeated.
+            self.options[field] = [*list_at(self.options, field), value]
+        elif self.options.setdefault(field, value) != value:
             raise RalphError(f"{flag} has two values. {IF_PROSE}")
 
 
@@ -6976,10 +6922,10 @@ def match_flag(word: str, before: str, after: str, *, first: bool, in_group: boo
     spelling = re.sub("^-?[\u2013\u2014]+-?", "--", word)
     if spelling == "--resume" and not first:
         raise RalphError(f"--resume counts only as the first word. {IF_PROSE}")
-    if spelling in OPTION_NAMED:
+    if spelling in OPTIONS:
         return spelling
-    meant = [flag for flag in OPTION_NAMED if is_near_miss(spelling.lower(), flag)]
-    in_full = OPTION_NAMED.keys() & {f"--completion{spelling[1:]}", f"--max{spelling[1:]}"}
+    meant = [flag for flag in OPTIONS if is_near_miss(spelling.lower(), flag)]
+    in_full = OPTIONS.keys() & {f"--completion{spelling[1:]}", f"--max{spelling[1:]}"}
     value = " ".join(after.split(" ")[:2]) if first else after  # The prompt may follow it.
     if in_full and not follows_article(before) and re.match(VALUE_FOLLOWS, value):
         meant = list(in_full)
@@ -7007,8 +6953,8 @@ def add_options(request: Request, group: list[Typed], before: str, after: str) -
     """Add adjacent options if they count there, given the prose around them on their line."""
     before, after = before.strip(), after.strip()
     for number, (flag, value, is_bare) in enumerate(group, 1):
-        option = OPTION_NAMED[flag]
-        may_go_on = is_bare and option.value in ("TEXT", "ERE", "CMD", "PATH", "FILE")
+        kind = OPTIONS[flag]
+        may_go_on = is_bare and kind in ("TEXT", "ERE", "CMD", "PATH", "FILE")
         if may_go_on and number == len(group) and after and after[0] not in QUOTES:
             paths = {
                 "--protect": " Join several paths with commas.",
@@ -7018,8 +6964,8 @@ def add_options(request: Request, group: list[Typed], before: str, after: str) -
                 f"It is unclear where the value of {flag} ends. Put it in quotes, and put the "
                 f"prompt before the options.{paths.get(flag, '')} {IF_PROSE}"
             )
-        in_sentence = (before and after) or (option.value and follows_article(before))
-        if in_sentence and not option.anywhere:
+        in_sentence = (before and after) or (kind and follows_article(before))
+        if in_sentence and not re.match(ANYWHERE, flag):
             raise misplaced(flag)
         request.add(flag, value)
 
@@ -7097,8 +7043,7 @@ class TextParser:
 
     def read_prompt(self, prompt: str, quotation: str) -> None:
         """Take the text that is left around the options as the prompt."""
-        file = re.fullmatch(FILE_SUBSTITUTION, prompt)
-        if file:
+        if file := re.fullmatch(FILE_SUBSTITUTION, prompt):
             self.request.add("--prompt-file", file["path"].strip("\"'").replace("\\ ", " "))
         elif quotation and prompt == quotation:
             self.request.text = unquote(prompt).strip()
@@ -7138,19 +7083,19 @@ class TextParser:
         if group and re.search(INDENTED_CODE, line):
             raise RalphError(f"{group[0][0]} is in an indented line, which may be code. {IF_PROSE}")
         after = "" if self.match(LINE_END, end) else self.text[end : end + 200]
-        if start and after and len(group) == 1 and not OPTION_NAMED[group[0][0]].value:
+        if start and after and len(group) == 1 and not OPTIONS[group[0][0]]:
             raise misplaced(group[0][0])  # Only a line break may have put it at a line's start.
         add_options(self.request, group, before, after)
         return end
 
     def read_value(self, flag: str, start: int) -> tuple[str, bool, int]:
         """Return the value after a flag, whether it is bare, and where it ends. It may be empty."""
-        option = OPTION_NAMED[flag]
-        if not option.value and not self.match(WORD_END, start):
+        kind = OPTIONS[flag]
+        if not kind and not self.match(WORD_END, start):
             raise misplaced(flag)
-        space = r"\s" if option.anywhere else r"[^\S\n]"
+        space = r"\s" if re.match(ANYWHERE, flag) else r"[^\S\n]"
         word = self.match(rf"(?:=|(?:{space}|{CONTINUATION})+)({BARE_WORD})", start)
-        if not option.value or not word or re.match(r"(--|\u2014)[a-z]", word[1]):
+        if not kind or not word or re.match(r"(--|\u2014)[a-z]", word[1]):
             return "", False, start
         if word[1][0] not in (*QUOTES, "`"):
             return re.sub(CONTINUATION, "", word[1]), True, word.end()
@@ -7212,7 +7157,7 @@ def take_options(words: list[str], before: str, *, first: bool) -> list[Typed]:
         if not flag:
             break
         del words[0]
-        kind, value = OPTION_NAMED[flag].value, word[2]
+        kind, value = OPTIONS[flag], word[2]
         if word[3] or (not kind and value is not None):
             raise misplaced(flag)
         if kind and value is None and words and not re.fullmatch(r"--[a-z]\S*", words[0]):
@@ -7356,9 +7301,9 @@ def wire(host: Host, script: str, python: str) -> list[str]:
     return left
 
 
-def wire_all(hosts: list[Host], script: str, python: str) -> None:
+def wire_all(hosts: list[str], script: str, python: str) -> None:
     """Wire or unwire each host as far as it can be, and then report what is left to do."""
-    if left := [line for host in hosts for line in wire(host, script, python)]:
+    if left := [line for host in hosts for line in wire(HOSTS[host], script, python)]:
         raise RalphError(join_lines(*left))
 
 
@@ -7374,7 +7319,7 @@ def place_for_script() -> str:
     return next((name for name in wired if resolve(here, name).is_relative_to(here)), "ralph.py")
 
 
-def install(store: Store, hosts: list[Host], python: str) -> None:
+def install(store: Store, hosts: list[str], python: str) -> None:
     """Copy this script into the current folder, and wire hosts to it."""
     if python and not re.fullmatch(PYTHON_COMMAND, python):  # A syntax error can loop a host.
         raise RalphError("""--python takes plain words, like 'py -3' or '"/my tools/python"'.""")
@@ -7392,20 +7337,19 @@ def install(store: Store, hosts: list[Host], python: str) -> None:
     if resolve(script) != SCRIPT:
         put_file(Path(script), read_text(SCRIPT))
     if earlier and earlier != __version__:
-        verb = "Upgraded" if is_older(earlier, __version__) else "Downgraded"
+        verb = "Upgraded" if is_older(earlier) else "Downgraded"
         say(f"{verb} {script} from {earlier} to {__version__}.")
     store.tidy()  # The new hooks would not look for a live loop in the old layout.
     wire_all(hosts, script, python)
-    for host in hosts:
+    files = [script]
+    for host in map(host_named, hosts):
+        files += [host.settings_file, *host.command_files(script, python)]
         start = f"Start {host.name} in this folder and type: {command_for(host.name, 'loop')}"
         say(join_lines(f"Installed. {start} YOUR TASK", *host.install_warnings()))
     say(f"If this project uses Ruff or Black, have it exclude {script}.")
     if store.common:
-        names = [
-            name for host in hosts for name in (host.settings_file, *host.command_files("", ""))
-        ]
-        files = " ".join(map(shell_word, [script, *names]))
-        say(f"Commit these files, or `git stash -u` will remove them:\ngit add {files}")
+        names = " ".join(map(shell_word, files))
+        say(f"Commit these files, or `git stash -u` will remove them:\ngit add {names}")
 
 
 # ===== Commands ===================================================================================
@@ -7471,14 +7415,12 @@ def expand_prompt_file(store: Store, request: Request) -> Request:
 def usage(host: str | None) -> str:
     """Return the help for the loop command."""
     loop, cancel = command_for(host, "loop"), command_for(host, "cancel")
-    rows = [f"  {option.form:28}{option.help}" for option in OPTIONS]
     return f"""\
 Usage: {loop} PROMPT [options]
 
 Gives the agent the same prompt each time it stops, until it is done or a limit is reached.
 
-{join_lines(*rows)}
-
+{OPTION_TABLE}
 Example: {loop} Fix the failing tests --completion-check "make test" --max-iterations 20
 --promise is short for --completion-promise. To mention a flag in PROMPT, put it in `backticks`.
 See also: {command_for(host, "status")} [ID], {cancel} [ID | --all] [--after-turn]"""
@@ -7569,10 +7511,10 @@ def run_mode(args: list[str]) -> int:
     elif mode == "help":
         say(usage(store.caller.host))
     elif parsed.remove:
-        wire_all([HOSTS[name] for name in parsed.hosts], script="", python="")
+        wire_all(parsed.hosts, script="", python="")
         say(f"Removed Ralph from {', '.join(parsed.hosts)}. ralph.py and its loops were kept.")
     else:
-        install(store, [HOSTS[name] for name in parsed.hosts], parsed.python)
+        install(store, parsed.hosts, parsed.python)
     return 0
 
 
@@ -7585,45 +7527,37 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"ralph.py {__version__}")
     modes = parser.add_subparsers(dest="mode", required=True)
 
-    wiring = modes.add_parser("install", help="wire this script into the current folder")
+    def add(name: str, help: str, **switches: str) -> argparse.ArgumentParser:
+        mode = modes.add_parser(name, help=help)
+        if name in ("next", "watch", "status", "cancel"):
+            mode.add_argument("id", nargs="?", help="a loop, in place of this worktree's")
+        for key, text in switches.items():
+            mode.add_argument(f"--{key.replace('_', '-')}", action="store_true", help=text)
+        return mode
+
+    wiring = add("install", "wire this script into the current folder", remove="undo it")
     wiring.add_argument("hosts", nargs="+", choices=HOSTS)
     wiring.add_argument("--python", default="", help="the one interpreter for the hooks to use")
-    wiring.add_argument("--remove", action="store_true", help="undo it")
-
-    modes.add_parser("setup", help="start, resume or steer a loop")
-    script = modes.add_parser("script", help="print the shell loop that runs a loop with --fresh")
+    add("setup", "start, resume or steer a loop")
+    script = add("script", "print the shell loop that runs a loop with --fresh")
     script.add_argument("host", choices=HOSTS, help="any arguments for it follow --")
-    following = modes.add_parser("next", help="print the next prompt of such a loop, or exit 1")
-    following.add_argument("id", nargs="?", help="the loop, by default this worktree's latest")
-    following.add_argument("--claim", action="store_true", help=argparse.SUPPRESS)
-    watch = modes.add_parser("watch", help="print what happens in a loop, until it ends")
-    watch.add_argument("id", nargs="?", help="the loop, by default this worktree's latest")
+    add("next", "print the next prompt of such a loop, or exit 1", claim=argparse.SUPPRESS)
+    watch = add("watch", "print what happens in a loop, until it ends")
     watch.add_argument("--beside", type=int, help=argparse.SUPPRESS)
-    modes.add_parser("help", help="show the options of a loop")
-
-    status = modes.add_parser("status", help="show the live loops, and how the latest one ended")
-    status.add_argument("id", nargs="?", help="show this loop, with all of its iterations")
-    status.add_argument("--json", action="store_true", help="describe every loop, as JSON")
-    status.add_argument("--exit-code", action="store_true", help="exit 1 unless it completed")
-
-    cancel = modes.add_parser("cancel", help="end a loop, and stop its agent")
-    cancel.add_argument("id", nargs="?", help="the loop, if there are several")
-    cancel.add_argument("--all", action="store_true", help="every loop in this worktree")
-    cancel.add_argument("--after-turn", action="store_true", help="let the agent finish its turn")
-
-    modes.add_parser("stop-hook", help="answer a host's payload on standard input (or: hook)")
+    add("status", "show how the loops stand", json="as JSON", exit_code="exit 1 unless completed")
+    add("cancel", "end a loop", all="all in this worktree", after_turn="let its turn end first")
+    add("help", "show the options of a loop")
+    add("stop-hook", "answer a host's payload on standard input (or: hook)")
     return parser
 
 
 def shell_store() -> Store:
     """Return the current folder's store, as an agent's shell or else a terminal sees it."""
-    here = resolve()
+    caller = Caller(home=resolve(), cwd=resolve())
     for host in HOSTS.values():
-        if os.environ.get(host.shell_variable or ""):
-            conversation = os.environ.get(host.conversation_variable or "")
-            caller = Caller(home=here, cwd=here, host=host.name, conversation=conversation)
-            return find_store([caller])
-    return find_store([Caller(home=here, cwd=here)])
+        if not caller.host and os.environ.get(host.shell_variable):
+            caller.host, caller.conversation = host.name, os.environ.get(host.conversation_variable)
+    return find_store([caller])
 
 
 def run_setup(store: Store, words: list[str]) -> int:
@@ -7644,8 +7578,7 @@ def run_status(store: Store, options: argparse.Namespace) -> int:
     """Report on one loop or on this worktree's, and change nothing."""
     named = refresh(store, store.named_loop(options.id)) if options.id else None
     if options.json:
-        here = filter(store.is_here, store.all_loops())
-        described = [status_json(refresh(store, loop)) for loop in here]
+        described = [status_json(refresh(store, loop)) for loop in store.loops_here()]
         if named:
             more: Json = {"conversation": named.session.conversation, "branch": named.totals.branch}
             more |= {"base_commit": named.totals.base_commit, "iterations": store.journal(named)}
@@ -7655,7 +7588,7 @@ def run_status(store: Store, options: argparse.Namespace) -> int:
         say(status_text(store, options.id))
     if store.faults and not named:
         raise RalphError(join_lines(*store.faults.values()))
-    succeeded = named.status == "completed" if named else is_success(store, store.all_loops())
+    succeeded = named.status == "completed" if named else is_success(store)
     return int(options.exit_code and not succeeded)
 
 
@@ -7713,7 +7646,7 @@ def shorten(text: str, width: int = 80) -> str:
 
 def join_lines(*lines: str | None) -> str:
     """Join the lines that are not empty."""
-    return "\n".join(line for line in lines if line)
+    return "\n".join(filter(None, lines))
 
 
 def plural(number: int, noun: str) -> str:
@@ -7857,13 +7790,13 @@ def wait_if_busy(error: OSError, since: float) -> None:
     time.sleep(0.01 + waited / 20)  # A crowd that tries too often keeps the holder from its work.
 
 
-def read_bytes(path: Path, tail: int | None = None) -> bytes:
+def read_bytes(path: Path, tail: int = 0) -> bytes:
     """Return a file's bytes, or only the last `tail` of them. A missing file has none."""
     since = time.monotonic()
     while os.path.isfile(path):
         try:
             with path.open("rb") as file:
-                if tail is not None:
+                if tail:
                     file.seek(max(0, file.seek(0, os.SEEK_END) - tail))
                 return file.read()
         except FileNotFoundError:
@@ -7881,7 +7814,7 @@ def read_text(path: Path) -> str:
         raise RalphError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
 
 
-def read_if_possible(path: Path, tail: int | None = None) -> bytes:
+def read_if_possible(path: Path, tail: int = 0) -> bytes:
     """Return the same, from a file that Ralph can do without. One that is unreadable has none."""
     try:
         return read_bytes(path, tail)

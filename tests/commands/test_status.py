@@ -235,11 +235,11 @@ class Screen(FreshTest):
         chat.stop(f"One lesser fault is left. {'More. ' * 200}\n{DONE}")
         self.assertRegex(self.screen(), "(?s)passed in iteration 1.*Said: +One lesser fault")
 
-    def test_a_long_reason_goes_under_the_first_line_whole(self):
+    def test_a_long_reason_is_wrapped_and_not_cut(self):
         chat = self.chat(Claude)
         for end, label in (
-            (lambda: chat.stop(f"<blocked>{NEED * 4}</blocked>"), "Needs"),
-            (lambda: chat.stop(NEED, "StopFailure.rate-limit", error="invalid"), "Cause"),
+            (lambda: chat.stop(f"<blocked>{NEED * 4}</blocked>"), "blocked"),
+            (lambda: chat.stop(NEED, "StopFailure.rate-limit", error="invalid"), "error"),
         ):
             chat.start("Task")
             end()

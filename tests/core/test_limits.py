@@ -51,7 +51,9 @@ class Endings(ProjectTest):
         answer = chat.stop("<blocked>a key</blocked>")
         self.assert_stops(answer, "max_iterations")
         for text in (answer.notice, self.ralph("status").out):
-            self.assertRegex(text, "(?s)needs you: a key.*--resume YOUR ANSWER --max-iterations 2")
+            self.assertRegex(
+                text, r"(?s)needs\syou: a key.*--resume YOUR ANSWER --max-iterations 2"
+            )
 
     @on_each_host
     def test_a_host_error_ends_the_loop(self, chat):

@@ -183,11 +183,11 @@ class NewHost(ralph.Host):
     def write(self, payload, reply):
         return {"again": reply.briefing} if reply.briefing else {}
 
-    def hooks(self, script, python=None):
+    def hooks(self, script, python):
         entry = {"command": self.hook_command(script, python)}
         return {"asked": entry, "answered": entry}
 
-    def command_files(self, script, python=None):
+    def command_files(self, script, python):
         return {".new/loop.md": ralph.front_matter("ralph-loop", "loop")}
 
 

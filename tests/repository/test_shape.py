@@ -71,7 +71,7 @@ class Shape(unittest.TestCase):
 
     def test_the_help_and_the_readme_name_every_option_and_status(self):
         readme = (REPO / "README.md").read_text("utf-8")
-        for option in ralph.OPTION_NAMED:
+        for option in ralph.OPTIONS:
             self.assertIn(option, ralph.usage(None))
             self.assertIn(f"`{option}", readme)
         for status in ralph.LIVE + ralph.ENDED:
