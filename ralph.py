@@ -1771,7 +1771,8 @@ def look(store: Store, loop: Loop, *, by_agent: bool) -> Look | None:
             credit_work(loop, iteration, seen)
         else:
             start_guard(store, loop, seen)
-        loop.unattached[kind] = json.dumps(vars(seen.listing)).encode()
+        if seen.listing is not seen.earlier or not by_agent:
+            loop.unattached[kind] = json.dumps(vars(seen.listing)).encode()
     take_stock(store, loop, seen)
     copy_task_list(store, loop)
     if by_agent:
@@ -1813,9 +1814,8 @@ def take_stock(store: Store, loop: Loop, seen: Look) -> None:
         files.changes = {kind: names[:KEPT_CHANGES] for kind, names in changes.items()}
         files.counts = {kind: len(names) for kind, names in changes.items()}
         files.findings = find_for_review(loop, seen, changes, named=set(protected))
-        names = seen.listing.files if seen.tracked else {}  # A new project has all to commit.
-        theirs = (n for n in names if n not in seen.tracked and n not in seen.listing.originals)
-        files.untracked = without_bookkeeping(loop, sorted(theirs)[:100])[:3]
+        theirs = sorted(seen.listing.files.keys() - seen.tracked - seen.listing.originals.keys())
+        files.untracked = without_bookkeeping(loop, theirs[:100])[:3] if seen.tracked else []
 
 
 def look_and_save(store: Store, loop: Loop) -> Loop:
@@ -2287,14 +2287,14 @@ class Look:
         self.worktrees = worktrees
         self.settled_by = earlier.taken_at - CLOCK_TICK_NS  # A later time may have hidden a write.
         self.deadline = time.monotonic() + LOOK_SECONDS
-        self.seconds_to_read = float(READ_SECONDS)
+        self.seconds_to_read: float = READ_SECONDS
         self.listing = Listing(id=os.urandom(8).hex(), taken_at=time.time_ns())
         self.listing.originals, self.listing.baseline = earlier.originals, earlier.baseline
         self.changed: list[str] = []  # since the earlier listing, bookkeeping aside
         self.tracked: set[str] = set()
         self.repositories: set[str] = set()  # by their prefixes
         streams = [os.fstat(file.fileno()) for file in (sys.__stdout__, sys.__stderr__) if file]
-        self.streams = {(info.st_dev, info.st_ino) for info in streams if info.st_ino}
+        self.streams = {info.st_ino: info.st_dev for info in streams if info.st_ino}
         self.output: list[str] = []  # the files that this process's own output goes to
 
     def walk(self, own_folder: Path) -> None:
@@ -2314,7 +2314,7 @@ class Look:
         self.tracked |= tracked
         self.repositories.add(prefix)
         self.add_tree(prefix, read_excludes(folder, prefix))
-        for name in tracked - self.listing.files.keys():  # such as in an ignored folder
+        for name in tracked.difference(self.listing.files):  # such as in an ignored folder
             path = self.top / name
             if os.path.islink(path) or os.path.isfile(path):
                 self.add_file(name, str(path))
@@ -2373,7 +2373,7 @@ class Look:
         if was_recent or not version.startswith(stamp):
             version = stamp + self.read(os.fspath(file), info)
         self.listing.files[name] = version
-        if (info.st_dev, info.st_ino) in self.streams:
+        if self.streams.get(info.st_ino) == info.st_dev:
             self.output.append(name)
 
     def read(self, path: str, info: os.stat_result) -> str:
@@ -2401,8 +2401,11 @@ class Look:
         old, new = self.earlier.files, self.listing.files
         if not self.earlier.id:
             return []
+        if old == new and self.seconds_to_read == READ_SECONDS:  # No file even had to be read,
+            self.listing = self.earlier  # so that listing stands, and need not be saved again.
+            return []
         changed = [name for name, version in new.items() if not is_same(old.get(name), version)]
-        changed += [name for name in old if name not in new]
+        changed += old.keys() - new.keys()
         logs = {name for name in matching(LOG_FILE, changed) if name not in self.tracked}
         return sorted(set(changed) - logs)
 
@@ -3807,17 +3810,14 @@ def git_folder(folder: Path) -> Path:
 def common_git_folder(folder: Path) -> Path | None:
     """Return the git folder that all worktrees of a repository share, or None outside git."""
     own = git_folder(folder)
-    if not os.path.exists(own / "HEAD"):
-        return None
-    return resolve(own, peek(own / "commondir").strip())
+    return resolve(own, peek(own / "commondir").strip()) if os.path.exists(own / "HEAD") else None
 
 
 def all_worktrees(common: Path) -> list[Path]:
     """Return the top of each worktree of the repository whose common git folder this is."""
-    tops = [common.parent] if common.name == ".git" else []
-    for link in common.glob("worktrees/*/gitdir"):
-        tops.append(resolve(link.parent, peek(link).strip()).parent)
-    return tops
+    main = [common.parent] if common.name == ".git" else []
+    links = common.glob("worktrees/*/gitdir")
+    return main + [resolve(link.parent, peek(link).strip()).parent for link in links]
 
 
 def holds_bare_repository(folder: Path) -> bool:
@@ -3857,7 +3857,6 @@ def parse_index(index: bytes, hash_size: int) -> list[str]:
     version = int.from_bytes(index[4:8], "big")
     if index and version not in (2, 3, 4):
         raise ValueError("unknown version")
-    encoding = sys.getfilesystemencoding()
     names = []
     name = b""
     start = 12
@@ -3874,9 +3873,9 @@ def parse_index(index: bytes, hash_size: int) -> list[str]:
             position += 1
         end = index.index(0, position)
         name = kept + index[position:end]
-        names.append(name.decode(encoding, "surrogateescape"))
+        names.append(name)
         start = end + 1 if version == 4 else end + 8 - (end - start) % 8  # past the padding
-    return names
+    return os.fsdecode(b"\0".join(names)).split("\0")
 
 
 def keeps_reflog(folder: Path) -> bool:
@@ -4129,9 +4128,7 @@ def how_to_promise(settings: Settings) -> str:
 
 def promise_tags(settings: Settings) -> str:
     """Return the tags that complete a loop, or nothing if it has no promise."""
-    tags = []
-    if settings.promise:
-        tags.append(f"<promise>{settings.promise}</promise>")
+    tags = [f"<promise>{settings.promise}</promise>"] if settings.promise else []
     if settings.completion_regex:
         tags.append(f"<promise>text that matches /{settings.completion_regex}/</promise>")
     return " or ".join(tags)
@@ -6976,8 +6973,7 @@ def refuse_unknown_options(prompt: str, after_quotes: str) -> None:
     `after_quotes` is the text that follows a quoted prompt, if the prompt opens with quotes.
     """
     is_only_options = not re.sub(UNKNOWN_OPTION, "", prompt).strip()
-    option = re.match(UNKNOWN_OPTION, prompt if is_only_options else after_quotes.lstrip())
-    if option:
+    if option := re.match(UNKNOWN_OPTION, prompt if is_only_options else after_quotes.lstrip()):
         raise RalphError(f"Ralph does not understand {option['flag']} there. {IF_PROSE}")
     ending = prompt[-200:]
     for option in reversed(list(re.finditer(UNKNOWN_OPTION, ending))):
@@ -7064,9 +7060,7 @@ class TextParser:
         if not closer:
             return start
         end = re.compile(bare_quote(closer)).search(self.text, start + 1)
-        if end and self.match(WORD_END, end.end()):
-            return end.end()
-        return start
+        return end.end() if end and self.match(WORD_END, end.end()) else start
 
     def read_options(self, start: int) -> int:
         """Read the adjacent options at `start`. Return their end, or `start` if there is prose."""

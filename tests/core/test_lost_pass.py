@@ -13,6 +13,21 @@ START = "Task --completion-check 'make test' --unlimited --stall-limit 0"
 
 
 class AfterOtherActions(ProjectTest):
+    def test_a_listing_of_settled_files_is_not_saved_again_and_still_shows_a_change(self):
+        self.patch(mock.patch("ralph.CLOCK_TICK_NS", -(10**9)))
+        self.write("a.py", "old")
+        chat = self.chat(Claude)
+        chat.start(START)
+        (listing,) = (self.root / STATE).glob("*.listing-*")
+        saved = listing.read_bytes()
+        chat.check("make test")
+        self.assertEqual(listing.read_bytes(), saved)
+        self.write("a.py", "changed")
+        self.assertIn("a.py", chat.stop(DONE).refeed)
+        chat.check("make test")
+        chat.stop(DONE)
+        self.assert_loop(status="completed")
+
     @on_each_host
     def test_a_pass_is_kept_through_actions_that_change_no_file_of_the_project(self, chat):
         os.environ["RALPH_LOG_FILE"] = "ralph.log"
