@@ -60,7 +60,7 @@ class BudgetsAndDialogs:
         with self.lab.terminal(*self.asking, script=script) as cli:
             cli.say(f"{self.loop} Task --promise DONE")
             cli.wait(self.status_is("waiting"))
-            self.assertRegex(self.ralph("status").out, "(?s)dialog has been open.*touch made")
+            self.assertRegex(self.loops()[0]["reason"], "dialog has been open.*touch made")
             self.assertEqual((len(cli.requests), (self.root / "made").exists()), (1, False))
             self.assertEqual(cli.has_rung(), self.host == "claude")
             cli.keys("Enter")

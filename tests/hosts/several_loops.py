@@ -30,5 +30,5 @@ class SeveralLoops:
         self.headless(f"{self.loop} Billing", ["<blocked>the billing key</blocked>"], cwd=blocked)
         self.ralph("setup", "Dates", cwd=busy)
         self.assertRegex(self.ralph("status").out, "blocked: .* blocked .*the billing key")
-        (command,) = re.findall("To cancel it: (.*)", self.ralph("cancel", "--all").out)
+        (command,) = re.findall("to stop it: +(.*)", self.ralph("cancel", "--all").out)
         self.assertIn(b"cancelled", wiring.run_command(command, self.root, None).stdout)
