@@ -1946,14 +1946,14 @@ def settle_guard(loop: Loop, seen: Look | None, *, is_first: bool) -> None:
 
 def guard_rule(loop: Loop) -> str | None:
     """Tell the agent what it may do to the tests, until the guard is lifted."""
+    if not is_guarding(loop):
+        return None
     opening = {
         "new": f"First, before you change anything, run {how_to_check(loop)}. If it fails for want "
         "of set-up, mend that and run it again first. If it fails otherwise,",
         "open": "If the check failed at the start,",
         "failing": "The check failed at the start, so",
     }
-    if not is_guarding(loop):
-        return None
     return (
         f"{opening[loop.files.guard]} the existing tests define the job: leave them as they are "
         "until it passes. If a test is itself wrong, correct it, finish the job and say why; the "
@@ -3695,24 +3695,29 @@ def run_watch(store: Store, id: str | None, host_pid: int | None) -> int:
     """Print what happens in a loop until it ends. Beside a host, until that has gone or must go."""
     id = id or "".join(loop.id for loop in store.loops_here()[:1])
     loop = refresh(store, store.named_loop(id))
-    told, saved, heard = set(happenings(loop)), [b""], (0.0, 0)
-    since_line, silence, overtime = 0 if host_pid else 60, 0, 0
+    told = set(happenings(loop))
+    saved, heard = [b""], (0.0, 0)  # the loop's files, and its signs of life, at the last poll
+    since_line = 0 if host_pid else 60
+    silence = overtime = 0
     while is_running(host_pid) if host_pid else loop.live:
         time.sleep(1)
         last_saved, saved = saved, [read_bytes(path) for path in store.files_of(id)]
         if saved != last_saved or since_line >= 60:
             loop = refresh(store, store.named_loop(id))
-        lines = [line for key, line in happenings(loop).items() if key not in told]
+        happened = happenings(loop)
+        lines = [line for key, line in happened.items() if key not in told]
         if not lines and since_line >= 60:
             lines = [", ".join(filter(None, [progress(loop), standing(loop)[1]]))]
         for line in lines:
             say(f"{time.strftime('%H:%M:%S')} {line}")
-        told |= happenings(loop).keys()
+        told.update(happened)
         since_line = 1 if lines else since_line + 1
         signs = (loop.updated_at, loop.totals.tokens.spent)
-        heard, silence = signs, silence + 1 if signs == heard else 0
-        overtime = overtime + 1 if time_to_exit(loop) else 0
-        if host_pid and (silence >= SILENT_SECONDS or 0 < time_to_exit(loop) <= overtime):
+        silence = silence + 1 if signs == heard else 0
+        heard = signs
+        grace = time_to_exit(loop)
+        overtime = overtime + 1 if grace else 0
+        if host_pid and (silence >= SILENT_SECONDS or 0 < grace <= overtime):
             cause = "its time is up" if overtime else "nothing has been heard from it for an hour"
             say(f"{time.strftime('%H:%M:%S')} Ralph: ending the host, because {cause}")
             return HUNG
@@ -4622,8 +4627,11 @@ def describe_ending(settings: Settings) -> str:
 
 def hold_notice(loop: Loop) -> list[str]:
     """Tell the user what a live loop's promise is held for, and how to accept that."""
-    held, accept = "; ".join(held_things(loop)), resume_command(loop, None, accepting=True)
-    return [f"The promise is held, because {held}.", f"To accept that: {accept}"] if held else []
+    held = "; ".join(held_things(loop))
+    if not held:
+        return []
+    accept = resume_command(loop, None, accepting=True)
+    return [f"The promise is held, because {held}.", f"To accept that: {accept}"]
 
 
 def iteration_notice(loop: Loop) -> str:
@@ -7227,7 +7235,7 @@ def merge_hooks(settings: Json, ours: Hooks) -> Json:
             entries.insert(place, ours[name])
         if entries:
             hooks[name] = entries
-        elif list_at(old, name):
+        elif before:
             del hooks[name]
     if hooks:
         return settings | {"hooks": hooks}
@@ -7572,11 +7580,12 @@ def run_status(store: Store, options: argparse.Namespace) -> int:
     """Report on one loop or on this worktree's, and change nothing."""
     named = refresh(store, store.named_loop(options.id)) if options.id else None
     if options.json:
-        described = [status_json(refresh(store, loop)) for loop in store.loops_here()]
         if named:
             more: Json = {"conversation": named.session.conversation, "branch": named.totals.branch}
             more |= {"base_commit": named.totals.base_commit, "iterations": store.journal(named)}
             described = [status_json(named) | more]
+        else:
+            described = [status_json(refresh(store, loop)) for loop in store.loops_here()]
         say(format_json({"version": __version__, "loops": described}, indent=2))
     else:
         say(status_text(store, options.id))
