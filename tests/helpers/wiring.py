@@ -22,6 +22,15 @@ def plain_environment():
     return dict(env, PATH=os.path.dirname(sys.executable) + os.pathsep + env.get("PATH", ""))
 
 
+def counting_python(test):
+    """Return a folder with a `python3`, and the file that gets a line each time that starts."""
+    starts = test.write("../starts", "")
+    script = f'#!/bin/sh\necho >> "{starts}"\nexec "{sys.executable}" "$@"\n'
+    shim = test.write("../bin/python3", script)
+    shim.chmod(0o755)
+    return shim.parent, starts
+
+
 def commands(settings, payload, windows=os.name == "nt"):
     """The hook commands that these settings run for a payload."""
     entries = settings["hooks"].get(payload["hook_event_name"], [])

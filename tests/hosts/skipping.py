@@ -1,10 +1,7 @@
 """Tool calls with no loop start no Python, and a loop misses none, in every real host."""
 
-import sys
-
+from ..helpers import wiring
 from ..helpers.project import DONE
-
-COUNTER = '#!/bin/sh\necho >> "{}"\nexec "{}" "$@"\n'
 
 
 class Skipping:
@@ -12,11 +9,9 @@ class Skipping:
         return [self.shell(f"echo {number}") for number in range(count)]
 
     def test_a_turn_of_20_calls_with_no_loop_starts_python_at_most_4_times(self):
-        starts = self.write("../starts", "")
-        shim = self.write("../bin/python3", COUNTER.format(starts, sys.executable))
-        shim.chmod(0o755)
-        self.lab.env["PATH"] = f"{shim.parent}:{self.lab.env['PATH']}"
-        self.write(self.lab.home / ".profile", f'PATH="{shim.parent}:$PATH"')  # for a login shell
+        folder, starts = wiring.counting_python(self)
+        self.lab.env["PATH"] = f"{folder}:{self.lab.env['PATH']}"
+        self.write(self.lab.home / ".profile", f'PATH="{folder}:$PATH"')  # for a login shell
         run = self.headless("Hello", [*self.calls(20), "Done."])
         self.assertEqual(len(run.requests), 21, run.output)
         self.assertIn(len(starts.read_text()), (2, 3, 4))

@@ -11,31 +11,13 @@ import ralph
 from ..helpers.project import DONE, REPO
 from ..helpers.releases import unpack
 from .base import COMMIT, SLOW, HostTest, call
-from .budgets_and_dialogs import BudgetsAndDialogs
-from .files import Files
-from .fresh import Fresh
-from .nights import Nights
-from .plans import Plans
-from .scenarios import OlderTools, Scenarios, TypingInMidTurn
-from .several_loops import SeveralLoops
-from .skipping import Skipping
+from .every_cli import EveryCli
+from .scenarios import OlderTools, TypingInMidTurn
 
 PWSH = REPO / ".tools/powershell/powershell/pwsh"
 
 
-class Claude(
-    Scenarios,
-    TypingInMidTurn,
-    OlderTools,
-    BudgetsAndDialogs,
-    Files,
-    Plans,
-    Fresh,
-    SeveralLoops,
-    Skipping,
-    Nights,
-    HostTest,
-):
+class Claude(EveryCli, TypingInMidTurn, OlderTools, HostTest):
     host, reopen = "claude", ("--continue",)
     permissions = (
         "--permission-mode",

@@ -5,14 +5,9 @@ import json
 
 from ..helpers.project import DONE
 from .base import COMMIT, SLOW, HostTest, call
-from .budgets_and_dialogs import BudgetsAndDialogs
-from .files import Files
-from .fresh import PLAN, Fresh
-from .nights import Nights
-from .plans import Plans
+from .every_cli import EveryCli
+from .fresh import PLAN
 from .scenarios import Scenarios, TypingInMidTurn
-from .several_loops import SeveralLoops
-from .skipping import Skipping
 
 TRUST = "--dangerously-bypass-hook-trust"
 
@@ -78,18 +73,7 @@ class CodexTest(HostTest):
         }
 
 
-class Installed(
-    Scenarios,
-    TypingInMidTurn,
-    BudgetsAndDialogs,
-    Files,
-    Plans,
-    Fresh,
-    SeveralLoops,
-    Skipping,
-    Nights,
-    CodexTest,
-):
+class Installed(EveryCli, TypingInMidTurn, CodexTest):
     script_arguments, headless_words = f"-- {TRUST}", ("exec", TRUST)
 
     def test_the_hooks_run_once_they_are_approved_and_not_before(self):

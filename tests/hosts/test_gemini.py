@@ -6,28 +6,11 @@ import subprocess
 
 from ..helpers.project import DONE
 from .base import HostTest, call
-from .budgets_and_dialogs import BudgetsAndDialogs
-from .files import Files
-from .fresh import Fresh
-from .nights import Nights
-from .plans import Plans
-from .scenarios import OlderTools, Scenarios
-from .several_loops import SeveralLoops
-from .skipping import Skipping
+from .every_cli import EveryCli
+from .scenarios import OlderTools
 
 
-class Gemini(
-    Scenarios,
-    OlderTools,
-    BudgetsAndDialogs,
-    Files,
-    Plans,
-    Fresh,
-    SeveralLoops,
-    Skipping,
-    Nights,
-    HostTest,
-):
+class Gemini(EveryCli, OlderTools, HostTest):
     host, permissions, reopen = "gemini", ("--yolo",), ("--resume", "latest")
     loop, status, cancel, help = "/ralph:loop", "/ralph:status", "/ralph:cancel", "/ralph:help"
     stop_event, json_output, asking = "AfterAgent", ("--output-format", "json"), ()

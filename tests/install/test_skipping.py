@@ -1,7 +1,6 @@
 """With no loop, the hooks start no Python at a tool call. With one, they see every call."""
 
 import os
-import sys
 
 from ..helpers import wiring
 from ..helpers.inputs import old_state
@@ -9,17 +8,13 @@ from ..helpers.players import Claude, Codex, Gemini
 from ..helpers.project import DONE, STATE, ProjectTest, needs_git, on_each_cli, posix_only
 from ..helpers.releases import unpack
 
-COUNTER = '#!/bin/sh\necho >> "{}"\nexec "{}" "$@"\n'
-
 
 @posix_only
 class Skipping(ProjectTest):
     def starts_python(self, chat, call=lambda chat: chat.shell("ls")):
         """Make a tool call through the installed hooks, in the folder where the agent is."""
-        starts = self.write("../starts", "")
-        shim = self.write("../bin/python3", COUNTER.format(starts, sys.executable))
-        shim.chmod(0o755)
-        path = f"{shim.parent}:{os.environ['PATH']}"
+        folder, starts = wiring.counting_python(self)
+        path = f"{folder}:{os.environ['PATH']}"
         direct, chat.deliver = chat.deliver, wiring.installed(self.root, chat.cwd, PATH=path)
         call(chat)
         chat.deliver = direct

@@ -15,12 +15,7 @@ class QueueTest(ProjectTest):
         self.agent = chat or self.chat(Claude)
         return self.agent.start(f"--tasks plan.md {options}").context
 
-    def attempt(
-        self,
-        code=2,
-        tick=None,
-        message="Tried.",
-    ):
+    def attempt(self, code=2, tick=None, message="Tried."):
         self.write("a.py", str(next(NUMBERS)))
         self.agent.check("test", code)
         self.write("plan.md", self.read("plan.md").replace(f"[ ] {tick}\n", f"[x] {tick}\n"))
