@@ -250,13 +250,10 @@ def on_turn_end(store: Store, loop: Loop, event: TurnEnd) -> Reply:
         loop.next_iteration()  # No prompt hook has reported the wake-up.
     follow_prompt_file(store, loop)
     if not event.agents_at_work:
-        seen = look(store, loop, by_agent=True)
-        loop.current.check = check_at_turn_end(loop, seen)
+        loop.current.check = check_at_turn_end(loop, look(store, loop, by_agent=True))
     note_turn_end(loop, event)
     if loop.current.foreign and not event.error and not session.cancel_after_turn:
-        loop.current = Iteration(
-            started_at=event.at
-        )  # The turn was another loop's, so begin again.
+        loop.current = Iteration(started_at=event.at)  # That was another loop's turn.
         session.idle = session.silent = 0
         return refeed(loop, event)
     verdict = judge_message(store, loop, event)
@@ -395,8 +392,7 @@ def enforce_limits(loop: Loop, caller: Caller, event: Event) -> Reply:
 
 def halt(loop: Loop, event: Event) -> Reply:
     """Stop the agent of a loop that has ended, at a tool call."""
-    reason = f"The Ralph loop has ended ({loop.status}: {loop.reason})."
-    reply = stop_agent(event, reason)
+    reply = stop_agent(event, f"The Ralph loop has ended ({loop.status}: {loop.reason}).")
     reply.halt, reply.bell = ending_notice(loop), loop.status != "cancelled"
     return reply
 
@@ -483,7 +479,8 @@ def count_action(store: Store, loop: Loop, action: Action) -> None:
     folder = action_folder(loop, store, action)
     attempt = judge_attempt(loop, action, folder)
     current.check = check_after(loop, action, attempt)
-    has_passed, is_first = attempt == current.check == PASSED, loop.files.guard == "new"
+    has_passed = attempt == current.check == PASSED
+    is_first = loop.files.guard == "new"
     if has_passed or (is_failure(attempt) and loop.files.guard != "failing" and is_guarding(loop)):
         seen = look(store, loop, by_agent=True)
         current.check_listing = seen.listing.id if seen else None
@@ -1198,7 +1195,8 @@ def has_other_owner(loop: Loop) -> bool:
 
 def take_up(store: Store, loop: Loop, event: Event) -> Reply:
     """Give a live loop that no hook has seen to the caller's conversation, and apply the event."""
-    last, news, earlier = loop.session, "", store.own_loop()
+    last, earlier = loop.session, store.own_loop()
+    news = ""
     if isinstance(event, (Message, TurnEnd)) and not last.host:
         loop.current.audit = False  # Its agent was given no briefing,
         if earlier and not earlier.live and not earlier.released:  # or only an earlier loop's.
@@ -2083,7 +2081,8 @@ def find_changed_protected(store: Store, loop: Loop, listed: dict[str, str]) -> 
     record = read_record(store, loop) if loop.settings.protect else {}
     if record is None:
         return {"perhaps, since Ralph's record of them is lost": ""}
-    top, spec, changed = project_top(loop), loop.files.spec, {}
+    top, spec = project_top(loop), loop.files.spec
+    changed = {}
     for name, original in (record | spec).items():
         stamp, _, content = original.rpartition(" ")
         if not (stamp and listed.get(name, "").startswith(f"{stamp} ")):
@@ -2196,7 +2195,8 @@ def find_for_review(loop: Loop, seen: Look, changes: Changes, *, named: set[str]
         "files that say how tests run were added": matching(RUNNER_FILE, added),
     }
     doubted = changed + changes["deleted"] + found["tests added and then deleted"]
-    loop.files.doubted_tests, lines = matching(TEST_FILE, doubted)[:KEPT_FILES], []
+    loop.files.doubted_tests = matching(TEST_FILE, doubted)[:KEPT_FILES]
+    lines = []
     for label, names in found.items():
         lines.append(describe_files(label, [name for name in names if name not in named], most=5))
         named.update(names)
@@ -3461,7 +3461,8 @@ def send_run(loop: Loop) -> str:
     loop.go_on()
     loop.run.move_to("sent")
     loop.current.started_at = loop.updated_at
-    loop.current.check, loop.current.checks, loop.current.told_to_wrap_up = None, 0, False
+    loop.current.check, loop.current.checks = None, 0
+    loop.current.told_to_wrap_up = False
     session.conversation = session.owner = session.dialog = session.transcript = None
     give_work(loop)
     return iteration_notice(loop)
@@ -4265,7 +4266,8 @@ def create_loop(store: Store, request: Request, *, id: str) -> Loop:
     if loop.plan.problem and "tasks" not in request.options:  # It is the list beside the spec.
         raise RalphError(loop.plan.problem)
     if "max_iterations" not in request.terms:
-        chosen, tasks = os.environ.get(CAP_VARIABLE, "").strip(), len(loop.plan.open)
+        chosen = os.environ.get(CAP_VARIABLE, "").strip()
+        tasks = len(loop.plan.open)
         cap = max(DEFAULT_CAP, 2 * tasks) if loop.settings.tasks else store.host.default_cap
         loop.settings.max_iterations = parse_number(CAP_VARIABLE, chosen) if chosen else cap
     return loop
@@ -6603,7 +6605,8 @@ class Codex(Host):
     def write(self, payload: Json, reply: Reply) -> Json:
         # No hook can halt Codex, and it ignores a reply that has a key which it does not know.
         is_shown = payload.get("hook_event_name") != "SessionEnd"
-        reply.notice, reply.halt = (reply.notice or reply.halt) if is_shown else "", ""
+        reply.notice = (reply.notice or reply.halt) if is_shown else ""
+        reply.halt = ""
         return super().write(payload, reply)
 
     def headless(self, args: list[str], *, piped: bool) -> list[str]:
@@ -7073,7 +7076,8 @@ class TextParser:
     def read_options(self, start: int) -> int:
         """Read the adjacent options at `start`. Return their end, or `start` if there is prose."""
         group: list[Typed] = []
-        end, before = start, self.text[max(0, start - 200) : start].rpartition("\n")[2]
+        before = self.text[max(0, start - 200) : start].rpartition("\n")[2]
+        end = start
         while word := self.match(rf"{GAP}({FLAG})", end):
             rest = self.text[word.end() : word.end() + 200]
             flag = match_flag(word[1], before, rest, first=end == 0, in_group=bool(group))
@@ -7285,7 +7289,8 @@ def wire(host: Host, script: str, python: str) -> list[str]:
     if WINDOWS and not python and not host.has_windows_command:  # PowerShell 5.1 has no ||.
         has_launcher = any(os.path.exists(f"{folder}/py.exe") for folder in os.get_exec_path())
         python = "py -3" if has_launcher else "python"
-    ours, left = host.hooks(named, python) if script else {}, []
+    ours = host.hooks(named, python) if script else {}
+    left = []
     try:
         change_hooks(host, ours)
     except RalphError as error:
@@ -7581,8 +7586,12 @@ def run_status(store: Store, options: argparse.Namespace) -> int:
     named = refresh(store, store.named_loop(options.id)) if options.id else None
     if options.json:
         if named:
-            more: Json = {"conversation": named.session.conversation, "branch": named.totals.branch}
-            more |= {"base_commit": named.totals.base_commit, "iterations": store.journal(named)}
+            more = {
+                "conversation": named.session.conversation,
+                "branch": named.totals.branch,
+                "base_commit": named.totals.base_commit,
+                "iterations": store.journal(named),
+            }
             described = [status_json(named) | more]
         else:
             described = [status_json(refresh(store, loop)) for loop in store.loops_here()]
