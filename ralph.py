@@ -3133,7 +3133,7 @@ def spec_files(loop: Loop, top: Path, path: Path) -> list[str]:
     """Return the names of a spec's text files. Refuse a spec that an agent could not work from."""
     if not path.exists() or top.is_relative_to(path):
         raise RalphError(f"The spec {path} is missing. Name its file, or a folder of its own.")
-    paths = [file for file in path.rglob("*") if is_text(file)] if path.is_dir() else [path]
+    paths = [file for file in path.rglob("*") if is_text(file, path)] if path.is_dir() else [path]
     names = without_bookkeeping(loop, [relative_name(file, top) for file in paths])
     if sum((top / name).stat().st_size for name in names) > MAX_SPEC_BYTES:
         raise RalphError(f"The spec {path} has over 1 MB of text. Split it.")
@@ -3142,9 +3142,10 @@ def spec_files(loop: Loop, top: Path, path: Path) -> list[str]:
     return names
 
 
-def is_text(path: Path) -> bool:
+def is_text(path: Path, folder: Path) -> bool:
     """Tell whether something in a spec's folder is a file to read, unlike a picture."""
-    if not path.is_file() or path.suffix in (".svg", ".pdf") or NEVER_LISTED & set(path.parts):
+    parts = set(path.relative_to(folder).parts)
+    if not path.is_file() or path.suffix in (".svg", ".pdf") or parts & NEVER_LISTED:
         return False
     with path.open("rb") as file:
         head = decode(file.read(4096))[:-1]

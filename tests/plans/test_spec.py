@@ -233,6 +233,18 @@ class Audits(FreshTest):
             self.claude.stop()
             self.assert_stops(self.claude.stop(DONE), "completed", spec="my specs")
 
+    def test_a_folder_leaves_out_the_packages_inside_it_wherever_the_project_is(self):
+        self.root = self.scratch / "node_modules/library"
+        self.fake_git()
+        self.write("specs/a.md", "It adds.")
+        self.write("specs/node_modules/b.md", "It subtracts.")
+        chat = self.chat(Claude)
+        self.assertTrue(chat.start("--completion-spec specs").context.is_audit)
+        self.write("specs/a.md", "Less.")
+        self.write("specs/node_modules/b.md", "Less.")
+        self.write("specs.tasks.md", "- [x] a")
+        self.assertEqual(chat.stop(DONE).refeed.held, ["specs/a.md"])
+
     def test_a_spec_that_git_ignores_is_protected_too(self):
         self.write(".gitignore", "SPEC.md")
         self.claude.start(START)
